@@ -1,0 +1,161 @@
+"""Builds the test environments, and runs the tests and the linters in the current one.
+
+One pytest run drives everything: its jobs start the interpreters of the other environments.
+"""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import nox
+
+ROOT = Path(__file__).resolve().parent
+ENVIRONMENTS = ROOT / ".nox"
+REQUIREMENTS = ROOT / "tests" / "requirements"
+
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["tests", "lint"]
+
+
+class BuildFailed(Exception):
+    pass
+
+
+def call(*command):
+    # Captured, because parallel builds would interleave their output.
+    done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if done.returncode:
+        raise BuildFailed(f"{' '.join(map(str, command))} failed:\n{done.stdout[-3000:]}")
+
+
+def pip_install(prefix, *args):
+    # Compiling every module takes longer than the install, and the tests import few of them.
+    call(prefix / "bin" / "python", "-m", "pip", "install", "--no-compile", *args)
+
+
+def conda_create(prefix, *args):
+    if not shutil.which("micromamba"):
+        raise BuildFailed("micromamba is not on PATH")
+    shutil.rmtree(prefix, ignore_errors=True)
+    call("micromamba", "create", "--yes", "--no-pyc", "--prefix", prefix, "--channel", "conda-forge", *args)
+
+
+def find_python38():
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+    for candidate in [shutil.which("python3.8"), *sorted(pyenv.glob("versions/3.8*/bin/python3.8"))]:
+        # A pyenv shim is on PATH even when it refuses to run, and Debian ships ensurepip separately.
+        check = [candidate, "-c", "import ensurepip"]
+        if candidate and subprocess.run(check, capture_output=True).returncode == 0:
+            return candidate
+    return None
+
+
+def create_current(prefix, requirements):
+    # Never cleared, so that a new requirement costs seconds.
+    call(sys.executable, "-m", "venv", prefix)
+    pip_install(prefix, "-r", requirements)
+    pip_install(prefix, "--no-deps", "-r", REQUIREMENTS / "current-no-deps.txt")
+
+
+def create_old(prefix, requirements):
+    python = find_python38()
+    if python:
+        call(python, "-m", "venv", prefix)
+        # The pip that came with early 3.8 releases cannot do an editable install from pyproject.toml.
+        pip_install(prefix, "pip>=21.3")
+    elif shutil.which("micromamba"):
+        conda_create(prefix, "python=3.8", "pip")
+    else:
+        raise BuildFailed("found neither Python 3.8 nor micromamba")
+    pip_install(prefix, "-r", requirements)
+
+
+def create_detectron2(prefix, requirements):
+    conda_create(prefix, "--file", requirements)
+
+
+CREATORS = {"current": create_current, "old": create_old, "detectron2": create_detectron2}
+
+
+def digest(*files):
+    # With the checkout's path, because the editable install points at it.
+    return hashlib.sha256(b"\0".join([bytes(ROOT), *(file.read_bytes() for file in files)])).hexdigest()
+
+
+def holds(stamp, value):
+    return stamp.exists() and stamp.read_text() == value
+
+
+def build(name):
+    """Bring one environment up to date."""
+    prefix, requirements = ENVIRONMENTS / name, REQUIREMENTS / f"{name}.txt"
+    wanted = digest(*sorted(REQUIREMENTS.glob(f"{name}*.txt")))
+    if not holds(prefix / "requirements.stamp", wanted):
+        (prefix / "fsshim.stamp").unlink(missing_ok=True)
+        CREATORS[name](prefix, requirements)
+        (prefix / "requirements.stamp").write_text(wanted)
+
+    # Even an editable install copies the start-up files, so a change to them needs a new one.
+    start_up = sorted(file for file in (ROOT / "sitecustomize").iterdir() if file.is_file())
+    wanted = digest(ROOT / "pyproject.toml", *start_up)
+    if not holds(prefix / "fsshim.stamp", wanted):
+        pip_install(prefix, "--no-deps", "--editable", ROOT)
+        (prefix / "fsshim.stamp").write_text(wanted)
+
+
+def prepare(session, names):
+    """Build environments side by side. Only the current one is essential: the others' tests can skip."""
+
+    def attempt(name):
+        reason = ENVIRONMENTS / f"{name}.unavailable"
+        started = time.monotonic()
+        try:
+            build(name)
+        except BuildFailed as error:
+            reason.write_text(str(error))
+            session.warn(f"No {name} environment: {error}")
+            return False
+        reason.unlink(missing_ok=True)
+        session.log(f"The {name} environment is ready ({time.monotonic() - started:.0f} s)")
+        return True
+
+    ENVIRONMENTS.mkdir(exist_ok=True)
+    session.log("Preparing environments; the first time takes a few minutes")
+    with ThreadPoolExecutor() as pool:
+        ready = dict(zip(names, pool.map(attempt, names)))
+    if not ready["current"]:
+        session.error("The current environment could not be built")
+
+
+def run(session, module, *args):
+    # The environments are installed without bytecode, so let it be written on first use.
+    env = {"FSSHIM": "0", "PYTHONDONTWRITEBYTECODE": ""}
+    session.run(str(ENVIRONMENTS / "current" / "bin" / "python"), "-m", module, *args, env=env)
+
+
+@nox.session
+def environments(session):
+    """Build the environments and run nothing."""
+    prepare(session, list(CREATORS))
+
+
+@nox.session
+def tests(session):
+    """Run the tests. Arguments after -- go to pytest."""
+    prepare(session, list(CREATORS))
+    # Tests spend much of their time waiting, so three workers suit even two cores.
+    run(session, "pytest", "--numprocesses=3", "--dist=worksteal", *session.posargs)
+
+
+@nox.session
+def lint(session):
+    """Check style and types."""
+    prepare(session, ["current"])
+    run(session, "ruff", "check", ".")
+    run(session, "ruff", "format", "--check", ".")
+    run(session, "mypy", "fsshim")
