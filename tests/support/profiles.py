@@ -1,0 +1,111 @@
+"""What each modelled filesystem refuses. These are models, built from documentation and reports."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from errno import EACCES, EBADF, EEXIST, EINVAL, EIO, EMFILE, ENODEV, ENOLCK, ENOSYS, ENOTSUP, EPERM, EROFS
+
+LANDS_AT_END = "lands-at-end"
+
+SHARED = "shared"  # real locks on the backing file, so they hold between mounts
+GRANTED = "granted"  # yes to everyone
+HANGS = "hangs"  # no answer until the unmount; as on NFS, not even SIGKILL frees the caller
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Unless noted, a field is the errno that refuses an operation, or None to let it through."""
+
+    random_write: int | str | None = None  # a write that is not at the end; also takes LANDS_AT_END
+    append: int | None = None  # a write to a file that already had contents when it was opened
+    write_after_fsync: int | None = None
+    read_back: int | None = None  # a read on a handle that is open for writing
+    reopen: int | None = None  # opening a non-empty file for writing, without O_TRUNC
+    open_missing_rw: int | None = None  # in place of ENOENT, for O_RDWR without O_CREAT
+    truncate: int | None = None  # to any size; O_TRUNC still works
+    truncate_nonzero: int | None = None
+    shared_mmap: int | None = None  # the kernel answers this one, always with ENODEV
+
+    rename: int | None = None
+    rename_onto_existing: int | None = None
+    rename_onto_open: int | None = None  # open through this mount
+    rename_full_directory: int | None = None
+    unlink: int | None = None
+    link: int | None = None  # recent kernels turn ENOSYS into EPERM
+    symlink: int | None = None
+
+    chmod: int | None = None
+    utime: int | None = None
+    xattr: int | None = None
+    fsync: int | None = None  # the kernel turns ENOSYS into success
+
+    # An errno, SHARED, GRANTED or HANGS. With None the kernel keeps the locks, for this mount alone.
+    flock: int | str | None = None
+    fcntl: int | str | None = None
+    flock_open_mode: int | None = None  # exclusive on a read-only handle, shared on a write-only one
+    unlock: int | None = None  # of a SHARED lock; closing the file still releases it
+
+    fsname: str = "testfs"  # the source in the mount table
+    subtype: str | None = None  # the type there is fuse.<subtype>
+    latency: float = 0  # seconds for each request, lookups included
+    entry_timeout: float = 0
+    attr_timeout: float = 0
+    negative_timeout: float = 0
+    read_only: bool = False
+    permissions: bool = False  # have the kernel check modes, at the cost of more requests
+
+
+S3 = Profile(
+    random_write=EINVAL,
+    reopen=EPERM,
+    read_back=EBADF,
+    write_after_fsync=EIO,
+    truncate=EPERM,
+    rename=ENOSYS,
+    link=EPERM,
+    symlink=EPERM,
+    chmod=EPERM,
+    utime=EPERM,
+)
+
+PROFILES = {
+    "healthy": Profile(),
+    "hdfs": Profile(
+        random_write=ENOTSUP,
+        read_back=ENOTSUP,
+        truncate_nonzero=ENOTSUP,
+        rename_onto_existing=EIO,
+        link=EPERM,
+        symlink=ENOTSUP,
+    ),
+    "azureml": Profile(rename=EROFS, link=ENOTSUP, symlink=ENOTSUP),
+    **{f"nolocks-{n}": Profile(flock=n, fcntl=n) for n in (EIO, EBADF, ENOLCK, ENOSYS, ENOTSUP)},
+    "nfs4": Profile(flock=SHARED, fcntl=SHARED, flock_open_mode=EBADF),
+    "nfs3-hang": Profile(flock=HANGS, fcntl=HANGS),
+    "s3": S3,
+    "s3-nodelete": replace(S3, unlink=EPERM),
+    "databricks": Profile(
+        random_write=ENOTSUP,
+        append=ENOTSUP,
+        truncate=ENOTSUP,
+        link=ENOSYS,
+        symlink=ENOSYS,
+        shared_mmap=ENODEV,
+    ),
+    "gcsfuse": Profile(rename_full_directory=EMFILE, link=EPERM),
+    "alluxio": Profile(
+        random_write=LANDS_AT_END, reopen=EEXIST, link=EPERM, symlink=ENOTSUP, shared_mmap=ENODEV
+    ),
+    "locks-always-granted": Profile(flock=GRANTED, fcntl=GRANTED),
+    "unlock-fails": Profile(flock=SHARED, fcntl=SHARED, unlock=ENOSYS),
+    "no-metadata": Profile(chmod=ENOTSUP, utime=ENOTSUP, xattr=ENOTSUP, fsync=ENOTSUP),
+    "flaky-rename": Profile(rename_onto_open=EACCES),
+}
+
+
+def resolve(name, **overrides):
+    """The named profile with some fields changed. `locks=` sets both `flock` and `fcntl`."""
+    if "locks" in overrides:
+        locks = overrides.pop("locks")
+        overrides = {"flock": locks, "fcntl": locks, **overrides}
+    return replace(PROFILES[name], **overrides)
