@@ -1,0 +1,110 @@
+"""Starts code in fresh interpreters, with fsshim on or off."""
+
+import itertools
+import os
+import tempfile
+import textwrap
+from contextlib import ExitStack
+from pathlib import Path
+
+from support.environments import interpreter
+from support.hosts import Host
+from support.job import TIMEOUT, Job
+
+# The environments are installed without bytecode, so jobs must be allowed to write it.
+NOT_INHERITED = ("FSSHIM", "PYTEST_", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+
+WAIT_FOR_A_LINE = ["sh", "-c", 'read -r _ && exec "$@"', "sh"]
+
+
+class Jobs:
+    """A context manager that kills what it started. `folder` defaults to a temporary one.
+
+    Every method takes these options:
+
+    shim      FSSHIM=1, or the variable unset
+    env       more variables; a value of None unsets one
+    python    "current", "old", "detectron2" or a path
+    cwd       by default `self.cwd`, an empty local folder
+    host      the name of a simulated host; jobs that give the same name share it
+    prefix    a command to run the interpreter under, such as strace or faketime; `pid` is then its pid
+    on_start  called with the Job before the interpreter starts: the place to arm Mount.kill
+    """
+
+    def __init__(self, folder=None):
+        self._cleanup = ExitStack()
+        self._folder = Path(folder or self._cleanup.enter_context(tempfile.TemporaryDirectory())).resolve()
+        self._numbers = itertools.count(1)
+        self._hosts = {}
+        self.cwd = self._subfolder("cwd")
+        self.scratch = self.scratch_of(None)
+
+    def scratch_of(self, host):
+        """FSSHIM_SCRATCH on a host. Real hosts do not share a scratch disk, so these do not either."""
+        return self._subfolder("scratch" if host is None else f"scratch-{host}")
+
+    def script(self, code):
+        """Write dedented source to a file: spawned children must be able to import their main module."""
+        path = self._subfolder("scripts") / f"job{next(self._numbers)}.py"
+        path.write_text(textwrap.dedent(code), encoding="utf-8")
+        return path
+
+    def run(self, code, *args, **options):
+        """Run source to its end. Also takes `timeout` and `check`, and returns a CompletedProcess."""
+        __tracebackhide__ = True
+        return self.python(self.script(code), *args, **options)
+
+    def cli(self, *args, **options):
+        __tracebackhide__ = True
+        return self.python("-m", "fsshim", *args, **options)
+
+    def python(self, *args, timeout=TIMEOUT, check=True, **options):
+        """Like run, with the interpreter's own arguments."""
+        __tracebackhide__ = True
+        return self.start_python(*args, **options).finish(timeout, check)
+
+    def start(self, code, *args, **options):
+        """Start source and return its Job."""
+        return self.start_python(self.script(code), *args, **options)
+
+    def start_python(
+        self, *args, shim=True, env=None, python="current", cwd=None, host=None, prefix=(), on_start=None
+    ):
+        executable = interpreter(python)
+        command = [*(WAIT_FOR_A_LINE if on_start else ()), *prefix, executable, *args]
+        variables = {name: value for name, value in os.environ.items() if not name.startswith(NOT_INHERITED)}
+        variables.update(
+            FSSHIM="1" if shim else None,
+            FSSHIM_SCRATCH=self.scratch_of(host),
+            PATH=f"{executable.parent}{os.pathsep}{os.environ['PATH']}",
+            PYTHONUNBUFFERED="1",
+        )
+        variables.update(env or {})
+        job = Job(
+            [str(part) for part in command],
+            self._host(host),
+            cwd=cwd or self.cwd,
+            env={name: str(value) for name, value in variables.items() if value is not None},
+        )
+        self._cleanup.enter_context(job)
+        if on_start:
+            on_start(job)
+            job.send()
+        return job
+
+    def _host(self, name):
+        if name is not None and name not in self._hosts:
+            self._hosts[name] = Host(name, self._folder)
+            self._cleanup.callback(self._hosts[name].close)
+        return self._hosts.get(name)
+
+    def _subfolder(self, name):
+        path = self._folder / name
+        path.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._cleanup.close()
