@@ -52,9 +52,7 @@ class Job:
             ours, theirs = os.pipe()
             with open(ours) as reader:
                 with open(theirs, "w"):
-                    self._process = subprocess.Popen(
-                        [*host.launcher(theirs), *command], pass_fds=[theirs], **popen
-                    )
+                    self._process = subprocess.Popen([*host.launcher(theirs), *command], pass_fds=[theirs], **popen)
                 self.pid = int(reader.readline() or self._process.pid)
         self._stdout, self._stderr = Output(self._process.stdout), Output(self._process.stderr)
         self._position = 0

@@ -67,9 +67,7 @@ class Jobs:
         """Start source and return its Job."""
         return self.start_python(self.script(code), *args, **options)
 
-    def start_python(
-        self, *args, shim=True, env=None, python="current", cwd=None, host=None, prefix=(), on_start=None
-    ):
+    def start_python(self, *args, shim=True, env=None, python="current", cwd=None, host=None, prefix=(), on_start=None):
         executable = interpreter(python)
         command = [*(WAIT_FOR_A_LINE if on_start else ()), *prefix, executable, *args]
         variables = {name: value for name, value in os.environ.items() if not name.startswith(NOT_INHERITED)}

@@ -128,9 +128,7 @@ def serving(command, point, **popen):
     device = point.stat().st_dev
     with tempfile.TemporaryFile("w+") as errors:
         # In a session of its own, so that Ctrl-C leaves the unmounting to us.
-        server = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stderr=errors, start_new_session=True, **popen
-        )
+        server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=errors, start_new_session=True, **popen)
         try:
             deadline = time.monotonic() + 30
             while server.poll() is None and point.stat().st_dev == device:

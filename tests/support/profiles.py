@@ -93,9 +93,7 @@ PROFILES = {
         shared_mmap=ENODEV,
     ),
     "gcsfuse": Profile(rename_full_directory=EMFILE, link=EPERM),
-    "alluxio": Profile(
-        random_write=LANDS_AT_END, reopen=EEXIST, link=EPERM, symlink=ENOTSUP, shared_mmap=ENODEV
-    ),
+    "alluxio": Profile(random_write=LANDS_AT_END, reopen=EEXIST, link=EPERM, symlink=ENOTSUP, shared_mmap=ENODEV),
     "locks-always-granted": Profile(flock=GRANTED, fcntl=GRANTED),
     "unlock-fails": Profile(flock=SHARED, fcntl=SHARED, unlock=ENOSYS),
     "no-metadata": Profile(chmod=ENOTSUP, utime=ENOTSUP, xattr=ENOTSUP, fsync=ENOTSUP),
