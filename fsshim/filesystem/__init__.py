@@ -1,0 +1,1 @@
+"""Mounts, what is known about each kind, and the probe."""

@@ -1,0 +1,192 @@
+"""Which mount holds a path, and the quick test that lets ordinary disks through untouched."""
+
+from __future__ import annotations
+
+import os
+import posix
+import sys
+from stat import S_ISLNK
+from time import monotonic
+
+from .. import settings
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+LOCAL_TYPES = frozenset(
+    "ext2 ext3 ext4 xfs btrfs zfs f2fs bcachefs jfs reiserfs nilfs2 overlay aufs tmpfs ramfs rootfs local "
+    "squashfs erofs iso9660 devtmpfs devpts proc sysfs cgroup cgroup2 debugfs tracefs securityfs configfs "
+    "bpf mqueue hugetlbfs pstore efivarfs selinuxfs binfmt_misc fusectl nsfs resctrl fuse.lxcfs".split()
+)
+# Complete in everything but locks.
+CLUSTER_TYPES = frozenset(("lustre", "gpfs", "beegfs", "ceph"))
+
+# Everything that fsshim keeps on a mount has a name that starts with this.
+HIDDEN_PREFIX = ".fsshim"
+DELETED = " (deleted)"
+
+# The next mount may get the same device number, so nothing is believed for long.
+_TRUST_SECONDS = 1.0
+# device -> until when its files need no fallback, locks aside
+ordinary_until: dict[int, float] = {}
+_suspect_until: dict[int, float] = {}
+_table: dict[tuple[object, str], Mount] = {}
+_table_until = 0.0
+
+
+class Mount:
+    """One line of /proc/self/mountinfo."""
+
+    def __init__(self, line: str) -> None:
+        head, _, tail = line.partition(" - ")
+        self.id, self.parent, self.device, root, point, options = head.split(" ")[:6]
+        self.type, source, super_options = tail.split(" ")[:3]
+        self.root, self.point, self.source = map(_unescape, (root, point, source))
+        self.options = f"{options},{super_options}".split(",")
+        self.local = self.type in LOCAL_TYPES
+        self.read_only = "ro" in self.options
+
+    def relative(self, path: str) -> str:
+        """`path` from the filesystem's own root, which is the same wherever that is mounted."""
+        return os.path.normpath(os.path.join(self.root, path[len(self.point) :].lstrip("/")))
+
+
+def mount_of(path: str) -> Mount:
+    """The mount that holds a real path, found as the kernel does, since one mount can hide another."""
+    children = table()
+    found, prefix = None, ""
+    for part in path.split("/"):
+        prefix = os.path.join(prefix or "/", part)
+        while (found and found.id, prefix) in children:
+            found = children[found and found.id, prefix]
+    return found or _mount_without_table(path)
+
+
+def table() -> dict[tuple[object, str], Mount]:
+    """Every mount, by its parent's id and its own mount point."""
+    global _table, _table_until
+    if monotonic() > _table_until:
+        try:
+            text = os.fsdecode(read_file("/proc/self/mountinfo"))
+        except FileNotFoundError:
+            text = ""
+        found = {mount.id: mount for mount in map(Mount, filter(None, text.split("\n")))}
+        _table = {(m.parent if m.parent in found and m.parent != m.id else None, m.point): m for m in found.values()}
+        _table_until = monotonic() + _TRUST_SECONDS
+    return _table
+
+
+def forget() -> None:
+    global _table_until
+    _table_until = 0.0
+    ordinary_until.clear()
+    _suspect_until.clear()
+
+
+def locate(path: Any, dir_fd: int | None = None, follow: bool = True, for_locks: bool = False) -> str | None:
+    """The real path of a name or descriptor that may need a fallback, else None.
+
+    Whatever is wrong with the arguments also gives None: the native call will say so in its own words.
+    """
+    try:
+        try:
+            found = posix.fstat(path) if type(path) is int else posix.lstat(path, dir_fd=dir_fd)
+            device = None if follow and S_ISLNK(found.st_mode) else found.st_dev
+        except FileNotFoundError:
+            parent = os.path.dirname(os.fsdecode(path).rstrip("/")) or "."
+            device = posix.stat(parent, dir_fd=dir_fd).st_dev
+        if device is not None and not for_locks and ordinary_until.get(device, 0.0) > monotonic():
+            return None
+        real = descriptor_path(path) if type(path) is int else real_path(path, dir_fd, follow and device is None)
+        return real if _may_need_fallback(real, device, for_locks) else None
+    except (OSError, TypeError, ValueError, OverflowError):
+        return None
+
+
+def real_path(path: settings.AnyPath, dir_fd: int | None = None, follow: bool = True) -> str:
+    """Like os.path.realpath, in one walk over the mount rather than one per component. The folder must exist."""
+    name = os.fsdecode(path)
+    for _ in range(40):  # the kernel's own limit on links
+        parent, leaf = os.path.split(name.rstrip("/") or name)
+        if leaf in ("", ".", ".."):
+            parent, leaf = name, ""
+        folder = posix.open(parent or "." * bool(name), getattr(os, "O_PATH", 0) | os.O_DIRECTORY, dir_fd=dir_fd)
+        try:
+            parent = descriptor_path(folder)
+        finally:
+            posix.close(folder)
+        name = os.path.join(parent, leaf) if leaf else parent
+        if not follow:
+            break
+        try:
+            name = os.path.join(parent, posix.readlink(name))
+        except OSError:
+            break
+    return name
+
+
+def descriptor_path(descriptor: int) -> str:
+    """Where an open file is, or was before it was deleted."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        return os.fsdecode(fcntl.fcntl(descriptor, 50, bytes(1024)).rstrip(b"\0"))  # F_GETPATH
+    path = posix.readlink(f"/proc/self/fd/{descriptor}")
+    return path[: -len(DELETED)] if path.endswith(DELETED) and not posix.access(path, os.F_OK) else path
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder if folder == "/" else folder + "/")
+
+
+def assumptions(path: str) -> dict[str, bool]:
+    """What FSSHIM_ASSUME says about a real path. The longest prefix has the last word."""
+    assumed: dict[str, bool] = {}
+    for folder, capabilities in settings.current().assume:
+        if is_within(path, folder):
+            assumed.update(capabilities)
+    return assumed
+
+
+def read_file(path: str) -> bytes:
+    descriptor = posix.open(path, os.O_RDONLY)
+    try:
+        return b"".join(iter(lambda: posix.read(descriptor, 1 << 16), b""))
+    finally:
+        posix.close(descriptor)
+
+
+def _may_need_fallback(path: str, device: int | None, for_locks: bool) -> bool:
+    global _table_until
+    if not path.startswith("/"):
+        return False  # a pipe or a socket
+    now = monotonic()
+    if device is not None and max(_suspect_until.get(device, 0.0), ordinary_until.get(device, 0.0)) < now:
+        _table_until = 0.0  # it may have been mounted this instant
+    mount = mount_of(path)
+    complete = mount.local or mount.type in CLUSTER_TYPES
+    # Assumptions are about paths, so their devices cannot take the short cut.
+    assumed = any(
+        is_within(folder, mount.point) or is_within(mount.point, folder) for folder, _ in settings.current().assume
+    )
+    if device is not None:
+        (ordinary_until if complete and not assumed else _suspect_until)[device] = _table_until
+    return not (mount.local if for_locks else complete) or bool(assumed and assumptions(path))
+
+
+def _mount_without_table(path: str) -> Mount:
+    """With no /proc, as on macOS, the system's own disks count as local and all else is probed."""
+    while not posix.access(path, os.F_OK):
+        path = os.path.dirname(path)
+    device = posix.stat(path).st_dev
+    while path != "/" and posix.stat(os.path.dirname(path)).st_dev == device:
+        path = os.path.dirname(path)
+    system = [posix.stat(folder).st_dev for folder in ("/", "/tmp", "/dev") if posix.access(folder, os.F_OK)]
+    point = path.replace("\\", "\\134").replace(" ", "\\040")
+    return Mount(f"0 0 {device} / {point} rw - {'local' if device in system else 'unknown'} none rw")
+
+
+def _unescape(field: str) -> str:
+    first, *rest = field.split("\\")
+    return first + "".join(chr(int(part[:3], 8)) + part[3:] for part in rest)

@@ -1,0 +1,213 @@
+"""What a mount can do: assumed, known or probed, and remembered for every process of this user."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+import os
+import posix
+import select
+import stat
+import sys
+import time
+from typing import Iterable, NamedTuple
+
+from .. import report
+from . import host, kinds, mounts, scratch
+from .mounts import Mount
+
+# What code that treats a file as a disk relies on.
+IN_PLACE = ("random-write", "update", "read-back", "truncate")
+# Probed together, since a job that needs one soon needs the others, and each probe starts a process.
+WRITING = (*IN_PLACE, "append", "overwrite", "write-after-fsync", "read-while-writing", "mmap")
+RENAMING = ("rename", "replace", "rename-directory")
+
+# Every way in which some mount says "unsupported". Most also mean a real fault, so the probe decides.
+UNSUPPORTED = frozenset(
+    (errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, 524, errno.ENOLCK, errno.EPERM, errno.EINVAL, errno.EBADF)
+    + (errno.ESPIPE, errno.EROFS, errno.EIO, errno.EEXIST, errno.EMFILE)
+)
+
+_PROBE_SECONDS = 25.0
+# How long an answer is believed when nothing tells this mount from the next one at the same place.
+_UNIDENTIFIED_SECONDS = 60.0
+_LOCK_FAMILIES = ("flock", "fcntl")
+
+
+class Answer(NamedTuple):
+    works: bool | None  # None: could not test
+    remark: str | None
+    source: str  # "assumed", "known" or "probed"
+
+
+# (mount identity, and the folder if the answer is only about that) -> (until when, answers)
+_remembered: dict[tuple[str, str], tuple[float, dict[str, Answer]]] = {}
+
+
+def missing(path: str, *capabilities: str) -> list[str]:
+    """Those of `capabilities` that are known to be unsupported at a real path."""
+    return [name for name, answer in ask(path, capabilities).items() if answer.works is False]
+
+
+def refuse_if_assumed_missing(path: str, capability: str) -> None:
+    """Fail as a mount without it would, so that FSSHIM_ASSUME leads to the same fallback."""
+    if mounts.assumptions(path).get(capability) is False:
+        raise OSError(errno.EOPNOTSUPP, os.strerror(errno.EOPNOTSUPP), path)
+
+
+def ask(path: str, capabilities: Iterable[str], fresh: bool = False) -> dict[str, Answer]:
+    """`fresh` is for a person who asks: it ignores the cache, and never leaves a file on Mountpoint."""
+    mount = mounts.mount_of(path)
+    kind = kinds.kind_of(mount)
+    assumed = mounts.assumptions(path)
+    answers = {}
+    for name in capabilities:
+        is_lock = name.startswith(_LOCK_FAMILIES)
+        if name in assumed:
+            answers[name] = Answer(assumed[name], None, "assumed")
+        elif name in _LOCK_FAMILIES and getattr(kind, name) == kinds.FAILS:
+            answers[name] = Answer(False, None, "known")
+        elif name in kind.known or mount.local or (mount.type in mounts.CLUSTER_TYPES and not is_lock):
+            answers[name] = Answer(kind.known.get(name, True), None, "known")
+        elif kind.known and (fresh or name == "mmap"):
+            answers[name] = Answer(None, "a probe file might stay for good", "known")
+    unknown = [name for name in capabilities if name not in answers]
+    if unknown:
+        answers.update(_probed(path, mount, unknown, fresh))
+    return {name: answers[name] for name in capabilities}
+
+
+def scope(path: str, family: str, answer: Answer | None = None) -> str:
+    """How far the kernel's flock or fcntl locks reach."""
+    answer = answer or ask(path, [family])[family]
+    mount = mounts.mount_of(path)
+    if answer.works is False:
+        return kinds.FAILS
+    reach: str = getattr(kinds.kind_of(mount), family)
+    # Only FUSE hands a lock to its daemon without also recording it.
+    if reach == kinds.UNKNOWN and mount.type.startswith("fuse") and answer.remark == "kept by the kernel":
+        return kinds.HOST
+    return kinds.UNKNOWN if reach == kinds.FAILS else reach
+
+
+def _probed(path: str, mount: Mount, names: list[str], fresh: bool) -> dict[str, Answer]:
+    identity, is_unique = _identify(mount)
+    known = {} if fresh else {**_recall(identity, os.path.dirname(path)), **_recall(identity, "")}
+    if all(name in known for name in names):
+        return known
+    # Ranks that start together wait here for the first one's answers.
+    with host.exclusive(f"the probe of {identity} by {os.geteuid()}"):
+        stored = _load(identity, is_unique)
+        wanted = [name for name in names if fresh or name not in stored]
+        for group in (WRITING, RENAMING, _LOCK_FAMILIES):
+            if set(wanted) & set(group) and not kinds.kind_of(mount).known:
+                wanted += [name for name in group if name not in stored and name not in wanted]
+        found = _run(path, mount, wanted) if wanted else {}
+        # A lock that worked on a file we could only read has not shown that it excludes.
+        sure = {name: a for name, a in found.items() if a.works is not None and a.remark != "shared lock only"}
+        if sure:
+            stored.update(sure)
+            _store(identity, stored)
+    _remembered[identity, ""] = (time.monotonic() + _UNIDENTIFIED_SECONDS, stored)
+    unsure = {name: answer for name, answer in found.items() if name not in stored}
+    if unsure:
+        if len(_remembered) > 4096:
+            _remembered.clear()
+        here = os.path.dirname(path)
+        _remembered[identity, here] = (time.monotonic() + _UNIDENTIFIED_SECONDS, {**_recall(identity, here), **unsure})
+    return {**unsure, **stored}
+
+
+def _recall(identity: str, folder: str) -> dict[str, Answer]:
+    until, answers = _remembered.get((identity, folder), (0.0, {}))
+    return answers if until > time.monotonic() else {}
+
+
+def _identify(mount: Mount) -> tuple[str, bool]:
+    """Two mounts in a row can have the same line in the table. Their entries in sysfs still differ."""
+    try:
+        serial = posix.lstat(f"/sys/class/bdi/{mount.device}").st_ino
+    except OSError:
+        serial = 0
+    line = (mount.device, mount.point, mount.type, mount.source, mount.options)
+    return host.digest(host.boot(), serial, *line), bool(serial)
+
+
+def _load(identity: str, is_unique: bool) -> dict[str, Answer]:
+    try:
+        path = os.path.join(scratch.folder("probes-v1"), identity)
+        age = abs(time.time() - posix.stat(path).st_mtime)
+        answers = {name: Answer(*answer) for name, answer in (scratch.load(path) or {}).items()}
+    except OSError:
+        return {}
+    if is_unique or age < _UNIDENTIFIED_SECONDS:
+        return answers
+    # These are the dear ones to find out again, and a stale "no" costs only speed.
+    if "unlink" in answers and not answers["unlink"].works:
+        return answers
+    return {name: answer for name, answer in answers.items() if answer.remark == "never returns"}
+
+
+def _store(identity: str, answers: dict[str, Answer]) -> None:
+    with contextlib.suppress(OSError):  # without scratch, each process probes for itself
+        folder = scratch.folder("probes-v1")
+        scratch.save(os.path.join(folder, identity), answers)
+        for entry in sorted(posix.scandir(folder), key=lambda entry: entry.stat().st_mtime)[:-256]:
+            posix.unlink(entry.path)
+
+
+def _run(path: str, mount: Mount, names: list[str]) -> dict[str, Answer]:
+    try:
+        mode = posix.stat(path).st_mode
+    except OSError:
+        mode = 0
+    folder = os.path.dirname(path)
+    if stat.S_ISDIR(mode) and (path == mount.point or posix.access(path, os.W_OK)):
+        folder = path
+    answers = dict.fromkeys(names, Answer(None, "the folder cannot be written", "probed"))
+    if not mount.read_only and posix.access(folder, os.W_OK):
+        answers.update(_run_prober(folder, names))
+    locks = [name for name in names if name in _LOCK_FAMILIES and answers[name].works is None]
+    if locks and stat.S_ISREG(mode):
+        for name, answer in _run_prober(path, locks).items():
+            answers[name] = answer._replace(remark="shared lock only") if answer.works else answer
+    report.debug(f"probed {folder}: " + ", ".join(f"{name}={answer.works}" for name, answer in answers.items()))
+    return answers
+
+
+def _run_prober(path: str, names: list[str]) -> dict[str, Answer]:
+    program = os.path.join(os.path.dirname(os.path.abspath(__file__)), "prober.py")
+    reading, writing = posix.pipe()
+    try:
+        try:
+            start_python(["-S", program, path, *names], writing)
+        finally:
+            posix.close(writing)
+        waiting = select.poll()
+        waiting.register(reading, select.POLLIN)
+        text = b""
+        while not text.endswith(b"\n"):
+            chunk = posix.read(reading, 1 << 16) if waiting.poll(_PROBE_SECONDS * 1000) else b""
+            if not chunk:
+                raise TimeoutError("it gave no answer")
+            text += chunk
+        return {name: Answer(works, remark, "probed") for name, (works, remark) in json.loads(text).items()}
+    except (OSError, ValueError) as problem:
+        report.fallback(mounts.mount_of(path).point, "probe", f"could not be probed ({problem}); calls stay native")
+        return dict.fromkeys(names, Answer(None, f"the probe failed: {problem}", "probed"))
+    finally:
+        posix.close(reading)
+
+
+def start_python(arguments: list[str], output: int | None = None) -> None:
+    """Start a program of fsshim's own, which must fork and let its first process exit at once."""
+    if not sys.executable or getattr(sys, "frozen", False):
+        raise FileNotFoundError("there is no Python interpreter to start")
+    actions: list[tuple[object, ...]] = [] if output is None else [(os.POSIX_SPAWN_DUP2, output, 1)]
+    silent = (0, 1, 2) if output is None else (0, 2)
+    actions += [(os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0) for number in silent]
+    environment = {**os.environ, "PYTHONSAFEPATH": "", "PYTHONINSPECT": ""}
+    child = posix.posix_spawn(sys.executable, [sys.executable, *arguments], environment, file_actions=actions)
+    with contextlib.suppress(ChildProcessError):  # the job reaps every child itself
+        posix.waitpid(child, 0)

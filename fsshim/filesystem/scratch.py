@@ -1,0 +1,109 @@
+"""This user's private folder on a healthy local disk."""
+
+from __future__ import annotations
+
+import _io
+import contextlib
+import errno
+import json
+import os
+import posix
+import stat
+from typing import Any
+
+from .. import report, settings
+from . import mounts
+
+_VARIABLES = ("SLURM_TMPDIR", "PBS_JOBFS", "LSF_TMPDIR", "_CONDOR_SCRATCH_DIR", "TMPDIR")
+_SYSTEM_FOLDERS = ("/local_disk0/tmp", "/tmp", "/var/tmp", "/dev/shm")
+
+_roots: dict[tuple[settings.Settings, int], str] = {}
+
+
+def root() -> str:
+    key = (settings.current(), os.geteuid())
+    if key not in _roots or not posix.access(_roots[key], os.W_OK):
+        _roots[key] = _choose()
+    return _roots[key]
+
+
+def folder(name: str) -> str:
+    path = os.path.join(root(), name)
+    with contextlib.suppress(FileExistsError):
+        posix.mkdir(path, 0o700)
+    return path
+
+
+def existing_roots() -> list[str]:
+    """The scratch folders that processes with these settings may have used."""
+    roots = dict.fromkeys(map(_private_folder_in, _candidates()))
+    return [path for path in roots if _is_private(path)]
+
+
+def free_bytes() -> int:
+    space = posix.statvfs(root())
+    return space.f_bavail * space.f_frsize
+
+
+def load(path: str) -> Any:
+    """The JSON in a scratch file, or None if it is missing or was cut short by a crash."""
+    try:
+        return json.loads(mounts.read_file(path))
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+
+
+def save(path: str, value: Any) -> None:
+    """Replace a scratch file in one step. The caller keeps other writers out."""
+    with _io.open(f"{path}.new", "wb") as file:
+        file.write(json.dumps(value).encode())
+    posix.replace(f"{path}.new", path)
+
+
+def remove_tree(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        for entry in list(posix.scandir(path)):
+            if entry.is_dir(follow_symlinks=False):
+                remove_tree(entry.path)
+            else:
+                posix.unlink(entry.path)
+        posix.rmdir(path)
+
+
+def _candidates() -> list[str]:
+    folders = [settings.current().scratch, *map(os.environ.get, _VARIABLES), *_SYSTEM_FOLDERS]
+    return [os.path.abspath(path) for path in folders if path]
+
+
+def _choose() -> str:
+    wanted = settings.current().scratch
+    for candidate in _candidates():
+        try:
+            path = _private_folder_in(candidate)
+            if not mounts.mount_of(path).local or False in mounts.assumptions(path).values():
+                raise OSError(errno.EINVAL, "it is not on a healthy local disk")
+            if candidate == wanted:
+                os.makedirs(candidate, exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                posix.mkdir(path, 0o700)
+            if not _is_private(path):
+                raise OSError(errno.EPERM, f"{path} is not private to this user")
+            return path
+        except OSError as problem:
+            if candidate == wanted:
+                report.fallback(wanted, "scratch", f"cannot be FSSHIM_SCRATCH ({problem.strerror}); using the default")
+    raise report.error(errno.ENOSPC, "found no local folder for copies; set FSSHIM_SCRATCH to one")
+
+
+def _private_folder_in(parent: str) -> str:
+    with contextlib.suppress(OSError):
+        parent = mounts.real_path(parent)
+    return os.path.join(parent, f"fsshim-{os.geteuid()}")
+
+
+def _is_private(path: str) -> bool:
+    try:
+        found = posix.lstat(path)
+    except OSError:
+        return False
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o077
