@@ -1,0 +1,103 @@
+"""The files and folders that fsshim keeps on a mount while it works."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import posix
+import stat
+import time
+from typing import Callable
+
+from ..filesystem import host, mounts, probe
+
+WORK_FOLDER = mounts.HIDDEN_PREFIX
+LOCK_PREFIX = mounts.HIDDEN_PREFIX + "-lock-"
+
+
+def is_hidden(name: str) -> bool:
+    return name == WORK_FOLDER or name.startswith(LOCK_PREFIX)
+
+
+def name_for(target: str) -> str:
+    """A fresh name for work on `target`. Where nothing can be deleted, each target reuses one."""
+    if probe.missing(target, "unlink"):
+        return host.digest(os.path.basename(target))[:16]
+    return host.new_token()
+
+
+def write(path: str, writer: Callable[[], None]) -> None:
+    """Run `writer`, which creates `path` in a work folder that other processes remove when it is empty."""
+    for attempts_left in reversed(range(20)):
+        try:
+            with contextlib.suppress(FileExistsError):
+                make_shared_folder(os.path.dirname(path))
+            return writer()
+        except (FileNotFoundError, PermissionError):
+            if not attempts_left or not posix.access(os.path.dirname(os.path.dirname(path)), os.W_OK):
+                raise
+            time.sleep(0.005)
+
+
+def discard(path: str) -> None:
+    """Delete a work file, and its folder if that is now empty. An empty file means nothing to any reader."""
+    if probe.missing(path, "unlink"):
+        posix.close(posix.open(path, os.O_WRONLY | os.O_TRUNC))
+        return
+    with contextlib.suppress(FileNotFoundError):
+        posix.unlink(path)
+    tidy(os.path.dirname(path))
+
+
+def tidy(folder: str) -> None:
+    for pause in (0.005, 0.05, None):
+        try:
+            return posix.rmdir(folder)
+        except OSError:
+            # libfuse keeps a deleted file under another name until it hears of the last close.
+            if not pause or not any(name.startswith(".fuse_hidden") for name in names_in(folder)):
+                return None
+            time.sleep(pause)
+
+
+def names_in(folder: str) -> list[str]:
+    try:
+        return posix.listdir(folder)
+    except OSError:
+        return []
+
+
+def make_shared_folder(path: str) -> None:
+    """Whoever may write the parent must be able to join a lock in it, or clear a dead one."""
+    posix.mkdir(path)
+    permissions = _permissions_of(os.path.dirname(path), int(time.monotonic() / 60))
+    if permissions & 0o022:
+        with contextlib.suppress(OSError):
+            posix.chmod(path, permissions & ~stat.S_ISVTX if LOCK_PREFIX in os.path.basename(path) else permissions)
+
+
+def remove_folder(folder: str) -> None:
+    """rmdir, for which a lock on a file that is gone is no obstacle, just as a kernel lock is none."""
+    try:
+        posix.rmdir(folder)
+    except OSError:
+        names = names_in(folder)
+        if not names or not all(map(is_hidden, names)):
+            raise
+        for name in names:
+            _remove(os.path.join(folder, name), files_too=name != WORK_FOLDER)
+        posix.rmdir(folder)
+
+
+def _remove(folder: str, files_too: bool) -> None:
+    with contextlib.suppress(OSError):
+        if files_too and stat.S_ISDIR(posix.lstat(folder).st_mode):
+            for entry in list(posix.scandir(folder)):
+                _remove(entry.path, True) if entry.is_dir(follow_symlinks=False) else posix.unlink(entry.path)
+        posix.rmdir(folder)
+
+
+@functools.lru_cache(maxsize=64)
+def _permissions_of(folder: str, minute: int) -> int:
+    return stat.S_IMODE(posix.stat(folder).st_mode)

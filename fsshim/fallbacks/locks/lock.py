@@ -1,0 +1,248 @@
+"""fsshim's lock on a path: the kernel arbitrates within this host, and a lease between hosts."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import threading
+import time
+from typing import Iterable, Iterator, Protocol
+
+from ... import report, settings
+from ...filesystem import host, mounts
+from .. import lifecycle
+from . import choice, claims
+
+_RENEWALS_PER_LEASE = 6
+_LONGEST_POLL_SECONDS = 0.1
+
+_held: set[Lock] = set()
+
+
+class Lease(Protocol):
+    """A backend. See FolderLease for what each method promises."""
+
+    holders: list[str]
+
+    def attempt(self, shared: bool, announce: bool) -> bool: ...
+    def suspect_seconds(self) -> float: ...
+    def renew(self) -> bool: ...
+    def release(self) -> tuple[bool, bool]: ...
+    def is_taken(self) -> bool: ...
+
+
+class Lock:
+    """One holder's lock on a real path. It does not take the kernel's lock on the file itself."""
+
+    def __init__(self, path: str, family: str, plan: choice.Plan | None = None, inheritable: bool = False) -> None:
+        self.path = path
+        self.shared: bool | None = None  # None while it is not held
+        self._family = family
+        self.plan = plan or choice.plan(path, family)
+        self._inheritable = inheritable
+        self._mutex = threading.RLock()
+        self._host: host.HostLock | None = None
+        self._lease: Lease | None = None
+        self._token = ""
+        self._renewed_at = 0.0
+        self._lost = False
+
+    def acquire(self, shared: bool = False, wait: bool = True, patient: bool = False) -> bool:
+        """Take or convert the lock; a failed conversion keeps what was held.
+
+        `patient` is for callers who try only once: it sits out the lease of a holder that looks long dead.
+        """
+        before = self.shared
+        if before == shared or not (self.plan.own or self.plan.kernel):
+            self.shared = shared
+            return True
+        mount = mounts.mount_of(self.path)
+        name = f"{self._family} lock on {mount.relative(self.path)} of device {mount.device}"
+        if self._host is None:
+            self._host, self._token, self._lost = (
+                host.HostLock(inheritable=self._inheritable),
+                host.new_token(),
+                False,
+            )
+            self._host.acquire(self._token)  # for as long as this is held, our claim is alive
+        granted = False
+        try:
+            granted = self._acquire_here(self._host, name, shared, wait) and self._acquire_afar(shared, wait, patient)
+        finally:
+            if granted:
+                self.shared = shared
+                _held.add(self)
+            elif before is None:
+                self.release()
+            else:
+                self._host.acquire(name, before)
+        if granted and self._lease:
+            _heartbeat.start()
+        return granted
+
+    def release(self) -> None:
+        with self._mutex:
+            was_held, self.shared = self.shared is not None, None
+            _held.discard(self)
+            lease, self._lease = self._lease, None
+            try:
+                if lease and not self._lost:
+                    self._end(lease, was_held)
+            finally:
+                if self._host:
+                    self._host.close()
+                    self._host = None
+
+    def leave(self) -> None:
+        """Give up this process's share. The lock ends unless a forked relative has it too."""
+        with self._mutex:
+            if self._host and self._inheritable and self in _shared_with_relatives:
+                self._host.close(unlock=False)
+                self._host = None
+                if host.is_held(self._token):
+                    self._lease = None
+            self.release()
+
+    def confirm(self) -> None:
+        """Raise if the lease was lost, as it can be while a process is stopped."""
+        self.renew()
+        if self._lost:
+            raise report.error(errno.ENOLCK, "this process lost its lock, and another may have the file", self.path)
+
+    def renew(self) -> None:
+        seconds = settings.current().lease
+        with self._mutex:
+            now = time.monotonic()
+            if not self._lease or self._lost or now - self._renewed_at < seconds / _RENEWALS_PER_LEASE:
+                return
+            try:
+                renewed = self._lease.renew()
+            except (OSError, claims.Unwritable):
+                if now - self._renewed_at < seconds:
+                    return  # there is time to try again
+                renewed = False
+            if renewed:
+                self._renewed_at = now
+            elif host.is_held(self._token):  # else a forked relative has unlocked it
+                self._report_loss()
+            else:
+                self._lease = None
+
+    def _acquire_here(self, here: host.HostLock, name: str, shared: bool, wait: bool) -> bool:
+        if shared or not wait or self.shared is not None:
+            return here.acquire(name, shared, wait)
+        # The kernel lets a newcomer overtake those it has yet to wake. The next in line holds this gate shut.
+        here.acquire(f"the gate to the {name}")
+        try:
+            return here.acquire(name)
+        finally:
+            here.release(f"the gate to the {name}")
+
+    def _acquire_afar(self, shared: bool, wait: bool, patient: bool) -> bool:
+        if self.plan.backend is None:
+            return True
+        lease = self._lease or self._new_lease()
+        holders: list[str] | None = None
+        give_up_at = changed_at = 0.0
+        while True:
+            started = time.monotonic()
+            try:
+                with self._mutex:
+                    if lease.attempt(shared, announce=wait):
+                        self._lease, self._renewed_at = lease, started
+                        return True
+            except claims.Unwritable:
+                remark = "has a folder that cannot be written; locks in it exclude this host only"
+                report.fallback(mounts.mount_of(self.path).point, "locks in an unwritable folder", remark)
+                return True
+            if holders is None and patient and not wait:
+                give_up_at = started + lease.suspect_seconds()
+                if give_up_at > started:
+                    report.warn(f"the holder of {self.path} looks dead; watching it for {give_up_at - started:.0f} s")
+            elif lease.holders != holders and set(lease.holders) - set(holders or ()):
+                give_up_at = 0.0  # a sign of life
+            if not wait and time.monotonic() > give_up_at:
+                return False
+            if lease.holders != holders:
+                holders, changed_at = lease.holders, started
+            # Waiters slow down together while one holder stays, so that none is outpaced by a newcomer.
+            pause = min(0.002 + (started - changed_at) / 10, _LONGEST_POLL_SECONDS)
+            time.sleep(pause * (0.5 + os.urandom(1)[0] / 512))
+
+    def _new_lease(self) -> Lease:
+        if self.plan.backend == choice.REDIS:
+            from .redis import RedisLease
+
+            return RedisLease(self.path, self._family, self._token, settings.current().lease)
+        return claims.FolderLease(claims.folder_for(self.path, self._family), self._token, settings.current().lease)
+
+    def _end(self, lease: Lease, was_held: bool) -> None:
+        try:
+            was_ours, wanted = lease.release()
+            if was_held and not was_ours and self not in _shared_with_relatives:
+                self._report_loss()
+            # Stand back, with this host's lock still in hand, until the waiting host has had its turn.
+            give_up_at = time.monotonic() + 2 * _LONGEST_POLL_SECONDS
+            while wanted and time.monotonic() < give_up_at and not lease.is_taken():
+                time.sleep(0.001)
+        except (OSError, claims.Unwritable) as error:
+            report.warn(f"could not release the lock on {self.path}, so other hosts wait for its lease: {error}")
+
+    def _report_loss(self) -> None:
+        self._lost = True
+        report.alarm(
+            f"LOST THE LOCK on {self.path}: it was not renewed within its lease of {settings.current().lease:g} s, "
+            "so another process may have held it too. Raise FSSHIM_LEASE if jobs are paused for longer."
+        )
+
+
+@contextlib.contextmanager
+def holding(paths: Iterable[str], wait: bool = True) -> Iterator[None]:
+    """Hold the PUBLISH locks on `paths`. Everybody takes them in one order."""
+    with contextlib.ExitStack() as stack:
+        for path in sorted(set(paths)):
+            stack.enter_context(host.not_reentered(path))
+            lock = Lock(path, choice.PUBLISH)
+            if not lock.acquire(wait=wait, patient=True):
+                raise report.error(errno.EAGAIN, "another process is writing it", path)
+            stack.callback(lock.release)
+        yield
+
+
+def confirm(paths: Iterable[str]) -> None:
+    """Raise if this process has lost any lock on `paths`."""
+    for lock in list(_held):
+        if lock.path in paths:
+            lock.confirm()
+
+
+def _renew_all() -> None:
+    for lock in list(_held):
+        lock.renew()
+
+
+def _leave_all() -> None:
+    for lock in list(_held):
+        lock.leave()
+
+
+def _before_fork() -> None:
+    _shared_with_relatives.intersection_update(_held)
+    _shared_with_relatives.update(lock for lock in list(_held) if lock._inheritable)
+
+
+def _in_child() -> None:
+    for lock in list(_held):
+        lock._mutex = threading.RLock()
+        if not lock._inheritable:
+            _held.discard(lock)
+            lock.shared = lock._lease = lock._host = None
+    if _held:
+        _heartbeat.start()
+
+
+_shared_with_relatives: set[Lock] = set()
+_heartbeat = lifecycle.Ticker(0.05, _renew_all, lambda: _held)
+lifecycle.exit_hooks.append(_leave_all)
+os.register_at_fork(before=_before_fork, after_in_child=_in_child)

@@ -1,0 +1,184 @@
+"""rename(2), with its rules and errors, on mounts that refuse it."""
+
+from __future__ import annotations
+
+import errno
+import os
+import posix
+import stat
+import time
+from typing import Callable, Iterator
+
+from .. import report
+from ..filesystem import mounts, probe
+from . import descriptors, hidden, recovery, steps, versions, view
+from .records import FILE, FOLDER, LINK, Step
+from .staging import attaching, opening
+
+_BUSY = (errno.EACCES, errno.EBUSY, errno.ETXTBSY)
+_BUSY_SECONDS = 5.0
+_OTHER_WRITER_SECONDS = 1.0
+
+
+def rename(source: str, target: str, native: Callable[[], None] | None = None) -> None:
+    """Rename one real path to another. `native` makes the same call in the caller's own words."""
+    native = native or (lambda: posix.rename(source, target))
+    if mounts.mount_of(os.path.dirname(source)).id != mounts.mount_of(os.path.dirname(target)).id:
+        view.bring_mount_up_to_date(source)
+        return native()
+    recovery.settle(source, inside=True)
+    recovery.settle(target)
+    streams = [name for name in list(opening.streaming.values()) if mounts.is_within(name, source) or name == target]
+    for name in streams:  # some mounts put off or refuse the rename of a file that is being written
+        if name == target or probe.missing(name, "read-while-writing"):
+            attaching.take_over(name)
+    try:
+        _with_copies(source, target, lambda: _rename_natively(source, target, native))
+    except OSError as error:
+        lacks = _cause(source, target, error)
+        if not lacks:
+            raise
+        mount = mounts.mount_of(target).point
+        if probe.missing(source, "unlink"):
+            report.explained(error, f"{mount} can neither rename nor delete; write to the final name instead")
+            raise
+        report.fallback(mount, "rename", f"{report.lacking(lacks)}; copying and deleting instead")
+        if probe.missing(target, "rename") or "rename-directory" in lacks:
+            attaching.take_over(source)
+            _refuse_if_written_elsewhere(source)
+        _with_copies(source, target, lambda: _move(source, target))
+    for descriptor, name in list(opening.streaming.items()):
+        if mounts.is_within(name, source):
+            opening.streaming[descriptor] = target + name[len(source) :]
+
+
+def _with_copies(source: str, target: str, move: Callable[[], None]) -> None:
+    """Publish what is pending under the old name, move it, and let open handles follow."""
+    with view.locked_copies(source, target) as copies:
+        moving = [(copy, record) for copy, record in copies if mounts.is_within(str(record.target), source)]
+        view.publish_all(moving)
+        current = [copy.is_current(record) for copy, record in moving]
+        move()
+        if source == target:
+            return
+        for copy, record in copies:
+            if (copy, record) not in moving:
+                view.retarget(copy, record, None)
+        for (copy, record), was_current in zip(moving, current):
+            name = target + str(record.target)[len(source) :]
+            now = versions.version_of(name)
+            if was_current and record.base and now:
+                record.base = record.base._replace(mtime_ns=now.mtime_ns)
+            view.retarget(copy, record, name)
+
+
+def _rename_natively(source: str, target: str, native: Callable[[], None]) -> None:
+    needed = _needed(source, target) if mounts.assumptions(target) or _is_folder(target) else []
+    # HDFS moves a folder into an existing one, and reports success.
+    if needed and probe.missing(target, *needed):
+        raise OSError(errno.EOPNOTSUPP, os.strerror(errno.EOPNOTSUPP), source, None, target)
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while True:
+        try:
+            return native()
+        except OSError as error:
+            if error.errno not in _BUSY or time.monotonic() > deadline or not _may_be_in_use(source, target):
+                raise
+        remark = "refuses a rename while the file is open elsewhere; trying again for a few seconds"
+        report.fallback(mounts.mount_of(target).point, "busy rename", remark)
+        time.sleep(0.05)
+
+
+def _may_be_in_use(source: str, target: str) -> bool:
+    """As opposed to a real lack of permission."""
+    writable = all(posix.access(os.path.dirname(path), os.W_OK | os.X_OK) for path in (source, target))
+    return writable and not _is_folder(source) and probe.ask(target, ["replace"])["replace"].works is True
+
+
+def _cause(source: str, target: str, error: OSError) -> list[str]:
+    """The missing capabilities that explain a failed rename, if any do."""
+    if error.errno not in probe.UNSUPPORTED or "fsshim:" in str(error):
+        return []
+    return probe.missing(target, *_needed(source, target))
+
+
+def _needed(source: str, target: str) -> list[str]:
+    needed = ["rename", "rename-directory"] if _is_folder(source) else ["rename"]
+    return [*needed, "replace"] if versions.version_of(target) else needed
+
+
+def _refuse_if_written_elsewhere(source: str) -> None:
+    """Another process's descriptor cannot follow a copy, and its writes would vanish with the original."""
+    deadline = time.monotonic() + _OTHER_WRITER_SECONDS
+    while process := next(descriptors.other_writers(source), None):
+        if time.monotonic() > deadline:
+            raise report.error(
+                errno.EBUSY, f"process {process} is writing it, so it cannot be moved by copying", source
+            )
+        time.sleep(0.05)
+
+
+def _move(source: str, target: str) -> None:
+    with recovery.guard(source, target):
+        if not _check_rules(source, target):
+            return
+        if not _is_folder(source):
+            steps.move([_step(source, target, posix.lstat(source), versions.version_of(target))], [source, target])
+        elif probe.missing(target, "rename", "rename-directory"):
+            top = Step(FOLDER, source, target, None, versions.version_of(target))
+            steps.move([top, *_steps_below(source, target)], [source, target])
+        else:
+            hidden.remove_folder(target)  # it is empty
+            posix.rename(source, target)
+
+
+def _check_rules(source: str, target: str) -> bool:
+    """Raise what rename(2) would, and return whether there is anything to do."""
+    found = posix.lstat(source)
+    existing = posix.lstat(target) if versions.version_of(target) else None
+    is_folder = stat.S_ISDIR(found.st_mode)
+    if source == target:
+        return False
+    number = None
+    if mounts.is_within(target, source):
+        number = errno.EINVAL
+    elif mounts.mount_of(source).point == source:
+        number = errno.EBUSY
+    elif existing and is_folder != stat.S_ISDIR(existing.st_mode) and not mounts.is_within(source, target):
+        number = errno.ENOTDIR if is_folder else errno.EISDIR
+    elif existing and stat.S_ISDIR(existing.st_mode) and not all(map(hidden.is_hidden, posix.listdir(target))):
+        number = errno.ENOTEMPTY
+    elif not all(posix.access(os.path.dirname(path), os.W_OK) for path in (source, target)):
+        number = errno.EROFS if mounts.mount_of(target).read_only else errno.EACCES
+    if number:
+        raise OSError(number, os.strerror(number), source, None, target)
+    return True
+
+
+def _steps_below(source: str, target: str) -> Iterator[Step]:
+    found = list(posix.scandir(source))
+    if any(entry.name == hidden.WORK_FOLDER for entry in found) and recovery.settle(source, inside=True):
+        found = list(posix.scandir(source))
+    found = [entry for entry in found if not hidden.is_hidden(entry.name)]
+    steps.side_by_side(lambda entry: entry.stat(follow_symlinks=False), found)  # each entry remembers it
+    for entry in found:
+        destination = os.path.join(target, entry.name)
+        if entry.is_dir(follow_symlinks=False):
+            yield Step(FOLDER, entry.path, destination)
+            yield from _steps_below(entry.path, destination)
+        else:
+            yield _step(entry.path, destination, entry.stat(follow_symlinks=False), None)
+
+
+def _step(source: str, target: str, found: os.stat_result, old: versions.Version | None) -> Step:
+    if not stat.S_ISREG(found.st_mode) and not stat.S_ISLNK(found.st_mode):
+        raise report.error(errno.EOPNOTSUPP, "only files, links and folders can be moved by copying", source)
+    kind = LINK if stat.S_ISLNK(found.st_mode) else FILE
+    return Step(kind, source, target, versions.Version(found.st_size, found.st_mtime_ns), old)
+
+
+def _is_folder(path: str) -> bool:
+    try:
+        return stat.S_ISDIR(posix.lstat(path).st_mode)
+    except OSError:
+        return False

@@ -1,0 +1,1 @@
+"""Working on a copy in scratch, and publishing it."""

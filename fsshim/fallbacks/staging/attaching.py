@@ -1,0 +1,190 @@
+"""Finding a file's copy, or making one."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import posix
+import stat
+import time
+from typing import Iterator
+
+from ... import report
+from ...filesystem import host, mounts, probe
+from .. import descriptors, publishing, recovery, transfer, versions
+from . import entries, leftovers, pending
+from .copies import Copy
+from .entries import APPEND, STREAM, Record
+
+_FINISHING_SECONDS = 10.0
+
+
+def target_of(local: str) -> tuple[Copy, str | None] | None:
+    """The copy that a local path is, and the real path that it stands for."""
+    folder = entries.folder_holding(local)
+    record = Copy(folder).read() if folder else None
+    return (Copy(str(folder)), record.target) if record and not record.is_tree else None
+
+
+@contextlib.contextmanager
+def existing(target: str, raise_failure: bool = True) -> Iterator[tuple[Copy, Record] | None]:
+    """Lock and yield the copy that is the present state of `target`, if there is one."""
+    if raise_failure:
+        pending.raise_failure(target)
+    for outdated, its_target in list(_outdated.items()):
+        if outdated not in pending.watches:
+            _outdated.pop(outdated, None)
+        elif its_target == target:
+            pending.sync(Copy(outdated))
+    folder = entries.indexed_folder(target)
+    if folder:
+        copy = Copy(folder)
+        with copy.locked() as record:
+            if record and record.target == target and _is_usable(copy, record):
+                yield copy, record
+                return
+    yield None
+
+
+@contextlib.contextmanager
+def attach(target: str, flags: int, access: str, permissions: int = 0o666) -> Iterator[tuple[Copy, Record]]:
+    """Lock and yield the copy of `target` for a writer, with the errors that open(2) would give for `flags`.
+
+    With O_TRUNC nothing is fetched, and it is for the caller to truncate a copy that was there already.
+    """
+    recovery.settle(target)
+    leftovers.sweep_once()
+    with host.exclusive(f"making a copy of {target} for {os.geteuid()}"):
+        with existing(target) as found:
+            if found:
+                if flags & os.O_CREAT and flags & os.O_EXCL:
+                    raise OSError(errno.EEXIST, os.strerror(errno.EEXIST), target)
+                copy, record = found
+                copy.escalate(record, access)
+                pending.watch(copy, record, writing=True)
+                yield found
+                return
+        copy = Copy(entries.new_folder())
+        with copy.locked():
+            record = _create(copy, target, flags, access, permissions)
+            yield copy, record
+
+
+def take_over(path: str, access: str = STREAM) -> None:
+    """Move this process's descriptors that write `path`, or files below it, onto copies."""
+    for target, writers in descriptors.own_writers(path).items():
+        appends = all(fcntl.fcntl(writer, fcntl.F_GETFL) & os.O_APPEND for writer in writers)
+        with attach(target, os.O_WRONLY, APPEND if appends and access == STREAM else access):
+            pass
+
+
+def _is_usable(copy: Copy, record: Record) -> bool:
+    """Deal with what a dead process left, and with a mount that has moved on."""
+    if record.state or entries.mount_line(str(record.target)) != record.mount:
+        return False
+    if record.access != APPEND and pending.retire(copy, record):
+        return False
+    if copy.is_written_by_library() or copy.is_current(record):
+        pending.watch(copy, record, writing=False)
+        return True
+    if copy.is_dirty(record):
+        if record.access != APPEND and copy.is_written(record):
+            return True  # its writer hears of the conflict when it publishes
+        pending.publish(copy, record)
+    copy.unindex(record)
+    if not pending.retire(copy, record) and record.access == APPEND:
+        _outdated[copy.folder] = str(record.target)
+    return False
+
+
+def _create(copy: Copy, target: str, flags: int, access: str, permissions: int) -> Record:
+    base, created = _claim_name(target, flags, permissions)
+    writers = [] if created or not base else descriptors.own_writers(target).get(target, [])
+    try:
+        record = copy.create(target, access, base=base, permissions=permissions, expendable=bool(flags & os.O_TRUNC))
+        posix.close(posix.open(copy.local(record), os.O_WRONLY | os.O_CREAT, permissions | 0o600))
+        if writers:
+            _divert(copy, record, writers)
+        elif base and not (flags & os.O_TRUNC and base.size):
+            copy.fetch(record)
+        copy.index(target)
+    except BaseException as error:
+        leftovers.discard(copy)
+        if created:
+            with contextlib.suppress(OSError):
+                posix.unlink(target)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise entries.no_room(target) from error
+        raise
+    pending.watch(copy, record, writing=True).has_strangers = bool(writers)
+    lacks = probe.missing(target, *probe.IN_PLACE, "append", "write-after-fsync")
+    if lacks:
+        remark = f"{report.lacking(lacks)}; files that need it are written locally and then copied"
+        report.fallback(mounts.mount_of(target).point, "staging", remark)
+    return record
+
+
+def _claim_name(target: str, flags: int, permissions: int) -> tuple[versions.Version | None, bool]:
+    """Check the name as open(2) would. A new file appears at once, empty, where that can be overwritten."""
+    if flags & os.O_CREAT and (flags & os.O_EXCL or not versions.version_of(target)):
+        if len(probe.missing(target, "overwrite", "unlink", "replace")) < 3 or versions.version_of(target):
+            try:
+                posix.close(posix.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, permissions))
+                return versions.Version(0, None), True
+            except FileExistsError:
+                if flags & os.O_EXCL:
+                    raise
+        elif posix.access(os.path.dirname(target), os.W_OK):
+            return None, False
+    found = posix.stat(target)
+    if stat.S_ISDIR(found.st_mode):
+        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), target)
+    if not posix.access(target, os.W_OK):
+        number = errno.EROFS if mounts.mount_of(target).read_only else errno.EACCES
+        raise OSError(number, os.strerror(number), target)
+    if found.st_size:  # an empty one may be a lock file, which nobody writes
+        publishing.require_overwrite(target)
+    return versions.Version(found.st_size, found.st_mtime_ns), False
+
+
+def _divert(copy: Copy, record: Record, writers: list[int]) -> None:
+    """Some mounts show a file only once its writers have closed it, so they move first and the fetch follows."""
+    target = str(record.target)
+    states = {
+        writer: (fcntl.fcntl(writer, fcntl.F_GETFL) & os.O_APPEND, posix.lseek(writer, 0, os.SEEK_CUR))
+        for writer in writers
+    }
+    size = max(posix.fstat(writer).st_size for writer in writers)
+    entries.require_room(size, target)
+    posix.truncate(copy.local(record), size)
+    # Descriptors in the same state are taken for duplicates, which share one position.
+    for appends, position in set(states.values()):
+        with transfer.closing(copy.open(record, os.O_RDWR | appends)) as replacement:
+            posix.lseek(replacement, position, os.SEEK_SET)
+            for writer in writers:
+                if states[writer] == (appends, position):
+                    descriptors.redirect(writer, replacement)
+    try:
+        _fetch_when_finished(copy, record, size)
+    except BaseException:
+        with transfer.closing(posix.open(os.devnull, os.O_RDONLY)) as dead_end:
+            for writer in writers:  # so that their writes raise, and do not vanish with the copy
+                descriptors.redirect(writer, dead_end)
+        raise
+
+
+def _fetch_when_finished(copy: Copy, record: Record, size: int) -> None:
+    deadline = time.monotonic() + _FINISHING_SECONDS
+    while True:
+        try:
+            return copy.fetch(record, size)
+        except OSError as error:
+            if error.errno not in (errno.EIO, errno.EPERM, errno.ENOENT) or time.monotonic() > deadline:
+                raise
+            time.sleep(0.02)
+
+
+# Logs that another host has added to, while handles here still append to the older copy: folder -> target.
+_outdated: dict[str, str] = {}

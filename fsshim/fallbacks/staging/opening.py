@@ -1,0 +1,151 @@
+"""open(2) for mounts that cannot write in place: decide between the mount itself and a copy."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import functools
+import os
+import posix
+import stat
+
+from ...filesystem import mounts, probe
+from .. import descriptors, lifecycle, recovery, transfer, versions
+from . import attaching, entries, pending
+from .copies import Copy
+from .entries import APPEND, STREAM, UPDATE
+
+_SPECIAL = os.O_DIRECTORY | getattr(os, "O_PATH", 0)  # O_TMPFILE includes O_DIRECTORY
+
+# Files that a handle of this process is writing straight to the mount.
+streaming: dict[int, str] = {}
+
+
+def open_descriptor(target: str, flags: int, permissions: int, supervised: bool = False) -> int | None:
+    """A descriptor for a real path, or None if the native open will do.
+
+    A `supervised` descriptor belongs to a Handle, which moves to a copy when it stops writing straight through.
+    """
+    if flags & _SPECIAL:
+        return None
+    if flags & os.O_ACCMODE == os.O_RDONLY:
+        return _open_for_reading(target, flags)
+    recovery.settle(target)
+    try:
+        mode = posix.lstat(target).st_mode
+    except FileNotFoundError:
+        mode = 0
+    if mode and not stat.S_ISREG(mode):
+        return None
+    with attaching.existing(target) as found:
+        has_copy = bool(found)
+    if not has_copy and not _needs_copy(target, flags, bool(mode), supervised):
+        if flags & os.O_TRUNC and mode:
+            transfer.clear_the_way(target)
+        if supervised and flags & os.O_RDWR and lacks(target):
+            return posix.open(target, flags & ~os.O_RDWR | os.O_WRONLY, permissions)
+        return None
+    starts_empty = flags & os.O_TRUNC or not mode
+    access = (
+        APPEND if flags & os.O_APPEND and not flags & os.O_TRUNC else STREAM if starts_empty and supervised else UPDATE
+    )
+    with attaching.attach(target, flags, access, permissions) as (copy, record):
+        descriptor = copy.open(record, flags)
+    if not supervised:
+        may_be_mapped(copy, flags)
+        lifecycle.when_closed(descriptor, functools.partial(pending.closed, copy, True))
+    return descriptor
+
+
+def lacks(target: str) -> list[str]:
+    return probe.missing(target, *probe.IN_PLACE, "append", "write-after-fsync")
+
+
+def copy_behind(descriptor: int) -> Copy | None:
+    with contextlib.suppress(OSError, TypeError):
+        folder = entries.folder_holding(mounts.descriptor_path(descriptor))
+        return Copy(folder) if folder else None
+    return None
+
+
+def escalate(copy: Copy, access: str) -> None:
+    with copy.locked() as record:
+        if record:
+            copy.escalate(record, access)
+
+
+def may_be_mapped(copy: Copy, flags: int) -> None:
+    if flags & os.O_ACCMODE == os.O_RDWR:
+        with copy.locked() as record:
+            if record and record.checksum is None and record.access != APPEND:
+                # If it is dirty already, the next publish takes the real one.
+                size = 0 if copy.is_dirty(record) else posix.stat(copy.local(record)).st_size
+                record.checksum = versions.checksum(copy.local(record), size)
+                copy.save(record)
+
+
+def return_to_mount(descriptor: int) -> None:
+    """mkstemp asks for read-write, whatever is to come. If the file is still untouched, stream it after all."""
+    copy = copy_behind(descriptor)
+    with copy.locked() if copy else contextlib.nullcontext() as record:
+        if not copy or not record or not record.target or posix.fstat(descriptor).st_size:
+            return
+        if (record.base and record.base.size) or not copy.is_only_user(descriptor):
+            return
+        try:
+            transfer.clear_the_way(record.target)
+            stream = posix.open(record.target, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, record.permissions)
+        except OSError:
+            return
+        descriptors.redirect(descriptor, stream)
+        _close_duplicate(stream)
+        copy.remove(record)
+
+
+def catch_up(descriptor: int, target: str) -> None:
+    """A lock was granted, and its holder must find what the last one wrote, which may be a new file."""
+    copy = copy_behind(descriptor)
+    if copy:
+        with copy.locked() as record:
+            if record and not copy.is_written_by_library() and not copy.is_current(record, thorough=True):
+                if record.access == APPEND:
+                    pending.publish(copy, record)
+                if versions.version_of(target) and not copy.is_dirty(record):
+                    copy.fetch(record)
+    elif fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY and lacks(target):
+        with contextlib.suppress(FileNotFoundError):
+            newer = _open_for_reading(target, os.O_RDONLY)
+            if newer is None and not posix.fstat(descriptor).st_nlink:
+                newer = posix.open(target, os.O_RDONLY)
+            if newer is not None:
+                with transfer.closing(newer):
+                    posix.lseek(newer, posix.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+                    descriptors.redirect(descriptor, newer)
+
+
+def _close_duplicate(descriptor: int) -> None:
+    with contextlib.suppress(OSError):  # rclone answers the close of an empty file's duplicate with an error
+        posix.close(descriptor)
+
+
+def _open_for_reading(target: str, flags: int) -> int | None:
+    source = recovery.whole_version(target)
+    if source != target:
+        return posix.open(source, flags)
+    if target in streaming.values() and probe.missing(target, "read-while-writing"):
+        attaching.take_over(target)
+    with attaching.existing(target) as found:
+        return found[0].open(found[1], flags) if found else None
+
+
+def _needs_copy(target: str, flags: int, exists: bool, supervised: bool) -> bool:
+    missing = set(lacks(target))
+    in_place = bool(missing & set(probe.IN_PLACE))
+    reads = flags & os.O_ACCMODE == os.O_RDWR
+    if missing and target in streaming.values():
+        return True  # two writers with a position each
+    if flags & os.O_APPEND:
+        return "append" in missing or (reads and in_place)
+    if flags & os.O_TRUNC or (flags & os.O_CREAT and (flags & os.O_EXCL or not exists)):
+        return reads and in_place and not supervised
+    return in_place

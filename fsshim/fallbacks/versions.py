@@ -1,0 +1,68 @@
+"""Telling whether a file on a mount is still the one that was seen, where times alone mislead."""
+
+from __future__ import annotations
+
+import _io
+import posix
+import zlib
+from typing import NamedTuple
+
+# Up to this size the bytes decide. Beyond it, reading them again would cost as much as the publish.
+CHECKSUM_LIMIT = 4 << 20
+_CHUNK = 1 << 20
+_SECOND = 10**9
+
+
+class Version(NamedTuple):
+    size: int
+    mtime_ns: int | None
+    checksum: int | None = None
+
+
+def version_of(path: str) -> Version | None:
+    try:
+        found = posix.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return Version(found.st_size, found.st_mtime_ns)
+
+
+def with_checksum(version: Version, same_bytes_at: str) -> Version:
+    if version.size > CHECKSUM_LIMIT:
+        return version
+    return version._replace(checksum=checksum(same_bytes_at, version.size))
+
+
+def matches(path: str, version: Version | None, thorough: bool = False) -> bool:
+    """`thorough` also catches a change that kept the size, within one tick of the mount's clock."""
+    now = version_of(path)
+    if now is None or version is None:
+        return now is None and version is None
+    if now.size != version.size or now.size == 0:
+        return now.size == version.size
+    if version.checksum is not None and (thorough or now.mtime_ns != version.mtime_ns):
+        return checksum(path, now.size) == version.checksum
+    if version.mtime_ns is None or now.mtime_ns is None or now.mtime_ns == version.mtime_ns:
+        return True
+    # Once an upload settles, an object store's time, in whole seconds, takes the place of the host's.
+    return now.mtime_ns % _SECOND == 0 and version.mtime_ns % _SECOND != 0
+
+
+def checksum(path: str, length: int) -> int:
+    value = 0
+    with _io.open(path, "rb") as file:
+        for start in range(0, length, _CHUNK):
+            value = zlib.crc32(file.read(min(_CHUNK, length - start)), value)
+    return value
+
+
+def same_bytes(first: str, second: str, length: int, starts: tuple[int, int] = (0, 0)) -> bool:
+    with _io.open(first, "rb") as one, _io.open(second, "rb") as other:
+        one.seek(starts[0])
+        other.seek(starts[1])
+        for done in range(0, length, _CHUNK):
+            wanted = min(_CHUNK, length - done)
+            chunk = one.read(wanted)
+            if len(chunk) != wanted or chunk != other.read(wanted):
+                return False
+    return True

@@ -1,0 +1,155 @@
+"""What a process sees of a folder: its own pending writes at once, and none of fsshim's work files."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import posix
+from typing import Any, Callable, Iterator
+
+from ..filesystem import mounts, probe, scratch
+from . import hidden, holds, recovery
+from .staging import attaching, entries, opening, pending
+from .staging.copies import Copy
+
+
+def stat(target: str, native: Callable[[], os.stat_result], found: os.stat_result | None) -> os.stat_result:
+    """`found` is what the mount said, or None if the name is missing there."""
+    with contextlib.suppress(OSError):  # a question is answered even if interrupted work cannot be finished
+        if recovery.settle(target, glance=found is not None):
+            found = None
+    if entries.indexed_folder(target):
+        with contextlib.suppress(OSError), attaching.existing(target, raise_failure=False) as staged:
+            if staged:
+                return posix.stat(staged[0].local(staged[1]))
+        found = None
+    return found or native()
+
+
+def listdir(folder: str, native: Callable[[], list[Any]]) -> list[Any]:
+    names = native()
+    if hidden.WORK_FOLDER in map(os.fsdecode, names) and _settle_inside(folder):
+        names = native()
+    return [name for name in names if not hidden.is_hidden(os.fsdecode(name))]
+
+
+class Listing:
+    """os.scandir's iterator."""
+
+    def __init__(self, folder: str, native: Callable[[], Any]) -> None:
+        _settle_inside(folder)
+        self._folder, self._entries = folder, native()
+
+    def __iter__(self) -> Listing:
+        return self
+
+    def __next__(self) -> Any:
+        for entry in self._entries:
+            name = os.fsdecode(entry.name)
+            if not hidden.is_hidden(name):
+                target = os.path.join(self._folder, name)
+                return _PendingEntry(entry, target) if pending.watches and entries.indexed_folder(target) else entry
+        raise StopIteration
+
+    def __enter__(self) -> Listing:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._entries.close()
+
+
+class _PendingEntry:
+    def __init__(self, entry: os.DirEntry[Any], target: str) -> None:
+        self._entry, self._target = entry, target
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._entry, name)
+
+    def __fspath__(self) -> Any:
+        return self._entry.path
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return stat(self._target, self._entry.stat, None)
+
+
+def unlink(target: str, native: Callable[[], None]) -> None:
+    """Handles that are open go on working on their copy, as they would on a deleted file."""
+    recovery.settle(target)
+    if target in opening.streaming.values():
+        with contextlib.suppress(OSError):  # deleting must work even when scratch is full
+            attaching.take_over(target)
+    with locked_copies(target) as copies:
+        try:
+            native()
+        except FileNotFoundError:
+            if not any(record.base is None for _, record in copies):
+                raise
+        for copy, record in copies:
+            retarget(copy, record, None)
+
+
+def rmdir(folder: str, native: Callable[[], None]) -> None:
+    try:
+        native()
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        holds.sweep()
+        _settle_inside(folder)
+        try:
+            hidden.remove_folder(folder)
+        except OSError:
+            raise error from None
+
+
+def bring_mount_up_to_date(path: str) -> None:
+    """For code that reads `path`, or files below it, from the mount by means that no patch sees."""
+    recovery.settle(path, inside=True)
+    if any(mounts.is_within(name, path) for name in list(opening.streaming.values())):
+        if probe.missing(path, "read-while-writing"):
+            attaching.take_over(path)
+    with locked_copies(path) as copies:
+        publish_all(copies)
+
+
+def publish_all(copies: list[tuple[Copy, entries.Record]]) -> None:
+    for copy, record in copies:
+        pending.raise_failure(record.target)
+        if not copy.is_written_by_library() and (copy.is_open(record) or copy.is_whole(record)):
+            pending.publish(copy, record)
+
+
+@contextlib.contextmanager
+def locked_copies(*paths: str) -> Iterator[list[tuple[Copy, entries.Record]]]:
+    """Lock and yield every copy in use, by any process of this user, of `paths` or of files below them."""
+
+    def is_wanted(record: entries.Record | None) -> bool:
+        if not record or not record.target or record.is_tree or record.state:
+            return False
+        return any(mounts.is_within(record.target, path) for path in paths)
+
+    copies = [Copy(folder) for root in scratch.existing_roots() for folder in sorted(entries.all_folders(root))]
+    with contextlib.ExitStack() as stack:
+        locked = [(copy, stack.enter_context(copy.locked())) for copy in copies if is_wanted(copy.read())]
+        yield [(copy, record) for copy, record in locked if record and is_wanted(record)]
+
+
+def retarget(copy: Copy, record: entries.Record, target: str | None) -> None:
+    """The file has a new name, or none."""
+    pending.failures.pop(str(record.target), None)
+    was_shared = entries.indexed_folder(str(record.target)) == copy.folder
+    copy.unindex(record)
+    record.target = target
+    copy.save(record)
+    if not pending.retire(copy, record) and target and was_shared:
+        copy.index(target)
+
+
+def _settle_inside(folder: str) -> bool:
+    with contextlib.suppress(OSError):
+        return recovery.settle(folder, inside=True)
+    return False
