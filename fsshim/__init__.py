@@ -1,0 +1,64 @@
+"""Run unchanged Python jobs on mounts that refuse locks, renames or random writes."""
+
+# Every interpreter may import this file, so each function imports its machinery when called.
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, ContextManager
+
+    from .settings import AnyPath
+
+__all__ = ["install", "probe", "stage", "status", "uninstall"]
+__version__ = "0.1.0"
+
+
+def install(**settings: Any) -> None:
+    """Switch fsshim on in this process and the processes it starts.
+
+    Keywords are the FSSHIM_* variables in lower case, without the prefix, and override them.
+    A bad value raises ValueError and changes nothing.
+    """
+    from . import activation
+
+    activation.install(settings)
+
+
+def uninstall() -> None:
+    """Publish what is pending, then restore the patched functions and the environment."""
+    from . import activation
+
+    activation.uninstall()
+
+
+def status() -> dict[str, Any]:
+    """Say whether fsshim is on, how, with which settings and patches, and what has fallen back."""
+    from . import activation
+
+    return activation.status()
+
+
+def probe(path: AnyPath) -> dict[str, Any]:
+    """Test the filesystem that holds `path`. The result is what `fsshim probe --json` prints."""
+    from .fallbacks import survey
+
+    return survey.survey(path)
+
+
+def stage(path: AnyPath) -> ContextManager[str]:
+    """Yield a path on a healthy disk that stands for `path`, and publish it when the block ends."""
+    from .fallbacks.staging import explicit
+
+    return explicit.stage(path)
+
+
+def _start(way: str = "FSSHIM") -> None:
+    """Activate at interpreter start, where no failure may stop the program."""
+    try:
+        from . import activation
+
+        activation.start(way)
+    except Exception as error:
+        import sys
+
+        print(f"fsshim: could not start, so it is off: {error!r}", file=sys.stderr)

@@ -1,0 +1,5 @@
+"""`import fsshim.auto` switches fsshim on."""
+
+from . import _start
+
+_start("fsshim.auto")

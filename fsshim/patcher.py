@@ -1,0 +1,113 @@
+"""Putting a wrapper in place of a function, and taking it out again."""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+    Function = Callable[..., Any]
+
+# These keep C functions on their classes. Elsewhere, only module globals are searched for copies.
+_CLASS_KEEPERS = ("pathlib", "portalocker")
+
+
+class _StandIn:
+    """Passes for a C function.
+
+    A `def` would gain `self` when stored on a class and drop out of `os.supports_*`; a proxy would not pickle.
+    """
+
+    __wrapped__: Function
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+    def __reduce__(self) -> str:
+        return self.__wrapped__.__name__
+
+
+class Patcher:
+    """Makes one patch's changes, and remembers how to undo them."""
+
+    def __init__(self) -> None:
+        self._stand_ins: list[_StandIn] = []
+        self._changes: list[tuple[Any, str, Any, Any]] = []
+        self._active = True
+
+    def replace(self, module: Any, name: str, make: Callable[[Function], Function]) -> None:
+        """Replace a C function of the standard library, if this platform has it, with `make(original)`."""
+        original = getattr(module, name, None)
+        if original is None:
+            return
+        # A class of its own, so that a call reaches the replacement with no frame in between.
+        members = {
+            "__call__": staticmethod(make(original)),
+            "__wrapped__": staticmethod(original),
+            "__module__": module.__name__,
+            "__doc__": original.__doc__,
+        }
+        stand_in = type(name, (_StandIn,), members)()
+        self._stand_ins.append(stand_in)
+        self.set(module, name, stand_in)
+
+    def wrap(self, owner: Any, name: str, wrapper: Function) -> None:
+        """Route a library's function or method through `wrapper(wrapped, instance, args, kwargs)`."""
+        import wrapt  # slow to import, so not before a heavy library is
+
+        self.set(owner, name, wrapt.FunctionWrapper(vars(owner)[name], wrapper, lambda: self._active))
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        """Give an existing attribute of a module or class another value."""
+        original = vars(owner)[name]
+        setattr(owner, name, value)
+        self._changes.append((owner, name, original, value))
+
+    def rebind_copies(self) -> None:
+        """Reach the modules that took their own reference, as `from fcntl import flock` does."""
+        _rebind({id(original): value for owner, _, original, value in self._shared_changes()})
+
+    def undo(self) -> None:
+        # Whoever keeps a wrapper, or has wrapped it in turn, gets the original behaviour from it.
+        self._active = False
+        for stand_in in self._stand_ins:
+            type(stand_in).__call__ = staticmethod(stand_in.__wrapped__)  # type: ignore[method-assign]
+        for owner, name, original, value in reversed(self._changes):
+            if vars(owner).get(name) is value:
+                setattr(owner, name, original)
+        _rebind({id(value): original for _, _, original, value in self._shared_changes()})
+
+    def _shared_changes(self) -> list[tuple[Any, str, Any, Any]]:
+        return [change for change in self._changes if isinstance(change[0], type(sys)) and callable(change[2])]
+
+
+def _rebind(replacements: dict[int, Any]) -> None:
+    if not replacements:
+        return
+    for module_name, module in list(sys.modules.items()):
+        # C modules keep the originals, and fsshim's own I/O goes to them.
+        if module_name in ("posix", "_io") or module_name.startswith("fsshim"):
+            continue
+        if not issubclass(type(module), type(sys)):
+            continue
+        # Not vars(): any attribute access would set off a lazily loaded module.
+        namespace = object.__getattribute__(module, "__dict__")
+        if not replacements.keys().isdisjoint(map(id, list(namespace.values()))):
+            namespace.update({k: replacements[id(v)] for k, v in list(namespace.items()) if id(v) in replacements})
+        if module_name.startswith(_CLASS_KEEPERS):
+            for keeper in [value for value in namespace.values() if isinstance(value, type)]:
+                for name, value in list(vars(keeper).items()):
+                    function = value.__func__ if isinstance(value, staticmethod) else value
+                    if id(function) in replacements:
+                        setattr(keeper, name, staticmethod(replacements[id(function)]))

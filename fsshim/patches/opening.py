@@ -1,0 +1,74 @@
+"""open, io.open, os.open and os.close, and through them pathlib and tempfile."""
+
+from __future__ import annotations
+
+import os
+
+from .. import report
+from ..fallbacks import is_staged, lifecycle
+from ..filesystem.mounts import locate
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from ..patcher import Function, Patcher
+
+
+def apply(io: Any, patcher: Patcher) -> None:
+    import builtins
+
+    patcher.replace(io, "open", _open)
+    patcher.set(builtins, "open", io.open)
+    patcher.replace(os, "open", _os_open)
+    patcher.replace(os, "close", _close)
+
+
+def _open(original: Function) -> Function:
+    def open(
+        file: Any,
+        mode: str = "r",
+        buffering: int = -1,
+        encoding: str | None = None,
+        errors: str | None = None,
+        newline: str | None = None,
+        closefd: bool = True,
+        opener: Any = None,
+    ) -> Any:
+        target = locate(file)
+        if target is None and not (type(file) is int and is_staged(file)):
+            return original(file, mode, buffering, encoding, errors, newline, closefd, opener)
+        from ..fallbacks.staging import handles
+
+        return handles.open_file(target, file, mode, buffering, encoding, errors, newline, closefd, opener)
+
+    return open
+
+
+def _os_open(original: Function) -> Function:
+    def open(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
+        target = None
+        if type(path) is not int and isinstance(flags, int):
+            target = locate(path, dir_fd, not flags & (os.O_NOFOLLOW | os.O_EXCL))
+        if target is not None:
+            from ..fallbacks.staging import opening
+
+            with report.naming(path):
+                descriptor = opening.open_descriptor(target, flags, mode)
+            if descriptor is not None:
+                return descriptor
+        return original(path, flags, mode, dir_fd=dir_fd)
+
+    return open
+
+
+def _close(original: Function) -> Function:
+    def close(fd: int) -> None:
+        hooks = lifecycle.close_hooks.pop(fd, None) if lifecycle.close_hooks else None
+        try:
+            original(fd)
+        finally:
+            if hooks:
+                lifecycle.run_close_hooks(hooks)
+
+    return close

@@ -1,0 +1,193 @@
+"""The rest of os that names files, and through it pathlib, shutil and glob."""
+
+from __future__ import annotations
+
+import os
+import posix
+from time import monotonic
+
+from .. import report
+from ..fallbacks import descriptor_of, is_staged
+from ..filesystem import mounts
+from ..filesystem.mounts import locate, ordinary_until
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from ..patcher import Function, Patcher
+
+
+def apply(module: Any, patcher: Patcher) -> None:
+    for make, names in (
+        (_rename, "rename replace"),
+        (_link, "link"),
+        (_symlink, "symlink"),
+        (_remove, "unlink remove rmdir"),
+        (_stat, "stat lstat"),
+        (_list, "listdir scandir"),
+        (_change, "chmod fchmod utime setxattr removexattr"),
+        (_sync, "fsync fdatasync"),
+        (_truncate, "truncate ftruncate"),
+    ):
+        for name in names.split():
+            patcher.replace(module, name, make)
+
+
+def _rename(original: Function) -> Function:
+    def rename(src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None) -> None:
+        def native() -> None:
+            original(src, dst, src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd)
+
+        source, target = _name(src, src_dir_fd), _name(dst, dst_dir_fd)
+        if not source or not target:
+            return native()
+        from ..fallbacks import moving
+
+        with report.naming(src, dst):
+            moving.rename(source, target, native)
+
+    return rename
+
+
+def _link(original: Function) -> Function:
+    def link(src: Any, dst: Any, **options: Any) -> None:
+        name, source = _name(dst, options.get("dst_dir_fd")), _name(src, options.get("src_dir_fd"))
+        if not name or not source:
+            return original(src, dst, **options)
+        from ..fallbacks import links
+
+        with report.naming(src, dst):
+            links.link("hard-link", source, name, lambda: original(src, dst, **options))
+
+    return link
+
+
+def _symlink(original: Function) -> Function:
+    def symlink(src: Any, dst: Any, target_is_directory: bool = False, *, dir_fd: int | None = None) -> None:
+        def native() -> None:
+            original(src, dst, target_is_directory, dir_fd=dir_fd)
+
+        name = _name(dst, dir_fd)
+        if not name:
+            return native()
+        from ..fallbacks import links
+
+        with report.naming(src, dst):
+            links.link("symlink", os.path.join(os.path.dirname(name), os.fsdecode(src)), name, native)
+
+    return symlink
+
+
+def _remove(original: Function) -> Function:
+    def remove(path: Any, *, dir_fd: int | None = None) -> None:
+        target = _name(path, dir_fd)
+        if not target:
+            return original(path, dir_fd=dir_fd)
+        from ..fallbacks import view
+
+        action = view.rmdir if original.__name__ == "rmdir" else view.unlink
+        action(target, lambda: original(path, dir_fd=dir_fd))
+
+    return remove
+
+
+def _stat(original: Function) -> Function:
+    follows = original.__name__ == "stat"
+
+    def stat(path: Any, **options: Any) -> os.stat_result:
+        # The answer names its device, so on a local disk nothing is asked twice.
+        try:
+            found = original(path, **options)
+            if ordinary_until.get(found.st_dev, 0.0) > monotonic() or type(path) is int:
+                return found
+            target = locate(path, options.get("dir_fd"), options.get("follow_symlinks", follows))
+            if not target:
+                return found
+        except FileNotFoundError:
+            found, target = None, locate(path, options.get("dir_fd"), options.get("follow_symlinks", follows))
+            if not target:
+                raise
+        from ..fallbacks import view
+
+        return view.stat(target, lambda: original(path, **options), found)
+
+    return stat
+
+
+def _list(original: Function) -> Function:
+    def list_folder(path: Any = None) -> Any:
+        folder = locate("." if path is None else path)
+        if not folder:
+            return original(path)
+        from ..fallbacks import view
+
+        action = view.listdir if original.__name__ == "listdir" else view.Listing
+        return action(folder, lambda: original(path))
+
+    return list_folder
+
+
+def _change(original: Function) -> Function:
+    capability = "xattr" if "xattr" in original.__name__ else original.__name__.lstrip("f")
+    first = "fd" if original.__name__ == "fchmod" else "path"
+
+    def change(*args: Any, **options: Any) -> None:
+        file = args[0] if args else options.get(first)
+        target = _file(file, options.get("dir_fd"), options.get("follow_symlinks", True))
+        if not target:
+            return original(*args, **options)
+        from ..fallbacks import metadata
+
+        def on(path: str | None) -> None:
+            if path is None or type(file) is not int:
+                return original(*args, **options)
+            rest = {name: value for name, value in options.items() if name != first}
+            (posix.chmod if first == "fd" else original)(path, *args[1:], **rest)
+
+        metadata.change(capability, target, on)
+
+    return change
+
+
+def _sync(original: Function) -> Function:
+    def fsync(fd: Any) -> None:
+        descriptor = descriptor_of(fd)
+        target = _file(descriptor)
+        if not target:
+            return original(fd)
+        from ..fallbacks import metadata
+
+        metadata.fsync(descriptor, target, lambda: original(descriptor))
+
+    return fsync
+
+
+def _truncate(original: Function) -> Function:
+    def truncate(path: Any, length: int) -> None:
+        target = _file(path)
+        if not target or not isinstance(length, int):
+            return original(path, length)
+        from ..fallbacks import metadata
+
+        metadata.truncate(path if type(path) is int else None, target, length, lambda: original(path, length))
+
+    return truncate
+
+
+def _name(path: Any, dir_fd: int | None) -> str | None:
+    """A directory entry itself. One that ends in a slash or a dot has rules of its own, left to the kernel."""
+    target = None if type(path) is int else locate(path, dir_fd, follow=False)
+    if target and (os.fsdecode(path).rstrip("/").rpartition("/")[2] in (".", "..")):
+        return None
+    return None if target and os.fsdecode(path).endswith("/") and os.path.isfile(target) else target
+
+
+def _file(file: Any, dir_fd: int | None = None, follow: bool = True) -> str | None:
+    """A path or a descriptor, which may be on a copy."""
+    if type(file) is int and is_staged(file):
+        from ..fallbacks.staging import attaching
+
+        staged = attaching.target_of(mounts.descriptor_path(file))
+        return staged[1] if staged else None
+    return locate(file, dir_fd, follow)
