@@ -5,12 +5,19 @@ from __future__ import annotations
 import contextlib
 import os
 import posix
+import re
+import time
 from typing import Callable, ContextManager
 
-from ...filesystem import probe
+from ... import report
+from ...filesystem import mounts, probe
 from .. import recovery
 from . import attaching, entries, pending
 from .copies import Copy
+from .trees import StagedFolder
+
+# Stands in for a measurement until the first publish, so that a flush just before the close is not a second copy.
+_GUESSED_BYTES_PER_SECOND = 50 << 20
 
 
 class StagedFile:
@@ -24,6 +31,7 @@ class StagedFile:
         self._process = os.getpid()
         self._is_alone = not copy.is_open(record) and record.published_at == 0
         self._pin = copy.library_pin(writing)
+        self._opened_at = time.monotonic()
         self._closed = False
 
     @classmethod
@@ -42,18 +50,24 @@ class StagedFile:
         with attaching.existing(target) as found:
             return cls(target, *found, writing=False) if found else None
 
-    def flush(self, snapshot: Callable[[], ContextManager[object]]) -> None:
+    def flush(self, snapshot: Callable[[], ContextManager[object]] | None) -> None:
         """Publish `local`, which is consistent now; or, if that would take too much of the running time, soon.
 
-        The timer then enters `snapshot()`, which must make `local` consistent and keep it so.
+        The timer then enters `snapshot()`, which must make `local` consistent and keep it so. Without one, the
+        data waits for a later flush or the close.
         """
         if self._is_ours() and self._writing:
             with self._copy.locked() as record:
                 if record:
                     pending.raise_failure(record.target)
                     watch = pending.watch(self._copy, record, writing=True)
-                    watch.snapshot = None if pending.is_due(self._copy, record) else snapshot
-                    if watch.snapshot is None:
+                    size = posix.stat(self.local).st_size
+                    if not record.published_at and size > _GUESSED_BYTES_PER_SECOND / 50:
+                        record.published_at, record.publish_seconds = self._opened_at, size / _GUESSED_BYTES_PER_SECOND
+                        self._copy.save(record)
+                    is_due = pending.is_due(self._copy, record)
+                    watch.snapshot = None if is_due else snapshot
+                    if is_due:
                         pending.publish(self._copy, record)
 
     def close(self) -> None:
@@ -93,6 +107,29 @@ class StagedFile:
             watch.snapshot = None
         self._pin.close()
         return True
+
+
+class StagedGroup:
+    """Like StagedFile, for the files beside `target` whose names match `members`. Only `close` publishes."""
+
+    def __init__(self, target: str, members: str) -> None:
+        parent, leaf = os.path.split(target)
+        remark = "cannot take a library's own way of writing or locking; its files are used through local copies"
+        report.fallback(mounts.mount_of(target).point, "staging", remark)
+        self._folder = StagedFolder(parent)
+        self.local = os.path.join(self._folder.data, leaf)
+        try:
+            for name in filter(re.compile(members).fullmatch, posix.listdir(parent)):
+                self._folder.fetch(name)
+        except BaseException:
+            self.abandon()
+            raise
+
+    def close(self) -> None:
+        self._folder.publish()
+
+    def abandon(self) -> None:
+        self._folder.abandon()
 
 
 def needs_staging(target: str, *also_needed: str) -> bool:
