@@ -23,6 +23,7 @@ TARGETS = (
     ("tables", "tables", "tables"),
     ("safetensors", "safetensors", "safetensors"),
     ("sqlite3", "sqlite3", "sqlite3"),
+    ("tensorflow", "tensorflow.python.lib.io.file_io", "tensorflow.gfile"),
 )
 _WATCHED = frozenset(target for _, target, _ in TARGETS)
 

@@ -48,6 +48,17 @@ class StagedFolder(Entry):
                     base = versions.Version(found.st_size, found.st_mtime_ns)
                     self._record.bases[below] = versions.with_checksum(base, local)
 
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """If the block fails, nothing is published or kept, and a full disk is said to be the scratch disk."""
+        try:
+            yield
+        except BaseException as error:
+            self.abandon()
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise entries.no_room(self.target) from error
+            raise
+
     def publish(self, order: Callable[[str], Any] = str) -> None:
         """Publish what is new or changed, sorted by `order` of each relative name, and remove the local copy."""
         record = self._record
