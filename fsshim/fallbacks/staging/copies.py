@@ -141,9 +141,14 @@ class Copy(Entry):
         checksum = None if record.checksum is None else versions.checksum(local, size)
         now = versions.version_of(target)
         upload = publishing.Upload([Piece(local, 0, size)], target, record.permissions, record.expendable)
-        if now is None or self.is_current(record, thorough=True):
+        is_current = now is None or self.is_current(record, thorough=True)
+        # HDF5 rewrites the header of a file that it may write, even if all that the caller does is read.
+        may_be_same = now is not None and now.size == size and not (is_current and record.expendable)
+        if may_be_same and versions.same_bytes(local, target, size):
+            pass
+        elif is_current:
             publishing.publish([upload])
-        elif now.size != size or not versions.same_bytes(local, target, size):
+        else:
             conflict = recovery.aside(target, "conflict")
             with recovery.guard(conflict):
                 publishing.publish([upload._replace(target=conflict)])

@@ -112,7 +112,8 @@ class StagedFile:
 class StagedGroup:
     """Like StagedFile, for the files beside `target` whose names match `members`. Only `close` publishes."""
 
-    def __init__(self, target: str, members: str) -> None:
+    def __init__(self, target: str, members: str, writing: bool = True) -> None:
+        self._writing, self._closed = writing, False
         parent, leaf = os.path.split(target)
         remark = "cannot take a library's own way of writing or locking; its files are used through local copies"
         report.fallback(mounts.mount_of(target).point, "staging", remark)
@@ -126,10 +127,15 @@ class StagedGroup:
             raise
 
     def close(self) -> None:
-        self._folder.publish()
+        if self._writing:
+            self._closed = True
+            self._folder.publish()
+        self.abandon()
 
     def abandon(self) -> None:
-        self._folder.abandon()
+        if not self._closed:
+            self._closed = True
+            self._folder.abandon()
 
 
 def needs_staging(target: str, *also_needed: str) -> bool:

@@ -19,6 +19,6 @@ def apply(h5py: Any, patcher: Patcher) -> None:
             return wrapped(*args, **kwargs)
         from . import opening
 
-        return opening.open_file(patcher, target, wrapped, *args, **kwargs)
+        return opening.open_file(patcher, target, wrapped, args, kwargs)
 
     patcher.wrap(h5py._hl.files, "make_fid", make_fid)

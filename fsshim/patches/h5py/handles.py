@@ -8,13 +8,13 @@ import weakref
 from typing import Any, Iterator
 
 import h5py
-from h5py import h5f, h5i
+from h5py import h5a, h5f, h5i
 from h5py._hl.base import HLObject, phil
 
-from ...fallbacks import native
+from ...fallbacks import hdf5
 from ...patcher import Patcher
 
-library = native.Library(phil)
+library = hdf5.library("h5py", phil)
 # By HDF5's own number for a file, which all its opens share and which is never used again.
 _handles: weakref.WeakValueDictionary[Any, Handle] = weakref.WeakValueDictionary()
 
@@ -22,11 +22,15 @@ _handles: weakref.WeakValueDictionary[Any, Handle] = weakref.WeakValueDictionary
 class Handle:
     """HDF5 keeps a file open for as long as anything in it is, even after the File object has gone."""
 
-    def __init__(self, file: native.OpenFile, number: Any) -> None:
+    def __init__(self, file: hdf5.OpenFile, number: Any, name: bytes, options: dict[str, Any]) -> None:
         self.file = file
         self.number = number
+        self.folder = os.path.dirname(os.path.abspath(os.fsdecode(name)))
+        # What the files that it links to are opened with.
+        self.options = options
         # the name that HDF5 was given -> the caller's
         self.names: dict[bytes, bytes] = {}
+        # Identifiers that passed by, which spare a search through all that HDF5 has open.
         self.seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.token: Any = lambda: None
 
@@ -38,18 +42,25 @@ class Handle:
             if identifier.valid:
                 h5py.File(identifier).close()
 
-    def flush(self) -> None:
-        self.file.flush(self._flushed)
+    def publish_snapshot(self) -> None:
+        if self.file.staged and self.file.writing:
+            with self._flushed():
+                self.file.flush(self._flushed)
+
+    def search(self, name: str, variable: str) -> str | None:
+        """Find a file that this one refers to, in the places that HDF5 would try."""
+        leaf = os.path.basename(name) if os.path.isabs(name) else name
+        prefixes = filter(None, os.environ.get(variable, "").replace("${ORIGIN}", self.folder).split(os.pathsep))
+        folders = [*prefixes, self.folder, "", os.path.dirname(self.file.target)]
+        candidates = [name] * os.path.isabs(name) + [os.path.join(folder, leaf) for folder in folders]
+        return next(filter(os.path.exists, candidates), None)
 
     @contextlib.contextmanager
     def _flushed(self) -> Iterator[None]:
         with phil:
-            self._flush_buffers()
+            for identifier in [seen for seen in self.seen.values() if seen.valid][:1] or self._identifiers()[:1]:
+                h5f.flush(identifier)
             yield
-
-    def _flush_buffers(self) -> None:
-        for identifier in self._identifiers()[:1]:
-            h5f.flush(identifier)
 
     def _identifiers(self) -> list[Any]:
         # Not datatypes: h5py holds hundreds that belong to no file.
@@ -60,96 +71,80 @@ class Handle:
 class _Token:
     """Shared by the objects of one file, so that dropping the last of them publishes it at once."""
 
-    def __init__(self, file: native.OpenFile) -> None:
-        self._file = file
+    def __init__(self, handle: Handle) -> None:
+        self.handle = handle
 
     def __del__(self) -> None:
-        if self._file.key in library.files:
-            library.collect(self._file)
+        if self.handle.file.is_followed():
+            self.handle.file.collect()
 
 
-def path_for(file: native.OpenFile, name: bytes) -> bytes:
+def path_for(file: hdf5.OpenFile, name: bytes) -> bytes:
     """What to open. Each spelling of a name gets a spelling of the copy's, by which `filename` tells them apart."""
     if not file.staged:
         return name
-    known = {given: path for handle in _of(file) for path, given in handle.names.items()}
+    known = {given: path for old in file.handles if isinstance(old, Handle) for path, given in old.names.items()}
     return known.get(name) or b"/." * len(known) + os.fsencode(file.staged.local)
 
 
-def add(file: native.OpenFile, file_id: Any, path: bytes, name: bytes) -> None:
+def add(file: hdf5.OpenFile, file_id: Any, path: bytes, name: bytes, options: dict[str, Any]) -> None:
     handle = _handles.get(file_id.fileno)
     if handle is None or handle.file is not file:
-        handle = _handles[file_id.fileno] = Handle(file, file_id.fileno)
+        handle = _handles[file_id.fileno] = Handle(file, file_id.fileno, name, options)
         file.handles.append(handle)
     handle.names[path] = name
     handle.seen[id(file_id)] = file_id
 
 
-def find(identifier: Any) -> Handle | None:
-    """The handle of the file that an identifier belongs to, if that file has a fallback."""
-    return _handles.get(_number(identifier)) if library.files else None
+def of_object(item: Any) -> Handle | None:
+    """The handle of the file that a File, Group or Dataset is in, if that file has a fallback."""
+    token = vars(item).get("_fsshim_token")
+    return token.handle if token and token.handle.file.is_followed() else None
 
 
 def hook(patcher: Patcher) -> None:
     patcher.wrap(HLObject, "__init__", _init)
     patcher.wrap(h5py.File, "close", _close)
-    patcher.wrap(h5py.File, "flush", _flush)
-    if "flush" in vars(h5py.Dataset):
-        patcher.wrap(h5py.Dataset, "flush", _flush)
-    native_filename = h5py.File.filename.fget
+    for owner in (h5py.File, h5py.Dataset):
+        if "flush" in vars(owner):
+            patcher.wrap(owner, "flush", _flush)
+    native = h5py.File.filename
 
     def filename(file: Any) -> Any:
-        found, handle = native_filename(file), find(file.id)
+        found, handle = native.fget(file), of_object(file)
         return os.fsdecode(handle.names.get(os.fsencode(found), found)) if handle else found
 
-    patcher.set(h5py.File, "filename", property(filename, doc=h5py.File.filename.__doc__))
+    patcher.set(h5py.File, "filename", property(filename, doc=native.__doc__))
 
 
-def _init(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
+def _init(wrapped: Any, item: Any, args: Any, kwargs: Any) -> None:
     wrapped(*args, **kwargs)
-    handle = find(instance._id)
-    if handle:
-        handle.seen[id(instance._id)] = instance._id
-        # Set after the identifier, and so released after it.
-        instance._fsshim_token = handle.token() or _Token(handle.file)
-        handle.token = weakref.ref(instance._fsshim_token)
+    with phil:
+        handle = _handles.get(_number(item._id)) if library.files else None
+        if handle:
+            handle.seen[id(item._id)] = item._id
+            item._fsshim_token = handle.token() or _Token(handle)  # set after the identifier, so released after it
+            handle.token = weakref.ref(item._fsshim_token)
 
 
 def _close(wrapped: Any, file: Any, args: Any, kwargs: Any) -> None:
-    with phil:
-        handle = find(file.id)
-        try:
-            wrapped(*args, **kwargs)
-        except Exception:
-            if handle and handle.file.writing:
-                library.failed(handle.file)
-            raise
-        if handle and not library.closed(handle.file):
-            _publish_snapshot(handle)
-
-
-def _flush(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
-    with phil:
+    handle = of_object(file)
+    if not handle or not file.id.valid:
+        return wrapped(*args, **kwargs)
+    with handle.file.closing():
         wrapped(*args, **kwargs)
-        handle = find(instance.id)
-        if handle:
-            _publish_snapshot(handle)
+    handle.publish_snapshot()  # if it is open a second time
 
 
-def _publish_snapshot(handle: Handle) -> None:
-    if handle.file.staged and handle.file.writing:
-        handle._flush_buffers()
-        handle.flush()
-
-
-def _of(file: native.OpenFile) -> list[Handle]:
-    return [handle for handle in file.handles if isinstance(handle, Handle)]
+def _flush(wrapped: Any, item: Any, args: Any, kwargs: Any) -> None:
+    wrapped(*args, **kwargs)
+    handle = of_object(item)
+    if handle:
+        handle.publish_snapshot()
 
 
 def _number(identifier: Any) -> Any:
     try:
-        if isinstance(identifier, h5py.h5a.AttrID):
-            identifier = h5i.get_file_id(identifier)
-        return identifier.fileno if identifier.valid else None
+        return (h5i.get_file_id(identifier) if isinstance(identifier, h5a.AttrID) else identifier).fileno
     except (ValueError, TypeError, RuntimeError, OSError):  # it is in no file
         return None

@@ -1,0 +1,138 @@
+"""netCDF4, and through it xarray. It has no switch for HDF5's locking, but can read a file that is mapped."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import posix
+import sys
+import weakref
+from typing import Any
+
+from ..filesystem.mounts import locate
+from ..patcher import Patcher
+
+_PARAMETERS = "filename mode clobber format diskless persist keepweakref memory encoding parallel".split()
+_METHODS = ("__init__", "sync", "close", "filepath")
+# By id, since a subclass of Dataset need not be hashable.
+_handles: weakref.WeakValueDictionary[int, _Handle] = weakref.WeakValueDictionary()
+
+
+class _Handle:
+    def __init__(self, dataset: Any, file: Any, name: str) -> None:
+        self.dataset, self.file, self.name = weakref.ref(dataset), file, name
+
+    def is_open(self) -> bool:
+        from ..fallbacks import descriptors
+
+        dataset = self.dataset()
+        if dataset is not None:
+            return bool(dataset.isopen())
+        # One that was dropped loses its references before it has finished closing.
+        return bool(descriptors.own_users(self.file.staged.local if self.file.staged else self.file.target))
+
+    def close(self) -> None:
+        dataset = self.dataset()
+        if dataset is not None:
+            dataset.close()
+
+
+class _Alias(type):
+    """For a subclass that passes for its base, which groups and older objects still belong to."""
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return cls.__subclasscheck__(type(instance))
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return type.__subclasscheck__(cls if isinstance(cls.__base__, _Alias) else cls.__mro__[1], other)
+
+
+def apply(netcdf4: Any, patcher: Patcher) -> None:
+    base = netcdf4.Dataset
+    try:
+        base.close = vars(base)["close"]
+    except TypeError:  # in most builds the class cannot be changed
+        import ctypes
+
+        members = {name: vars(base)[name] for name in (*_METHODS, "__doc__")}
+        members.update(__module__=base.__module__, __slots__=())
+        patcher.set(netcdf4, "Dataset", _Alias("Dataset", (base,), members))
+        # It must outlive its instances, which look up a method before they close their file at shutdown.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(netcdf4.Dataset))
+    for name, wrapper in zip(_METHODS, (_init, _sync, _close, _filepath)):
+        patcher.wrap(netcdf4.Dataset, name, wrapper)
+
+
+def _init(wrapped: Any, dataset: Any, args: Any, kwargs: Any) -> None:
+    name = args[0] if args else kwargs.get("filename")
+    target = None if isinstance(name, int) else locate(name, for_locks=True)
+    if target is None:
+        return wrapped(*args, **kwargs)
+    from ..fallbacks import hdf5
+
+    given = {**dict(zip(_PARAMETERS, args)), **kwargs}
+    mode = str(given.get("mode", "r")).replace("r+", "a")
+    letter = "x" if mode[:1] == "w" and not given.get("clobber", True) else mode[:1]
+    is_loaded = letter in ("r", "a") and os.access(target, os.F_OK)
+    is_in_memory = given.get("memory") is not None or (
+        given.get("diskless") and not (given.get("persist") or is_loaded)
+    )
+    is_parallel = given.get("parallel") or len(args) > len(_PARAMETERS)
+    if mode not in ("r", "rs", "w", "ws", "a", "as", "x") or is_in_memory or is_parallel:
+        return wrapped(*args, **kwargs)
+    # The classic formats take no locks.
+    signature = _signature(target) if is_loaded else ""
+    locks = not (signature or str(given.get("format"))).startswith(("CDF", "NETCDF3"))
+    version = sys.modules["netCDF4"].__hdf5libversion__ if locks else None
+    with hdf5.library("netCDF4").opening(target, name, hdf5.FLAGS[letter], lock=locks, version=version) as file:
+        if file.staged:
+            given["filename"] = file.staged.local
+        if file.is_fresh:
+            given.update(mode="w" + mode[1:], clobber=True)
+        if file.flock_fails and signature and letter == "r":
+            given.update(memory=_mapped(target), diskless=False)
+        wrapped(**given)
+        handle = _handles[id(dataset)] = _Handle(dataset, file, os.fsdecode(name))
+        file.handles.append(handle)
+
+
+def _sync(wrapped: Any, dataset: Any, args: Any, kwargs: Any) -> None:
+    wrapped(*args, **kwargs)
+    file = _file_of(dataset)
+    if file:
+        file.flush()
+
+
+def _close(wrapped: Any, dataset: Any, args: Any, kwargs: Any) -> Any:
+    file = _file_of(dataset)
+    with file.closing() if file and dataset.isopen() else contextlib.nullcontext():
+        return wrapped(*args, **kwargs)
+
+
+def _filepath(wrapped: Any, dataset: Any, args: Any, kwargs: Any) -> Any:
+    found = wrapped(*args, **kwargs)
+    handles = [_handles[id(dataset)]] if _file_of(dataset) else list(_handles.values())  # a group has none
+    return next((handle.name for handle in handles if handle.file.staged and handle.file.staged.local == found), found)
+
+
+def _file_of(dataset: Any) -> Any:
+    handle = _handles.get(id(dataset))
+    return handle.file if handle and handle.dataset() is dataset else None
+
+
+def _signature(target: str) -> str:
+    try:
+        with open(target, "rb", buffering=0) as file:  # the patched open, which sees a copy that is still pending
+            return file.read(3).decode("latin-1")
+    except (FileNotFoundError, IsADirectoryError, PermissionError):
+        return ""
+
+
+def _mapped(target: str) -> mmap.mmap:
+    """A private mapping, which mounts without shared ones still allow. Pages are read as they are needed."""
+    descriptor = posix.open(target, os.O_RDONLY)
+    try:
+        return mmap.mmap(descriptor, 0, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+    finally:
+        posix.close(descriptor)
