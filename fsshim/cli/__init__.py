@@ -6,9 +6,16 @@ import argparse
 import sys
 
 from .. import __version__, settings
-from . import probe, recover, run, sitecustomize
+from . import doctor, probe, recover, run, sitecustomize, verify_locks
 
-_COMMANDS = {"probe": probe, "recover": recover, "run": run, "sitecustomize": sitecustomize}
+_COMMANDS = {
+    "doctor": doctor,
+    "probe": probe,
+    "recover": recover,
+    "run": run,
+    "sitecustomize": sitecustomize,
+    "verify-locks": verify_locks,
+}
 _USAGE_ERROR = 2
 
 

@@ -51,12 +51,16 @@ def _locks(path: str, family: str, answers: dict[str, Answer]) -> dict[str, Any]
 
     mount = mounts.mount_of(path)
     scope = probe.scope(path, family, answers[family])
+
+    def missing(*names: str) -> list[str]:
+        return [name for name in names if answers[name].works is False]
+
     try:
-        plan = choice.choose(path, family, scope, lambda *names: [n for n in names if answers[n].works is False])
+        plan = choice.choose(path, family, scope, missing)
     except OSError as error:
         return {"scope": scope, "strategy": "refused", "across_hosts": False, "advice": error.strerror}
     strategy = plan.backend or ("kernel" if plan.kernel else "local" if plan.own else "off")
-    is_sound = plan.backend == choice.REDIS or (plan.backend and kinds.kind_of(mount).protocol)
+    is_sound = plan.backend == choice.REDIS or (plan.backend and choice.has_sound_protocol(mount, missing))
     across_hosts = bool(is_sound or (strategy == "kernel" and scope == kinds.CLUSTER))
     advice = None if across_hosts or mount.local else choice.USE_REDIS
     return {"scope": scope, "strategy": strategy, "across_hosts": across_hosts, "advice": advice}

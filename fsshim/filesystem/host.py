@@ -16,51 +16,65 @@ import os
 import posix
 import struct
 import sys
-from typing import Iterator
+from typing import Iterator, NamedTuple
 
 from .. import report
 from . import mounts
 
 if sys.platform == "darwin":
     _TABLE, _TEST, _SET, _SET_WAITING = "/tmp/fsshim.locks", 92, 90, 91
-
-    def _pack(kind: int, start: int, length: int) -> bytes:
-        return struct.pack("qqihh", start, length, 0, kind, os.SEEK_SET)
-
-    _KIND_AT = 20
+    _FLOCK, _FIELDS = struct.Struct("qqihh"), ("start", "length", "pid", "kind", "whence")
 else:
     _TABLE, _TEST, _SET, _SET_WAITING = "/dev/zero", 36, 37, 38  # F_OFD_*, which Python 3.8 does not name
+    _FLOCK, _FIELDS = struct.Struct("hhqqi4x"), ("kind", "whence", "start", "length", "pid")
 
-    def _pack(kind: int, start: int, length: int) -> bytes:
-        return struct.pack("hhqqi4x", kind, os.SEEK_SET, start, length, 0)
-
-    _KIND_AT = 0
+_fcntl = getattr(fcntl.fcntl, "__wrapped__", fcntl.fcntl)  # never our own patch
 
 _open_locks: set[HostLock] = set()
 _entered: set[tuple[int, str]] = set()
 
 
+class Request(NamedTuple):
+    """C's struct flock."""
+
+    kind: int
+    start: int
+    length: int
+    whence: int = os.SEEK_SET
+    pid: int = 0
+
+
 class HostLock:
     """A description of the lock table, and whatever names are locked through it."""
 
-    def __init__(self, table: str = _TABLE, inheritable: bool = False) -> None:
-        self.inheritable = inheritable
+    def __init__(self, table: str = _TABLE) -> None:
+        self.inheritable = False
         self._descriptor = _open(table)
+        self._file = posix.fstat(self._descriptor)
         _open_locks.add(self)
 
     def acquire(self, name: str, shared: bool = False, wait: bool = True) -> bool:
         return lock_byte(self._descriptor, _byte_of(name), shared, wait)
 
     def release(self, name: str) -> None:
-        fcntl.fcntl(self._descriptor, _SET, _pack(fcntl.F_UNLCK, _byte_of(name), 1))
+        _fcntl(self._descriptor, _SET, _pack(fcntl.F_UNLCK, _byte_of(name), 1))
 
     def close(self, unlock: bool = True) -> None:
         """Without `unlock`, a forked relative that shares the description keeps the locks."""
         if self in _open_locks:
             _open_locks.discard(self)
+            if not self._is_open():
+                return
             if unlock:
                 unlock_all(self._descriptor)
             posix.close(self._descriptor)
+
+    def _is_open(self) -> bool:
+        """A daemon closes every descriptor, and then ours may be the number of a file of its own."""
+        try:
+            return os.path.samestat(posix.fstat(self._descriptor), self._file)
+        except OSError:
+            return False
 
 
 @contextlib.contextmanager
@@ -95,7 +109,7 @@ def lock_byte(descriptor: int, position: int, shared: bool, wait: bool = False) 
     request = _pack(fcntl.F_RDLCK if shared else fcntl.F_WRLCK, position, 1)
     while True:
         try:
-            fcntl.fcntl(descriptor, _SET_WAITING if wait else _SET, request)
+            _fcntl(descriptor, _SET_WAITING if wait else _SET, request)
             return True
         except InterruptedError:
             continue
@@ -104,7 +118,7 @@ def lock_byte(descriptor: int, position: int, shared: bool, wait: bool = False) 
 
 
 def unlock_all(descriptor: int) -> None:
-    fcntl.fcntl(descriptor, _SET, _pack(fcntl.F_UNLCK, 0, 0))
+    _fcntl(descriptor, _SET, _pack(fcntl.F_UNLCK, 0, 0))
 
 
 def is_locked(path: str, start: int, length: int) -> bool:
@@ -119,8 +133,15 @@ def is_locked(path: str, start: int, length: int) -> bool:
 
 
 def is_locked_by_other(descriptor: int, start: int, length: int) -> bool:
-    answer = fcntl.fcntl(descriptor, _TEST, _pack(fcntl.F_WRLCK, start, length))
-    return bool(struct.unpack_from("h", answer, _KIND_AT)[0] != fcntl.F_UNLCK)
+    answer = _fcntl(descriptor, _TEST, _pack(fcntl.F_WRLCK, start, length))
+    return bool(_FLOCK.unpack(answer)[_FIELDS.index("kind")] != fcntl.F_UNLCK)
+
+
+def read_request(argument: object) -> Request | None:
+    """The argument of a lock command. Callers often leave out the last fields, which are then taken for zero."""
+    if not isinstance(argument, (bytes, bytearray, memoryview)):
+        return None
+    return Request(**dict(zip(_FIELDS, _FLOCK.unpack_from(bytes(argument).ljust(_FLOCK.size, b"\0")))))
 
 
 @functools.lru_cache(maxsize=None)
@@ -147,6 +168,11 @@ def digest(*parts: object) -> str:
 def new_token() -> str:
     """A name that is never used again. It does not come from `random`, which jobs seed."""
     return os.urandom(8).hex()
+
+
+def _pack(kind: int, start: int, length: int) -> bytes:
+    request = Request(kind, start, length)
+    return _FLOCK.pack(*[getattr(request, field) for field in _FIELDS])
 
 
 def _byte_of(name: str) -> int:

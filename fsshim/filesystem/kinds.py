@@ -49,6 +49,7 @@ _MOUNTPOINT = {
     **dict.fromkeys(("symlink", "chmod", "utime", "xattr"), False),
 }
 MOUNTPOINT = "Mountpoint for S3"
+NFS = "NFS"
 
 _kinds: dict[tuple[object, ...], Kind] = {}
 
@@ -69,7 +70,7 @@ def classify(mount: Mount, kernel_release: str, proc: str = "/proc") -> Kind:
             HOST if {"nolock", "local_lock=all", f"local_lock={family}"} & set(options) else CLUSTER
             for family in ("flock", "posix")
         )
-        return Kind("NFS", flock, fcntl, "mkdir", _NFS_ADVICE if HOST in (flock, fcntl) else None)
+        return Kind(NFS, flock, fcntl, "mkdir", _NFS_ADVICE if HOST in (flock, fcntl) else None)
     if mount.type == "lustre":
         if "flock" in options:
             return Kind("Lustre", CLUSTER, CLUSTER, "mkdir")

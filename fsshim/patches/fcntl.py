@@ -1,4 +1,4 @@
-"""flock and lockf, and through them portalocker, iopath, fvcore, detectron2 and filelock."""
+"""flock, lockf and fcntl's lock commands, and through them portalocker, iopath, fvcore, detectron2 and filelock."""
 
 from __future__ import annotations
 
@@ -12,44 +12,75 @@ if TYPE_CHECKING:
     from ..patcher import Function, Patcher
 
 _SHARED, _EXCLUSIVE, _NON_BLOCKING, _UNLOCK = 1, 2, 4, 8
+_OPERATIONS = frozenset(kind | wait for kind in (_SHARED, _EXCLUSIVE, _UNLOCK) for wait in (0, _NON_BLOCKING))
 
 
 def apply(module: Any, patcher: Patcher) -> None:
+    lockf = module.lockf
     patcher.replace(module, "flock", _flock)
     patcher.replace(module, "lockf", _lockf)
+    patcher.replace(module, "fcntl", lambda original: _fcntl(original, module, lockf))
 
 
 def _flock(original: Function) -> Function:
     def flock(fd: Any, operation: int, /) -> None:
-        descriptor = _on_a_mount(fd, operation)
-        if descriptor is None:
+        place = _on_a_mount(fd) if _is_one_of(operation, _OPERATIONS) else None
+        if place is None:
             return original(fd, operation)
         from ..fallbacks import holds
 
-        holds.call("flock", descriptor, int(operation), original)
+        holds.call("flock", *place, int(operation), original)
 
     return flock
 
 
 def _lockf(original: Function) -> Function:
     def lockf(fd: Any, cmd: int, len: int = 0, start: int = 0, whence: int = 0, /) -> None:
-        descriptor = _on_a_mount(fd, cmd)
-        if descriptor is None:
+        place = _on_a_mount(fd) if _is_one_of(cmd, _OPERATIONS - {_UNLOCK | _NON_BLOCKING}) else None
+        if place is None:
             return original(fd, cmd, len, start, whence)
         from ..fallbacks import holds
 
-        if holds.is_whole_file(descriptor, len, start, whence):
-            return holds.call("fcntl", descriptor, int(cmd), original)
-        holds.call_on_range(descriptor, cmd, lambda: original(descriptor, cmd, len, start, whence))
+        if holds.is_whole_file(place[0], len, start, whence):
+            return holds.call("fcntl", *place, int(cmd), original)
+        holds.call_on_range(*place, lambda: original(place[0], cmd, len, start, whence), None)
 
     return lockf
 
 
-def _on_a_mount(file: Any, operation: int) -> int | None:
-    """The descriptor, unless the native call will do or will raise."""
-    if not isinstance(operation, int) or int(operation) & ~_NON_BLOCKING not in (_SHARED, _EXCLUSIVE, _UNLOCK):
-        return None
+def _fcntl(original: Function, module: Any, lockf: Function) -> Function:
+    waits = {module.F_SETLK: _NON_BLOCKING, module.F_SETLKW: 0}
+    operations = {module.F_RDLCK: _SHARED, module.F_WRLCK: _EXCLUSIVE, module.F_UNLCK: _UNLOCK}
+    commands = frozenset((*waits, module.F_GETLK, 36, 37, 38))  # F_OFD_*, which Python 3.8 does not name
+
+    def fcntl(fd: Any, cmd: int, /, *arguments: Any) -> Any:
+        place = _on_a_mount(fd) if _is_one_of(cmd, commands) and len(arguments) == 1 else None
+        if place is None:
+            return original(fd, cmd, *arguments)
+        from ..fallbacks import holds
+        from ..filesystem import host
+
+        request = host.read_request(arguments[0])
+        if request is None or request.kind not in operations:
+            return original(fd, cmd, *arguments)
+        if cmd in waits and holds.is_whole_file(place[0], request.length, request.start, request.whence):
+            operation = operations[request.kind]
+            holds.call("fcntl", *place, operation if operation == _UNLOCK else operation | waits[cmd], lockf)
+            return bytes(arguments[0])
+        return holds.call_on_range(*place, lambda: original(place[0], cmd, *arguments), bytes(arguments[0]))
+
+    return fcntl
+
+
+def _is_one_of(value: object, choices: frozenset[int]) -> bool:
+    """Whatever else it is, the native call will raise."""
+    return isinstance(value, int) and int(value) in choices
+
+
+def _on_a_mount(file: Any) -> tuple[int, str | None] | None:
+    """The descriptor and its real path, which is None for a copy. None if the native call will do."""
     descriptor = descriptor_of(file)
-    if type(descriptor) is int and (is_staged(descriptor) or locate(descriptor, for_locks=True)):
-        return descriptor
-    return None
+    if type(descriptor) is not int:
+        return None
+    path = locate(descriptor, for_locks=True)
+    return (descriptor, path) if path or is_staged(descriptor) else None

@@ -28,13 +28,41 @@ class Plan(NamedTuple):
     remark: str | None = None
 
 
+class Refused(OSError):
+    """The lock that was asked for cannot be had, and a weaker one will not do."""
+
+
+_refusals: set[str] = set()
+
+
+def refusal(reason: str, path: str) -> Refused:
+    """It is printed too, because lock libraries swallow the error and try again."""
+    if reason not in _refusals:
+        _refusals.add(reason)
+        report.alarm(f"locks are refused: {reason}")
+    return Refused(*report.error(errno.ENOLCK, reason).args, path)
+
+
 def plan(path: str, family: str) -> Plan:
     """The plan for a real path, announced if it is a fallback."""
+    return _plan(path, family, mounts.mount_of(path), settings.current())
+
+
+@functools.lru_cache(maxsize=64)
+def _plan(path: str, family: str, mount: mounts.Mount, _: settings.Settings) -> Plan:
+    """Remembered until the mount table is next read."""
     scope = probe.scope(path, FCNTL if family == FCNTL else FLOCK)
     chosen = choose(path, family, scope, functools.partial(probe.missing, path))
     if chosen.remark and family in (FLOCK, FCNTL):
-        report.fallback(mounts.mount_of(path).point, f"{family} locks", chosen.remark)
+        report.fallback(mount.point, f"{family} locks", chosen.remark)
     return chosen
+
+
+def has_sound_protocol(mount: mounts.Mount, missing: Callable[..., list[str]]) -> bool:
+    """Whether lock files are known to hold between hosts."""
+    kind = kinds.kind_of(mount)
+    # The HDFS gateway has the line of any NFS server, and a mkdir that succeeds for everybody.
+    return bool(kind.protocol) and not (kind.name == kinds.NFS and missing("random-write"))
 
 
 def choose(path: str, family: str, scope: str, missing: Callable[..., list[str]]) -> Plan:
@@ -46,28 +74,30 @@ def choose(path: str, family: str, scope: str, missing: Callable[..., list[str]]
     if mount.local and kernel:
         return Plan(True, pathwise)
     if mode == settings.INVALID:
-        raise report.error(errno.ENOLCK, "FSSHIM_LOCKS is not valid, and no weaker lock is used in its place", path)
+        raise refusal("FSSHIM_LOCKS is not valid, and no weaker lock is used in its place", path)
     if mode == "off" and family != PUBLISH:
         return Plan(False, False, None, "has every lock granted, excluding nobody, because FSSHIM_LOCKS=off")
     lack = f"has {family} locks that reach only this host" if kernel else f"does not support {family} locks"
     if mode.startswith("redis"):
         return Plan(kernel, True, REDIS, None if kernel else f"{lack}; using Redis instead")
 
-    protocol = kinds.kind_of(mount).protocol
+    protocol = has_sound_protocol(mount, missing)
     if family == PUBLISH and missing(*probe.RENAMING):
         wanted = True  # in every mode: the claim shows other hosts that a record's writer is alive
     elif mode == "auto":
-        wanted = not kernel or (scope == kinds.HOST and bool(protocol)) or (scope == kinds.CLUSTER and pathwise)
+        wanted = not kernel or (scope == kinds.HOST and protocol) or (scope == kinds.CLUSTER and pathwise)
     else:
         wanted = mode == "files"
     if wanted and missing("unlink"):
         if mode == "files" and family != PUBLISH:
-            raise report.error(errno.ENOLCK, f"{mount.point} cannot delete a lock file; {USE_REDIS}", path)
+            raise refusal(f"{mount.point} cannot delete a lock file; {USE_REDIS}", path)
         return Plan(kernel, True, None, f"{lack} and cannot delete lock files, so {USE_REDIS}")
     if not wanted:
         remark = None if kernel else f"{lack}; excluding this host only, because FSSHIM_LOCKS={mode}"
         return Plan(kernel, pathwise or not kernel, None, remark)
     if protocol or mount.local:
         return Plan(kernel, True, FILES, None if mode == "files" and kernel else f"{lack}; using lock files")
-    doubt = f"which reach other hosts only if they see the folder without delay (`{report.command('verify-locks')}`)"
+    doubt = (
+        f"which reach other hosts only if they see the folder without delay (see `{report.command('verify-locks')}`)"
+    )
     return Plan(kernel, True, FILES, f"{'gets' if kernel else lack + '; using'} lock files, {doubt}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import sys
 import threading
 import time
 from typing import Iterable, Iterator, Protocol
@@ -21,14 +22,23 @@ _held: set[Lock] = set()
 
 
 class Lease(Protocol):
-    """A backend. See FolderLease for what each method promises."""
+    """A backend: one holder's claim between hosts."""
 
+    # The claims that the last attempt met. A name that changes is a sign of life.
     holders: list[str]
 
-    def attempt(self, shared: bool, announce: bool) -> bool: ...
-    def suspect_seconds(self) -> float: ...
-    def renew(self) -> bool: ...
-    def release(self) -> tuple[bool, bool]: ...
+    def attempt(self, shared: bool, announce: bool) -> bool:
+        """Try to take the lock, or to convert it. `announce` asks the holder to give way afterwards."""
+
+    def suspect_seconds(self) -> float:
+        """How much longer to watch the holders, if by the clocks they all died long ago."""
+
+    def renew(self) -> bool:
+        """Return whether the lock was still ours."""
+
+    def release(self) -> tuple[bool, bool]:
+        """Return whether the lock was still ours, and whether another host is waiting for it."""
+
     def is_taken(self) -> bool: ...
 
 
@@ -38,37 +48,40 @@ class Lock:
     def __init__(self, path: str, family: str, plan: choice.Plan | None = None, inheritable: bool = False) -> None:
         self.path = path
         self.shared: bool | None = None  # None while it is not held
-        self._family = family
         self.plan = plan or choice.plan(path, family)
+        self.lost = False
+        self._family = family
         self._inheritable = inheritable
         self._mutex = threading.RLock()
         self._host: host.HostLock | None = None
         self._lease: Lease | None = None
         self._token = ""
+        self._seconds = settings.current().lease
         self._renewed_at = 0.0
-        self._lost = False
 
     def acquire(self, shared: bool = False, wait: bool = True, patient: bool = False) -> bool:
         """Take or convert the lock; a failed conversion keeps what was held.
 
         `patient` is for callers who try only once: it sits out the lease of a holder that looks long dead.
         """
+        if self.lost:
+            self.release()
         before = self.shared
         if before == shared or not (self.plan.own or self.plan.kernel):
             self.shared = shared
             return True
         mount = mounts.mount_of(self.path)
         name = f"{self._family} lock on {mount.relative(self.path)} of device {mount.device}"
-        if self._host is None:
-            self._host, self._token, self._lost = (
-                host.HostLock(inheritable=self._inheritable),
-                host.new_token(),
-                False,
-            )
-            self._host.acquire(self._token)  # for as long as this is held, our claim is alive
+        here = self._host = self._host or host.HostLock()
         granted = False
         try:
-            granted = self._acquire_here(self._host, name, shared, wait) and self._acquire_afar(shared, wait, patient)
+            if before is None:
+                self._token, self.lost = host.new_token(), False
+                here.acquire(self._token)  # for as long as this is held, our claim is alive
+            if before is False:  # in this order, so that a reader here never meets our exclusive claim
+                granted = self._acquire_afar(shared, wait, patient) and here.acquire(name, shared, wait)
+            else:
+                granted = self._acquire_here(here, name, shared, wait) and self._acquire_afar(shared, wait, patient)
         finally:
             if granted:
                 self.shared = shared
@@ -76,58 +89,75 @@ class Lock:
             elif before is None:
                 self.release()
             else:
-                self._host.acquire(name, before)
+                here.acquire(name, before)
         if granted and self._lease:
             _heartbeat.start()
         return granted
 
     def release(self) -> None:
-        with self._mutex:
+        with self._turn():
             was_held, self.shared = self.shared is not None, None
-            _held.discard(self)
             lease, self._lease = self._lease, None
             try:
-                if lease and not self._lost:
+                if lease:
                     self._end(lease, was_held)
             finally:
                 if self._host:
                     self._host.close()
                     self._host = None
+                _held.discard(self)
 
     def leave(self) -> None:
         """Give up this process's share. The lock ends unless a forked relative has it too."""
-        with self._mutex:
-            if self._host and self._inheritable and self in _shared_with_relatives:
+        with self._turn():
+            if self._host and self._host.inheritable:
                 self._host.close(unlock=False)
                 self._host = None
                 if host.is_held(self._token):
                     self._lease = None
             self.release()
 
+    def follow(self, path: str) -> None:
+        """The file has a new path, so its claim may have one too."""
+        with self._mutex:
+            if isinstance(self._lease, claims.FolderLease):
+                self._lease.follow(claims.folder_for(path, self._family))
+
     def confirm(self) -> None:
         """Raise if the lease was lost, as it can be while a process is stopped."""
         self.renew()
-        if self._lost:
+        if self.lost:
             raise report.error(errno.ENOLCK, "this process lost its lock, and another may have the file", self.path)
 
     def renew(self) -> None:
-        seconds = settings.current().lease
-        with self._mutex:
-            now = time.monotonic()
-            if not self._lease or self._lost or now - self._renewed_at < seconds / _RENEWALS_PER_LEASE:
+        if _now() - self._renewed_at < self._seconds / _RENEWALS_PER_LEASE:
+            return
+        with self._turn():
+            started = _now()
+            if not self._lease or self.shared is None or self.lost:
                 return
             try:
                 renewed = self._lease.renew()
-            except (OSError, claims.Unwritable):
-                if now - self._renewed_at < seconds:
+            except OSError:
+                if _now() - self._renewed_at < self._seconds:
                     return  # there is time to try again
                 renewed = False
             if renewed:
-                self._renewed_at = now
+                self._renewed_at = started
             elif host.is_held(self._token):  # else a forked relative has unlocked it
                 self._report_loss()
             else:
                 self._lease = None
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Threads take turns with the claim, and so do forked relatives."""
+        with self._mutex:
+            if self._lease and self._host and self._host.inheritable:
+                with host.exclusive(f"the claim {self._token}"):
+                    yield
+            else:
+                yield
 
     def _acquire_here(self, here: host.HostLock, name: str, shared: bool, wait: bool) -> bool:
         if shared or not wait or self.shared is not None:
@@ -142,27 +172,30 @@ class Lock:
     def _acquire_afar(self, shared: bool, wait: bool, patient: bool) -> bool:
         if self.plan.backend is None:
             return True
-        lease = self._lease or self._new_lease()
+        lease = self._lease = self._lease or self._new_lease()
         holders: list[str] | None = None
         give_up_at = changed_at = 0.0
         while True:
-            started = time.monotonic()
+            started = _now()
             try:
-                with self._mutex:
+                with self._turn():
                     if lease.attempt(shared, announce=wait):
-                        self._lease, self._renewed_at = lease, started
+                        self._renewed_at = started
                         return True
-            except claims.Unwritable:
-                remark = "has a folder that cannot be written; locks in it exclude this host only"
+            except claims.Unwritable as error:
+                self._lease = None
+                remark = f"has a folder that cannot be written ({error.strerror}); locks in it exclude this host only"
                 report.fallback(mounts.mount_of(self.path).point, "locks in an unwritable folder", remark)
                 return True
+            if self.shared is not None:
+                self.confirm()  # a lock that was lost cannot be converted, however long we wait
             if holders is None and patient and not wait:
                 give_up_at = started + lease.suspect_seconds()
                 if give_up_at > started:
                     report.warn(f"the holder of {self.path} looks dead; watching it for {give_up_at - started:.0f} s")
-            elif lease.holders != holders and set(lease.holders) - set(holders or ()):
+            elif set(lease.holders) - set(holders or ()):
                 give_up_at = 0.0  # a sign of life
-            if not wait and time.monotonic() > give_up_at:
+            if not wait and _now() >= give_up_at:
                 return False
             if lease.holders != holders:
                 holders, changed_at = lease.holders, started
@@ -174,25 +207,25 @@ class Lock:
         if self.plan.backend == choice.REDIS:
             from .redis import RedisLease
 
-            return RedisLease(self.path, self._family, self._token, settings.current().lease)
-        return claims.FolderLease(claims.folder_for(self.path, self._family), self._token, settings.current().lease)
+            return RedisLease(self.path, self._family, self._token, self._seconds)
+        return claims.FolderLease(claims.folder_for(self.path, self._family), self._token, self._seconds)
 
     def _end(self, lease: Lease, was_held: bool) -> None:
         try:
             was_ours, wanted = lease.release()
-            if was_held and not was_ours and self not in _shared_with_relatives:
+            if was_held and not was_ours and not self.lost and host.is_held(self._token):
                 self._report_loss()
             # Stand back, with this host's lock still in hand, until the waiting host has had its turn.
-            give_up_at = time.monotonic() + 2 * _LONGEST_POLL_SECONDS
-            while wanted and time.monotonic() < give_up_at and not lease.is_taken():
-                time.sleep(0.001)
-        except (OSError, claims.Unwritable) as error:
+            give_up_at = _now() + 2 * _LONGEST_POLL_SECONDS
+            while wanted and _now() < give_up_at and not lease.is_taken():
+                time.sleep(0.002)
+        except OSError as error:
             report.warn(f"could not release the lock on {self.path}, so other hosts wait for its lease: {error}")
 
     def _report_loss(self) -> None:
-        self._lost = True
+        self.lost = True
         report.alarm(
-            f"LOST THE LOCK on {self.path}: it was not renewed within its lease of {settings.current().lease:g} s, "
+            f"LOST THE LOCK on {self.path}: its claim was removed, or not renewed within {self._seconds:g} s, "
             "so another process may have held it too. Raise FSSHIM_LEASE if jobs are paused for longer."
         )
 
@@ -212,14 +245,21 @@ def holding(paths: Iterable[str], wait: bool = True) -> Iterator[None]:
 
 def confirm(paths: Iterable[str]) -> None:
     """Raise if this process has lost any lock on `paths`."""
+    wanted = set(paths)
     for lock in list(_held):
-        if lock.path in paths:
+        if lock.path in wanted:
             lock.confirm()
 
 
-def _renew_all() -> None:
+def renew_all() -> None:
+    """The heartbeat. Long work during the exit, when no thread runs, has to call it itself."""
     for lock in list(_held):
         lock.renew()
+
+
+def _now() -> float:
+    """A lease also runs while this host is suspended."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME) if sys.platform == "linux" else time.monotonic()
 
 
 def _leave_all() -> None:
@@ -228,21 +268,22 @@ def _leave_all() -> None:
 
 
 def _before_fork() -> None:
-    _shared_with_relatives.intersection_update(_held)
-    _shared_with_relatives.update(lock for lock in list(_held) if lock._inheritable)
+    for lock in list(_held):
+        here = lock._host
+        if here and lock._inheritable and lock.shared is not None:
+            here.inheritable = True
 
 
 def _in_child() -> None:
     for lock in list(_held):
         lock._mutex = threading.RLock()
-        if not lock._inheritable:
+        if not (lock._host and lock._host.inheritable):
             _held.discard(lock)
             lock.shared = lock._lease = lock._host = None
-    if _held:
+    if any(lock._lease for lock in _held):
         _heartbeat.start()
 
 
-_shared_with_relatives: set[Lock] = set()
-_heartbeat = lifecycle.Ticker(0.05, _renew_all, lambda: _held)
+_heartbeat = lifecycle.Ticker(0.05, renew_all, lambda: _held)
 lifecycle.exit_hooks.append(_leave_all)
 os.register_at_fork(before=_before_fork, after_in_child=_in_child)
