@@ -1,0 +1,153 @@
+"""Connections and cursors that tell their session of every call."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import sqlite3
+from typing import Any, Callable, ContextManager, Iterator
+
+from . import sessions
+
+_QUERY = re.compile(r"(?:\s|--[^\n]*\n|/\*(?:[^*]|\*(?!/))*\*/)*(?:(with)|select|values|explain)\b", re.IGNORECASE)
+_CHANGE = re.compile(r"\b(?:insert|update|delete|replace)\b", re.IGNORECASE)
+
+
+class Connection(sqlite3.Connection):
+    _fsshim_session: sessions.Session
+    _fsshim_read_only: bool
+
+    def cursor(self, factory: Any = sqlite3.Cursor) -> Any:
+        return super().cursor(_with_base(factory, Cursor) if isinstance(factory, type) else factory)
+
+    # The native shortcuts make their cursor without calling `cursor`.
+    def execute(self, /, *args: Any) -> Any:
+        return Connection.cursor(self).execute(*args)
+
+    def executemany(self, /, *args: Any) -> Any:
+        return Connection.cursor(self).executemany(*args)
+
+    def executescript(self, /, *args: Any) -> Any:
+        return Connection.cursor(self).executescript(*args)
+
+    def commit(self) -> None:
+        with _call(self, ends=True):
+            super().commit()
+
+    def rollback(self) -> None:
+        with _call(self, ends=True):
+            super().rollback()
+
+    def __exit__(self, *args: Any) -> Any:
+        with _call(self, ends=True):
+            return super().__exit__(*args)
+
+    def backup(self, target: sqlite3.Connection, **options: Any) -> None:
+        with _call(self), _call(target, writes=True) if isinstance(target, Connection) else contextlib.nullcontext():
+            super().backup(target, **options)
+
+    if hasattr(sqlite3.Connection, "blobopen"):
+
+        def blobopen(self, /, *args: Any, **options: Any) -> Any:
+            with _call(self, writes=not options.get("readonly")):
+                return super().blobopen(*args, **options)
+
+    def close(self) -> None:
+        session = self._fsshim_session
+        if session.process != os.getpid():
+            return None if isinstance(session, sessions.ReplicaSession) else super().close()
+        with as_sqlite_errors(), session.mutex:
+            super().close()
+            session.close(self)
+
+
+class Cursor(sqlite3.Cursor):
+    def execute(self, /, *args: Any) -> Any:
+        with _statement(self, writes=bool(args) and _may_write(args[0])):
+            return super().execute(*args)
+
+    def executemany(self, /, *args: Any) -> Any:
+        with _statement(self, writes=True):
+            return super().executemany(*args)
+
+    def executescript(self, /, *args: Any) -> Any:
+        with _statement(self, writes=True):
+            return super().executescript(*args)
+
+
+def open_in(
+    session: sessions.Session, original: Callable[..., Any], arguments: dict[str, Any], read_only: bool
+) -> sqlite3.Connection:
+    factory = arguments.get("factory", sqlite3.Connection)
+    keywords: dict[str, Any] = {}
+    if isinstance(factory, functools.partial) and not factory.args:
+        keywords, factory = factory.keywords, factory.func
+    if not isinstance(factory, type) or not issubclass(factory, sqlite3.Connection):
+        raise sqlite3.NotSupportedError(f"fsshim: for {session.target}, factory must be a subclass of Connection")
+    # On a class of its own, because a factory's __init__ may already run statements.
+    members = {"_fsshim_session": session, "_fsshim_read_only": read_only, "__module__": factory.__module__}
+    own_class = type(factory.__name__, (_with_base(factory, Connection),), members)
+    arguments = {**arguments, "factory": functools.partial(own_class, **keywords)}
+    connection: sqlite3.Connection = original(arguments.pop("database"), **arguments)
+    session.connections.add(connection)
+    return connection
+
+
+@contextlib.contextmanager
+def as_sqlite_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        failure = sqlite3.OperationalError(f"disk I/O error: {error}")
+        vars(failure).update(sqlite_errorcode=10, sqlite_errorname="SQLITE_IOERR")
+        raise failure from error
+
+
+def _statement(cursor: Cursor, writes: bool) -> ContextManager[None]:
+    if cursor.description:
+        # Rows that it has not fetched would tie the replica to the old version.
+        sqlite3.Cursor.execute(cursor, "")
+    return _call(cursor.connection, writes)
+
+
+@contextlib.contextmanager
+def _call(connection: Any, writes: bool = False, ends: bool = False) -> Iterator[None]:
+    session = connection._fsshim_session
+    writes = writes and not connection._fsshim_read_only
+    if session.process != os.getpid():
+        if writes and isinstance(session, sessions.ReplicaSession):
+            raise sqlite3.OperationalError(
+                f"fsshim: this connection came through fork; connect to {session.target} anew"
+            )
+        yield
+        return
+    _ = connection.total_changes  # raises if it is closed
+    with as_sqlite_errors(), session.mutex:
+        session.connections.add(connection)
+        session.enter(connection, writes, ends)
+    ended = False
+    try:
+        yield
+        ended = ends
+    finally:
+        with as_sqlite_errors(), session.mutex:
+            session.leave(connection, ended)
+
+
+def _may_write(sql: object) -> bool:
+    query = _QUERY.match(str(sql))
+    return not query or bool(query[1] and _CHANGE.search(str(sql)))
+
+
+def _with_base(chosen: type, ours: type) -> type:
+    """Ours comes between the program's class and SQLite's, where the program's `super()` calls arrive."""
+    if issubclass(ours, chosen):
+        return ours
+    if not issubclass(chosen, ours) and chosen not in _derived:
+        _derived[chosen] = type(chosen.__name__, (chosen, ours), {})
+    return _derived.get(chosen, chosen)
+
+
+_derived: dict[type, type] = {}

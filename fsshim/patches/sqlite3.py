@@ -1,0 +1,69 @@
+"""sqlite3.connect. SQLite locks and writes from C, where no other patch sees it."""
+
+from __future__ import annotations
+
+import os
+
+from ..filesystem import mounts
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from ..patcher import Function, Patcher
+
+_PARAMETERS = "database timeout detect_types isolation_level check_same_thread factory cached_statements uri".split()
+
+
+def apply(module: Any, patcher: Patcher) -> None:
+    patcher.replace(module, "connect", _connect)
+    patcher.set(module.dbapi2, "connect", module.connect)  # the name that SQLAlchemy and Django use
+
+
+def _connect(original: Function) -> Function:
+    def connect(*args: Any, **options: Any) -> Any:
+        arguments = dict(zip(_PARAMETERS, args), **options)
+        is_well_formed = len(arguments) == len(args) + len(options)
+        path, query = _parse(arguments.get("database"), bool(arguments.get("uri")))
+        target = mounts.locate(path, for_locks=True) if is_well_formed else None
+        if target:
+            from ..fallbacks import sqlite
+
+            connection = sqlite.connect(original, target, query, arguments)
+            if connection is not None:
+                return connection
+        return original(*args, **options)
+
+    return connect
+
+
+def _parse(database: Any, uri: bool) -> tuple[str | None, dict[str, str]]:
+    """The file that SQLite would open, if any, and the parameters of a URI."""
+    try:
+        name = os.fsdecode(database)
+    except TypeError:
+        return None, {}
+    query: dict[str, str] = {}
+    if name.startswith("file:") and (uri or _always_reads_uris()):
+        from urllib.parse import unquote
+
+        name, _, parameters = name[len("file:") :].partition("#")[0].partition("?")
+        if name.startswith("//"):
+            authority, slash, rest = name[2:].partition("/")
+            name = slash + rest if authority in ("", "localhost") else ""
+        name = unquote(name, errors="surrogateescape")
+        pairs = (pair.partition("=") for pair in parameters.split("&") if pair)
+        query = {unquote(key): unquote(value) for key, _, value in pairs}
+    in_memory = name in ("", ":memory:") or query.get("mode") == "memory" or query.get("vfs") == "memdb"
+    return None if in_memory else name, query
+
+
+def _always_reads_uris() -> bool:
+    """Debian's build does, among others."""
+    import sqlite3
+
+    connection = sqlite3.Connection(":memory:")
+    try:
+        return bool(connection.execute("SELECT sqlite_compileoption_used('USE_URI')").fetchone()[0])
+    finally:
+        connection.close()
