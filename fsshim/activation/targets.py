@@ -24,6 +24,16 @@ TARGETS = (
     ("safetensors", "safetensors", "safetensors"),
     ("sqlite3", "sqlite3", "sqlite3"),
     ("tensorflow", "tensorflow.python.lib.io.file_io", "tensorflow.gfile"),
+    ("tensorflow", "tensorflow.python.lib.io.tf_record", "tensorflow.reading"),
+    ("tensorflow", "tensorflow.python.ops.gen_io_ops", "tensorflow.reading"),
+    ("tensorflow", "tensorflow.python.training.py_checkpoint_reader", "tensorflow.reading"),
+    ("tensorflow", "tensorflow.python.saved_model.save", "tensorflow.functions"),
+    ("tensorflow", "tensorflow.python.training.saver", "tensorflow.sessions"),
+    ("tensorflow", "tensorflow.python.checkpoint.checkpoint", "tensorflow.sessions"),
+    ("tensorflow", "tensorflow.python.checkpoint.functional_saver", "tensorflow.checkpoints"),
+    # Where older releases keep the last two.
+    ("tensorflow", "tensorflow.python.training.tracking.util", "tensorflow.sessions"),
+    ("tensorflow", "tensorflow.python.training.saving.functional_saver", "tensorflow.checkpoints"),
 )
 _WATCHED = frozenset(target for _, target, _ in TARGETS)
 

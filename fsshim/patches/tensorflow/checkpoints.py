@@ -1,0 +1,79 @@
+"""The writer under tf.train.Checkpoint, tf.saved_model.save and Keras, eagerly and inside tf.function."""
+
+from __future__ import annotations
+
+import copy
+import os
+from typing import Any
+
+from ...patcher import Patcher
+from . import functions, staging, tasks
+from .conventions import plain_path
+
+
+def apply(functional_saver: Any, patcher: Patcher) -> None:
+    # Some releases keep the older module as an alias of the newer.
+    if functional_saver.MultiDeviceSaver.__module__ == functional_saver.__name__:
+        patcher.wrap(functional_saver.MultiDeviceSaver, "save", _save)
+
+
+def _save(wrapped: Any, saver: Any, args: Any, kwargs: Any) -> Any:
+    from tensorflow.python.eager import context
+    from tensorflow.python.framework import constant_op, ops, tensor_util
+    from tensorflow.python.saved_model import save_context
+
+    is_eager = context.executing_eagerly()
+    if not is_eager and (not ops.inside_function() or save_context.in_save_context()):
+        return wrapped(*args, **kwargs)  # a session will run it, or a SavedModel will hold it
+    tensor, options = _arguments(*args, **kwargs)
+    value = tensor_util.constant_value(tensor) if tensor_util.is_tensor(tensor) else tensor
+    prefix = None if value is None else os.fsdecode(value.item() if hasattr(value, "item") else value)
+    if prefix is not None and not plain_path(prefix + staging.INDEX):
+        return wrapped(*args, **kwargs)
+
+    chosen = options and options.experimental_io_device
+    devices = [chosen] if chosen else _devices(saver)
+    others = tasks.others_among(devices if ops.executing_eagerly_outside_functions() else ())
+    if chosen and others.names:
+        staged = False  # its files are on another host
+    elif prefix is None:
+        staged = functions.any_mount_is_suspect()
+    else:
+        staged = staging.is_needed(prefix) if is_eager else bool(staging.lacks(prefix))
+    if others.names and not chosen and (staged or prefix is None or not others.share_folder(prefix)):
+        if prefix is not None and not staged:
+            others.announce_detour(prefix)
+        options, others = _with_io_device(options, tasks.home()), tasks.Tasks(())
+    elif not staged and not others.names:
+        return wrapped(*args, **kwargs)
+
+    writer = tasks.others_among(devices[-1:]) if others.names else others
+    if prefix is None or not is_eager:
+        return functions.trace_save(lambda where: wrapped(where, options), tensor, staged, writer)
+    with staging.destination(prefix, staged) as where:
+        with ops.device(tasks.home()):
+            tensor = constant_op.constant(where)
+        result = wrapped(tensor, options)
+        context.async_wait()
+    if writer.names:
+        writer.confirm_saved(prefix, is_shared=not chosen)
+    return result
+
+
+def _arguments(file_prefix: Any, options: Any = None) -> tuple[Any, Any]:
+    return file_prefix, options
+
+
+def _devices(saver: Any) -> list[Any]:
+    """Where the shards are written. The last one also merges them."""
+    if hasattr(saver, "_shardable_tensors_by_task"):
+        return list(saver._shardable_tensors_by_task)
+    return sorted(saver._single_device_savers)
+
+
+def _with_io_device(options: Any, device: str) -> Any:
+    from tensorflow.compat.v2 import train
+
+    options = copy.copy(options) or train.CheckpointOptions()
+    options.experimental_io_device = device
+    return options

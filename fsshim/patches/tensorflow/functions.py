@@ -1,0 +1,108 @@
+"""A save inside tf.function: Python runs before and after its ops, and is taken out again of a SavedModel."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Any, Callable
+
+from ... import settings
+from ...fallbacks import hidden, lifecycle
+from ...filesystem import mounts
+from ...patcher import Patcher
+from . import staging
+from .conventions import plain_path
+from .tasks import Tasks
+
+_CACHE_SECONDS = 65.0
+
+# Each of these py_functions stands where a prefix passes through.
+_tokens: set[bytes] = set()
+# By local prefix. An op that fails leaves its save here, since nothing after it runs.
+_unfinished: dict[str, staging.StagedSave] = {}
+
+
+def apply(saved_model_save: Any, patcher: Patcher) -> None:
+    patcher.wrap(saved_model_save, "_build_meta_graph", _without_our_ops)
+
+
+def any_mount_is_suspect() -> bool:
+    """For a prefix that only the running function will know."""
+    kinds = {mount.type for mount in mounts.table().values()} - mounts.LOCAL_TYPES - mounts.CLUSTER_TYPES
+    return bool(kinds - {"autofs", "rpc_pipefs"} or settings.current().assume or not mounts.table())
+
+
+def trace_save(save: Callable[[Any], Any], prefix: Any, staged: bool, writer: Tasks) -> Any:
+    """Return the op that ends `save(prefix)`. `writer` is the other task that merges the shards, if any does."""
+    from tensorflow.python.framework import ops
+
+    if not staged and not writer.names:
+        return save(prefix)
+    where = _through(_begin, prefix) if staged else prefix
+    with ops.control_dependencies([save(where)]):
+        return _through(_finish if staged else lambda name: _wait_for(name, writer), where).op
+
+
+def _through(step: Callable[[str], str], prefix: Any) -> Any:
+    from tensorflow.python.framework import dtypes, ops
+    from tensorflow.python.ops import script_ops
+
+    with ops.device("/device:CPU:0"):
+        result = script_ops.eager_py_func(
+            lambda name: step(os.fsdecode(name.numpy())), [prefix], dtypes.string, name="prefix"
+        )
+    result.set_shape(())
+    _tokens.add(result.op.get_attr("token"))
+    return result
+
+
+def _begin(prefix: str) -> str:
+    if not plain_path(prefix + staging.INDEX) or not staging.is_needed(prefix):
+        return prefix
+    save = staging.StagedSave(prefix)
+    _unfinished[save.local] = save
+    return save.local
+
+
+def _finish(local: str) -> str:
+    if local in _unfinished:
+        _unfinished.pop(local).publish()
+    return local
+
+
+def _wait_for(prefix: str, writer: Tasks) -> str:
+    """A running function cannot ask the writer, so the index has only to exist."""
+    deadline = time.monotonic() + _CACHE_SECONDS
+    while plain_path(prefix + staging.INDEX):
+        folder, leaf = staging.split(prefix)
+        if leaf + staging.INDEX in hidden.names_in(folder):
+            break
+        if time.monotonic() > deadline:
+            raise writer.missing(prefix)
+        time.sleep(0.2)
+    return prefix
+
+
+def _without_our_ops(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """A concrete function that was traced earlier is saved as it is."""
+    from tensorflow.python.framework import dtypes, meta_graph
+
+    built = wrapped(*args, **kwargs)
+    nodes = (node for function in built[0].graph_def.library.function for node in function.node_def)
+    ours = [node for node in nodes if node.op == "EagerPyFunc" and node.attr["token"].s in _tokens] if _tokens else []
+    for node in ours:
+        node.op, node.device = "Identity", ""
+        node.ClearField("attr")
+        node.attr["T"].type = dtypes.string.as_datatype_enum
+    if ours:
+        built[0].meta_info_def.stripped_op_list.CopyFrom(meta_graph.stripped_op_list_for_graph(built[0].graph_def))
+    return built
+
+
+def _abandon_unfinished() -> None:
+    while _unfinished:
+        _unfinished.popitem()[1].abandon()
+
+
+lifecycle.exit_hooks.append(_abandon_unfinished)
+os.register_at_fork(after_in_child=_unfinished.clear)

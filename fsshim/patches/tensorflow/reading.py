@@ -1,0 +1,67 @@
+"""Readers in C++, which see only the mount of the task that they run on."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any
+
+from ...fallbacks import recovery, versions, view
+from ...patcher import Patcher
+from . import tasks
+from .conventions import errors_about, locate, plain_path
+from .staging import INDEX
+
+
+def apply(module: Any, patcher: Patcher) -> None:
+    if module.__name__.endswith(".gen_io_ops"):
+        patcher.wrap(module, "restore_v2", _restore)
+    elif module.__name__.endswith(".tf_record"):
+        patcher.wrap(module._pywrap_record_io, "RecordIterator", _open_records)
+    else:
+        patcher.wrap(module, "NewCheckpointReader", _open_checkpoint)
+
+
+def _open_checkpoint(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    prefix = args[0] if args else kwargs.get("filepattern")
+    target = isinstance(prefix, (str, bytes)) and locate(os.fsdecode(prefix) + INDEX, follow=False)
+    if target:
+        with errors_about(prefix):
+            recovery.settle(target)
+    return wrapped(*args, **kwargs)
+
+
+def _open_records(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    target = locate(args[0])
+    if target:
+        with errors_about(args[0]):
+            view.bring_mount_up_to_date(target)
+    return wrapped(*args, **kwargs)
+
+
+def _restore(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """Hooked at the op, because a variable that is made after `restore()` is read by itself, on its own task."""
+    from tensorflow.python.eager import context
+    from tensorflow.python.framework import ops, tensor_util
+    from tensorflow.python.ops import control_flow_ops
+
+    if not ops.executing_eagerly_outside_functions() or context.context()._server_def is None:
+        return wrapped(*args, **kwargs)
+    prefix = args[0] if args else kwargs.get("prefix")
+    prefix = tensor_util.constant_value(prefix) if tensor_util.is_tensor(prefix) else prefix
+    prefix = prefix.item() if hasattr(prefix, "item") else prefix
+    index = isinstance(prefix, (str, bytes)) and plain_path(os.fsdecode(prefix) + INDEX)
+    version = index and versions.version_of(index)
+    if version:
+        device = context.context().device_name if context.executing_eagerly() else control_flow_ops.no_op().device
+        reader = tasks.others_among([device])
+        if reader.names and not _is_seen(reader.names[0], os.fsdecode(prefix), version):
+            reader.announce_detour(os.fsdecode(prefix))
+            with ops.device(tasks.home()):
+                return wrapped(*args, **kwargs)
+    return wrapped(*args, **kwargs)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_seen(task: str, prefix: str, version: versions.Version) -> bool:
+    return bool(tasks.Tasks([task]).share_checkpoint(prefix))
