@@ -1,0 +1,36 @@
+"""Runs each line of input, a Python statement, in a child of its own, so that hundreds of runs take seconds.
+
+It prints the child's pid, waits for an empty line, and then prints the child's exit status.
+"""
+
+import fcntl  # noqa: F401
+import os
+import sys
+import traceback
+
+import fsshim
+import fsshim.cli
+import fsshim.fallbacks.moving
+import fsshim.fallbacks.rescue
+import fsshim.fallbacks.staging.handles  # noqa: F401
+
+for statement in sys.stdin:
+    go, ready = os.pipe()
+    child = os.fork()
+    if child == 0:
+        os.read(go, 1)
+        try:
+            exec(statement)
+        except SystemExit as leaving:
+            os._exit(leaving.code)
+        except BaseException as error:
+            traceback.print_exc()
+            os._exit(getattr(error, "errno", None) or 255)
+        os._exit(0)
+    print("pid", child)
+    sys.stdin.readline()
+    os.write(ready, b"!")
+    status = os.waitpid(child, 0)[1]
+    print("status", os.WEXITSTATUS(status) if os.WIFEXITED(status) else -os.WTERMSIG(status))
+    os.close(go)
+    os.close(ready)

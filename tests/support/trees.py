@@ -1,0 +1,23 @@
+"""Looking at what a job left in a folder."""
+
+import os
+from pathlib import Path
+
+# Profiles on which some ordinary file operation fails, and the real programs that do the same.
+DEFICIENT = ["hdfs", "azureml", "s3", "databricks", "gcsfuse", "alluxio", "rclone", "bindfs"]
+SEQUENTIAL = ["hdfs", "s3", "databricks", "alluxio", "rclone"]
+
+
+def contents(folder):
+    """{relative name: bytes, or None for a folder}, hidden names included."""
+    found = {}
+    for parent, folders, files in os.walk(folder):
+        for name in [*folders, *files]:
+            path = Path(parent, name)
+            found[str(path.relative_to(folder))] = None if name in folders else path.read_bytes()
+    return found
+
+
+def copies_in(scratch):
+    """The local copies that fsshim still has in a scratch folder."""
+    return sorted({path.resolve() for path in Path(scratch).glob("fsshim-*/copies/*/data/**/*") if path.is_file()})

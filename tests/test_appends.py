@@ -1,0 +1,158 @@
+"""Logs on mounts that cannot append: no row is lost, the cost is not quadratic, and the rows arrive."""
+
+import errno
+
+import pytest
+
+from support.trees import contents, copies_in
+from support.waiting import eventually
+
+APPEND = """
+    import os, sys
+    os.chdir(sys.argv[1])
+    def append(row):
+        with open("log", "a") as log:
+            log.write(row + "\\n")
+"""
+
+
+def rows(m):
+    return contents(m.backing).get("log", b"").decode().split()
+
+
+@pytest.mark.parametrize("profile", ["s3", "databricks", "alluxio", "rclone"])
+def test_a_csv_logger_sees_its_own_rows_at_once(profile, mount, jobs):
+    code = """
+    for epoch in range(30):
+        append(str(epoch))
+        text = "".join(f"{row}\\n" for row in range(epoch + 1))
+        assert os.path.getsize("log") == next(os.scandir()).stat().st_size == len(text)
+        assert open("log").read() == text
+    os.rename("log", "done")
+    append("again")
+    append("and again")
+    os.unlink("log")
+    """
+    assert jobs.run(APPEND + code, mount(profile).path, shim=False, check=False).returncode == 1
+    m = mount(profile)
+    jobs.run(APPEND + code, m.path)
+    assert contents(m.backing) == {"done": "".join(f"{row}\n" for row in range(30)).encode()}
+    assert copies_in(jobs.scratch) == []
+
+
+def test_ten_thousand_appends_send_at_most_twenty_times_the_file(mount, jobs):
+    m = mount("s3")
+    jobs.run(APPEND + "    for row in range(10_000): append(f'{row:999}')", m.path, timeout=280)
+    assert rows(m) == [str(row) for row in range(10_000)]
+    assert m.bytes_written <= 20 * 10_000_000
+
+
+@pytest.mark.parametrize("profile, own_scratch", [("s3", False), ("s3", True), ("rclone", False), ("hdfs", False)])
+def test_processes_that_share_a_log_lose_no_rows(profile, own_scratch, mount, jobs):
+    m = mount(profile)
+    code = """
+    for row in range(150):
+        append(f"{sys.argv[2]}-{row}")
+        if row % 50 == 0:
+            assert f"{sys.argv[2]}-{row}" in open("log").read().split()
+    """
+    scratch = [{"FSSHIM_SCRATCH": jobs.scratch_of(str(n))} if own_scratch else {} for n in range(4)]
+    for job in [jobs.start(APPEND + code, m.path, n, env=scratch[n]) for n in range(4)]:
+        job.finish()
+    for n in range(4):
+        assert [row for row in rows(m) if row.startswith(f"{n}-")] == [f"{n}-{row}" for row in range(150)]
+
+
+def test_two_hosts_merge_their_rows(mount, jobs):
+    first = mount("s3")
+    second = mount("s3", backing=first.backing)
+    code = """
+    with open("log", "a") as log:
+        for row in range(20):
+            log.write(f"{sys.argv[2]}{row}\\n")
+            log.flush()
+            os.fsync(log)
+    """
+    for job in [jobs.start(APPEND + code, m.path, host, host=host) for m, host in ((first, "a"), (second, "b"))]:
+        job.finish()
+    assert sorted(rows(first)) == sorted(f"{host}{row}" for host in "ab" for row in range(20))
+
+
+def test_rows_arrive_by_timer_fsync_and_child(mount, jobs):
+    m = mount("s3")
+    code = """
+    import subprocess
+    append("1"); append("2")
+    subprocess.run(["cat", "log"])
+    log = open("log", "a", buffering=1)
+    log.write("3\\n"); os.fsync(log.fileno())
+    print("synced"); input()
+    log.write("4\\n"); append("5")
+    input()
+    """
+    job = jobs.start(APPEND + code, m.path)
+    job.expect("synced")
+    assert job.stdout.split()[:2] == ["1", "2"] and rows(m) == list("123")
+    job.send()
+    assert eventually(lambda: (m.backing / "log").exists() and (m.backing / "log").read_text().split() == list("12345"))
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_pool_workers_that_are_terminated_lose_no_rows(method, mount, jobs):
+    m = mount("s3")
+    code = f"""
+    import multiprocessing
+    if __name__ == "__main__":
+        with multiprocessing.get_context({method!r}).Pool(2) as pool:
+            pool.map(append, map(str, range(40)))
+    """
+    jobs.run(APPEND + code, m.path)
+    assert sorted(map(int, rows(m))) == list(range(40))
+
+
+@pytest.mark.parametrize("mode", ["w+", "a", "w"])
+def test_a_log_handed_to_a_child_gets_its_output(mode, mount, jobs):
+    m = mount("s3")
+    code = f"""
+    import subprocess
+    with open("log", {mode!r}) as log:
+        print("parent", file=log, flush=True)
+        subprocess.run(["echo", "child"], stdout=log)
+        subprocess.Popen(["sh", "-c", "sleep 1; echo orphan"], stdout=log, stderr=log, start_new_session=True)
+    """
+    jobs.run(APPEND + code, m.path)
+    assert eventually(lambda: copies_in(jobs.scratch) == [] and rows(m) == ["parent", "child", "orphan"])
+
+
+def test_a_deferred_failure_is_raised_by_the_next_operation(mount, jobs):
+    m = mount("s3")
+    code = """
+    append("1"); append("2")
+    print("ready"); input()
+    os.system("true")
+    try:
+        append("3")
+    except OSError as error:
+        print("raised", error)
+    input()
+    """
+    job = jobs.start(APPEND + code, m.path)
+    job.expect("ready")
+    with m.fail(errno.ENOSPC, repeat=True, kinds="write", path="*.part"):
+        job.send()
+        assert "No space" in job.expect("raised")
+    job.send()
+    job.finish()
+    assert rows(m) == ["1", "2"]
+
+
+def test_a_failure_at_exit_sets_the_status(mount, jobs):
+    m = mount("s3")
+    job = jobs.start(APPEND + "    append('1'); print('ready'); input(); append('2')", m.path)
+    job.expect("ready")
+    with m.fail(errno.EIO, repeat=True, kinds="write", path="*.part"):
+        job.send()
+        done = job.finish(check=False)
+    assert done.returncode and "was not published" in done.stderr
+    jobs.cli("recover")
+    assert rows(m) == ["1", "2"]

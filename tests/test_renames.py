@@ -1,0 +1,193 @@
+"""os.rename and os.replace, and pathlib and shutil through them."""
+
+import errno
+import os
+
+import pytest
+
+from support.trees import contents
+from support.waiting import eventually
+
+IN_MOUNT = "import os, sys; os.chdir(sys.argv[1])\n"
+RENAMES = """
+    import os, pathlib, shutil, sys
+    os.chdir(sys.argv[1])
+    for name in "a", "b":
+        pathlib.Path(name).write_text(name)
+    pathlib.Path("a").replace("b")
+    os.makedirs("tree/sub/empty")
+    shutil.move("b", "tree/sub/é ?#")
+    assert open("tree/sub/é ?#").read() == "a"
+    os.mkdir("final")
+    os.rename(b"tree/", b"final")
+    folder = os.open("final/sub", os.O_RDONLY)
+    os.rename("é ?#", "../file", src_dir_fd=folder, dst_dir_fd=folder)
+    assert open("final/file").read() == "a"
+"""
+
+
+@pytest.mark.parametrize("python", ["current", "old"])
+@pytest.mark.parametrize("profile", ["hdfs", "azureml", "s3", "gcsfuse", "bindfs"])
+def test_files_and_trees(profile, python, mount, jobs):
+    assert jobs.run(RENAMES, mount(profile).path, shim=False, check=False, python=python).returncode == 1
+    m = mount(profile)
+    done = jobs.run(RENAMES, m.path, python=python)
+    assert contents(m.backing) == {"final": None, "final/file": b"a", "final/sub": None, "final/sub/empty": None}
+    assert done.stderr.count("copying and deleting") == 1
+
+
+@pytest.mark.parametrize("profile", ["hdfs", "azureml", "s3", "gcsfuse"])
+def test_errors_are_those_of_a_disk(profile, mount, jobs):
+    code = """
+        import itertools, os, shutil, sys
+        os.chdir(sys.argv[1])
+        names = ["missing", "file", "file/", "empty", "full", "full/.", "full/inner", "full/new", "no/parent", ""]
+        for source, target in itertools.product(names, names):
+            os.makedirs("case/empty")
+            os.makedirs("case/full")
+            os.chdir("case")
+            for name in "file", "full/inner":
+                with open(name, "w") as file:
+                    file.write(name)
+            try:
+                os.rename(source, target)
+            except OSError as error:
+                print(error)
+            print(source, target, sorted((top, sorted(files)) for top, _, files in os.walk(".")))
+            os.chdir("..")
+            shutil.rmtree("case")
+    """
+    on_mount = jobs.run(code, mount(profile).path).stdout
+    assert on_mount.splitlines() == jobs.run(code, jobs.cwd, shim=False).stdout.splitlines()
+
+
+def test_modes_and_times_survive(mount, jobs):
+    m = mount("azureml")
+    (m.backing / "a").write_text("a")
+    os.chmod(m.backing / "a", 0o777)
+    os.utime(m.backing / "a", (1e9, 1e9))
+    jobs.run(IN_MOUNT + "os.rename('a', 'b')", m.path)
+    found = os.stat(m.backing / "b")
+    assert (found.st_mode & 0o777, found.st_mtime) == (0o777, 1e9)
+
+
+@pytest.mark.parametrize("hosts", [[None] * 4, ["a", "a", "b", "b"]], ids=["one host", "two hosts"])
+def test_of_several_that_rename_one_source_one_wins(hosts, mount, jobs):
+    first = mount("azureml")
+    views = {None: first, "a": first, "b": mount("azureml", backing=first.backing)}
+    for number in range(15):
+        (first.backing / f"task{number}").write_text(str(number))
+    code = """
+        import os, sys
+        os.chdir(sys.argv[1])
+        print("ready"); input()
+        for number in range(15):
+            try:
+                os.rename(f"task{number}", f"{number}-taken-by-{sys.argv[2]}")
+                print(f"{number}-taken-by-{sys.argv[2]}")
+            except FileNotFoundError:
+                pass
+    """
+    rivals = [jobs.start(code, views[host].path, n, host=host) for n, host in enumerate(hosts)]
+    for rival in rivals:
+        rival.expect("ready")
+    for rival in rivals:
+        rival.send()
+    won = [name for rival in rivals for name in rival.finish().stdout.split()[1:]]
+    assert sorted(int(name.partition("-")[0]) for name in won) == list(range(15))
+    assert contents(first.backing) == {name: name.partition("-")[0].encode() for name in won}
+
+
+def test_a_reader_waits_for_a_move_in_progress(mount, jobs):
+    m = mount("azureml")
+    (m.backing / "from").mkdir()
+    (m.backing / "from" / "file").write_bytes(b"x" * (3 << 20))
+    pause = m.pause(at=2, kinds="write", path="to/file")
+    mover = jobs.start(IN_MOUNT + "os.rename('from', 'to')", m.path)
+    pause.wait()
+    reader = jobs.start(IN_MOUNT + "print('reading'); print(len(open('to/file', 'rb').read()))", m.path)
+    reader.expect("reading")
+    with pytest.raises(AssertionError, match="did not print"):
+        reader.expect(timeout=1)
+    pause.resume()
+    assert int(reader.expect()) == 3 << 20
+    mover.finish()
+
+
+@pytest.mark.parametrize("profile", ["azureml", "s3", "gcsfuse", "rclone"])
+def test_writes_follow_a_file_that_was_moved(profile, mount, jobs):
+    m = mount(profile)
+    code = """
+        import os, sys
+        os.chdir(sys.argv[1])
+        os.mkdir("run")
+        log, raw = open("run/log", "w", buffering=1), os.open("run/raw", os.O_WRONLY | os.O_CREAT)
+        log.write("before\\n"); os.write(raw, b"1")
+        os.rename("run", "done")
+        log.write("after\\n"); os.write(raw, b"2")
+        log.close(); os.close(raw)
+    """
+    jobs.run(code, m.path)
+    assert contents(m.backing) == {"done": None, "done/log": b"before\nafter\n", "done/raw": b"12"}
+
+
+def test_a_file_that_another_process_writes_is_not_moved_from_under_it(mount, jobs):
+    m = mount("azureml")
+    writer = jobs.start(IN_MOUNT + "with open('log', 'w') as f: print('open'); input(); f.write('row')", m.path)
+    writer.expect("open")
+    assert f"process {writer.pid}" in jobs.run(IN_MOUNT + "os.rename('log', 'old')", m.path, check=False).stderr
+    writer.send()
+    writer.finish()
+    assert contents(m.backing) == {"log": b"row"}
+
+
+def test_a_rename_refused_for_a_reader_is_retried_for_a_while(mount, jobs):
+    m = mount("flaky-rename")
+    for name in "old", "new":
+        (m.backing / name).write_text(name)
+    code = IN_MOUNT + "os.replace('new', 'old')"
+    with open(m.path / "old"):
+        assert "PermissionError" in jobs.run(code, m.path, shim=False, check=False).stderr
+        assert "PermissionError" in jobs.run(code, m.path, check=False).stderr
+        job = jobs.start(code, m.path)
+        assert eventually(lambda: "trying again" in job.stderr)
+    job.finish()
+    assert contents(m.backing) == {"old": b"new"}
+
+
+def test_real_faults_stay_errors(mount, jobs):
+    m = mount("gcsfuse")
+    (m.backing / "tree").mkdir()
+    (m.backing / "tree" / "file").write_text("x")
+    code = """
+        import os, resource, sys
+        os.chdir(sys.argv[1])
+        def attempt(source, target):
+            try:
+                os.rename(source, target)
+            except OSError as error:
+                print(error.errno)
+        attempt("tree/file", "tree/other")
+        attempt("tree/file", sys.argv[2])
+        os.rename("tree", "moved")
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        attempt("moved", "tree")
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    """
+    m.fail(errno.EIO, kinds="rename", path="tree/other")
+    printed = jobs.run(code, m.path, jobs.cwd / "elsewhere").stdout.split()
+    assert list(map(int, printed)) == [errno.EIO, errno.EXDEV, errno.EMFILE]
+    assert contents(m.backing) == {"moved": None, "moved/file": b"x"}
+
+
+@pytest.mark.parametrize(
+    "profile, options, hint", [("azureml", {"read_only": True}, ""), ("s3-nodelete", {}, "delete")]
+)
+def test_where_no_copy_can_help_the_error_stands(profile, options, hint, mount, jobs):
+    m = mount(profile, **options)
+    (m.backing / "a").write_text("a")
+    code = IN_MOUNT + "os.rename('a', 'b')"
+    native, shimmed = (jobs.run(code, m.path, shim=on, check=False).stderr.splitlines()[-1] for on in (False, True))
+    assert shimmed.startswith(native.partition(": 'a'")[0]) and hint in shimmed
+    assert (m.backing / "a").exists() and not (m.backing / "b").exists()
