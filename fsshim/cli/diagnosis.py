@@ -1,0 +1,187 @@
+"""Will a job work here? The findings behind `fsshim doctor`."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+import os
+import sys
+from typing import Any, NamedTuple
+
+from .. import __version__, activation, report, settings
+from ..fallbacks import locks, recovery, survey
+from ..fallbacks.staging import leftovers
+from ..filesystem import probe, scratch
+
+FORMAT = 1
+
+# distribution -> the patch that covers it
+_LIBRARIES = {
+    **dict.fromkeys(("portalocker", "filelock", "iopath", "fvcore", "detectron2"), "fcntl"),
+    **dict.fromkeys(("tensorflow", "tensorflow-cpu", "tensorflow-gpu", "tensorflow-aarch64"), "tensorflow"),
+    **{name: name.lower() for name in ("h5py", "netCDF4", "tables", "safetensors")},
+}
+# These write from native code that has no patch.
+_UNPATCHED = ("lmdb", "tensorstore", "duckdb", "rocksdict", "plyvel", "rasterio")
+# variable -> its default
+_CACHES = {
+    "HF_HOME": "~/.cache/huggingface",
+    "TORCH_HOME": "~/.cache/torch",
+    "KERAS_HOME": "~/.keras",
+    "FVCORE_CACHE": "~/.torch/iopath_cache",
+    "XDG_CACHE_HOME": "~/.cache",
+}
+
+
+class Hazard(NamedTuple):
+    capabilities: tuple[str, ...]
+    breaks: str
+    # The patch that deals with it, and how.
+    patch: str | None
+    remedy: str | None
+    not_fixed: str | None = None
+    # Whether an ordinary job dies of it. Libraries have their own fallbacks for the rest.
+    is_serious: bool = True
+
+
+_HAZARDS = (
+    Hazard(
+        ("flock", "fcntl", "flock-any-mode"),
+        "file locks (HDF5, SQLite, model caches)",
+        "fcntl",
+        "takes its own lock",
+        "locks taken by native code with no patch, and byte ranges",
+    ),
+    Hazard(
+        (*probe.IN_PLACE, "append", "write-after-fsync"),
+        "HDF5, zip archives, SQLite, logs",
+        "open",
+        "writes a local copy and publishes it",
+        "native code with no patch that writes in place (wrap it in fsshim.stage)",
+    ),
+    Hazard(
+        probe.RENAMING,
+        "checkpoints and atomic saves",
+        "os",
+        "copies and deletes",
+        "renames by native code with no patch (wrap it in fsshim.stage)",
+    ),
+    Hazard(("chmod", "utime", "xattr", "fsync", "directory-fsync"), "shutil.copy2 and fsync", "os", "skips the call"),
+    Hazard(("hard-link", "symlink"), "links such as `latest`", "os", "copies, with FSSHIM_LINKS=copy", None, False),
+    Hazard(("mmap",), "mapped reads", "safetensors", "loads safetensors", "numpy.load with mmap_mode", False),
+    Hazard(("unlink",), "deleting, and so every rename", None, None, "anything that deletes or renames"),
+)
+
+
+def diagnose(paths: list[str]) -> dict[str, Any]:
+    status = activation.status()
+    mounts: dict[tuple[str, str], dict[str, Any]] = {}
+    for path in paths or _usual_paths():
+        found = survey.survey(_nearest_existing(path))
+        lacks = [name for name, answer in found["capabilities"].items() if answer["supported"] is False]
+        mounts.setdefault((found["mount"]["point"], str(lacks)), _examine(found, lacks, status))["paths"].append(path)
+    local = _scratch()
+    problems = [problem for mount in mounts.values() for problem in mount.pop("problems")]
+    if any(mount["lacks"] for mount in mounts.values()):
+        problems += [local["problem"]] if local["problem"] else []
+        problems += [] if _version_of("wrapt") else ["wrapt is not installed, so no library can be patched"]
+    return {
+        "version": FORMAT,
+        "fsshim": __version__,
+        "python": sys.executable,
+        "active": status["active"],
+        "activated_by": status["activated_by"],
+        "settings": status["settings"],
+        "libraries": _libraries(),
+        "scratch": local,
+        "mounts": list(mounts.values()),
+        "problems": problems,
+        "ok": not problems,
+    }
+
+
+def _examine(found: dict[str, Any], lacks: list[str], status: dict[str, Any]) -> dict[str, Any]:
+    point = found["mount"]["point"]
+    hazards = [hazard for hazard in _HAZARDS if set(hazard.capabilities) & set(lacks)]
+    serious = [hazard for hazard in hazards if hazard.is_serious]
+    problems = []
+    if serious and not status["active"]:
+        problems.append(f"{point} needs fsshim, which is off: set FSSHIM=1")
+    for hazard in serious:
+        if hazard.patch is None:
+            problems.append(f"{point} {report.lacking(list(hazard.capabilities))}, which fsshim cannot make up for")
+        elif hazard.patch in settings.current().disable:
+            problems.append(f"{point} needs the {hazard.patch} patch, which FSSHIM_DISABLE leaves out")
+    not_fixed = [hazard.not_fixed for hazard in hazards if hazard.not_fixed]
+    if not found["mount"]["local"]:
+        problems += _lock_problems(found)
+        if not all(lock["across_hosts"] for lock in found["locks"].values()):
+            not_fixed.append("locks are not known to reach other hosts")
+    advice = [found["advice"], *(lock["advice"] for lock in found["locks"].values())]
+    return {
+        **found["mount"],
+        "paths": [],
+        "lacks": lacks,
+        "untested": [name for name, answer in found["capabilities"].items() if answer["supported"] is None],
+        "locks": found["locks"],
+        "would_break": [{"what": hazard.breaks, "fsshim": hazard.remedy} for hazard in hazards],
+        "not_fixed": not_fixed,
+        "advice": [text for text in dict.fromkeys(advice) if text],
+        "problems": problems,
+    }
+
+
+def _lock_problems(found: dict[str, Any]) -> list[str]:
+    flock = found["locks"]["flock"]
+    if flock["strategy"] == "refused":
+        return [flock["advice"]]
+    if flock["strategy"] == "redis":
+        lock = locks.Lock(os.path.join(found["path"], "doctor"), locks.FLOCK)
+        try:
+            lock.acquire(shared=True, wait=False)
+        except OSError as error:
+            return [str(error.strerror)]
+        lock.release()
+    return []
+
+
+def _scratch() -> dict[str, Any]:
+    try:
+        outcomes = leftovers.recover(dry_run=True)
+        waiting = sum(outcome.result == recovery.FINISHED for outcome in outcomes)
+        return {"path": scratch.root(), "free_bytes": scratch.free_bytes(), "unpublished": waiting, "problem": None}
+    except OSError as error:
+        return {"path": None, "free_bytes": 0, "unpublished": 0, "problem": error.strerror}
+
+
+def _libraries() -> list[dict[str, Any]]:
+    """From their metadata: importing TensorFlow would take longer than all the rest."""
+    patches: dict[str, str | None] = {**_LIBRARIES, **dict.fromkeys(_UNPATCHED)}
+    return [
+        {"name": name, "version": version, "patched": bool(patch) and patch not in settings.current().disable}
+        for name, patch in patches.items()
+        if (version := _version_of(name))
+    ]
+
+
+def _version_of(distribution: str) -> str | None:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version(distribution)
+    return None
+
+
+def _usual_paths() -> list[str]:
+    caches = [os.environ.get(variable) or default for variable, default in _CACHES.items()]
+    return [
+        ".",
+        "~",
+        *(path for path in caches if not path.startswith("~") or os.path.exists(os.path.expanduser(path))),
+    ]
+
+
+def _nearest_existing(path: str) -> str:
+    """A job's output folder is often yet to be made."""
+    path = os.path.realpath(os.path.expanduser(path))
+    while not os.path.exists(path):
+        path = os.path.dirname(path)
+    return path
