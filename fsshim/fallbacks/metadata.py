@@ -6,7 +6,7 @@ import contextlib
 import os
 import posix
 import stat
-from typing import Callable
+from typing import Any, Callable
 
 from .. import report
 from ..filesystem import mounts, probe
@@ -20,7 +20,7 @@ def change(capability: str, target: str, on: Callable[[str | None], None]) -> No
         if capability == "utime":
             view.publish_all(copies)  # or publishing would undo it
         current = [copy.is_current(record) for copy, record in copies]
-        _unless_unsupported(capability, target, lambda: on(target if copies else None))
+        unless_unsupported(capability, target, lambda: on(target if copies else None))
         for (copy, record), was_current in zip(copies, current):
             with contextlib.suppress(FileNotFoundError):
                 found = posix.stat(target)
@@ -38,7 +38,7 @@ def fsync(descriptor: int, target: str | None, native: Callable[[], None]) -> No
     if target is None:
         return native()
     is_folder = stat.S_ISDIR(posix.fstat(descriptor).st_mode)
-    _unless_unsupported("directory-fsync" if is_folder else "fsync", target, native)
+    unless_unsupported("directory-fsync" if is_folder else "fsync", target, native)
     handles.after_fsync(descriptor)
 
 
@@ -62,11 +62,11 @@ def truncate(file: int | None, target: str, length: int, native: Callable[[], No
     pending.closed(copy)
 
 
-def _unless_unsupported(capability: str, target: str, native: Callable[[], None]) -> None:
+def unless_unsupported(capability: str, target: str, native: Callable[[], Any]) -> Any:
     try:
         if versions.version_of(target):
             probe.refuse_if_assumed_missing(target, capability)
-        native()
+        return native()
     except OSError as error:
         mount = mounts.mount_of(target)
         if error.errno not in probe.UNSUPPORTED or mount.read_only or not probe.missing(target, capability):

@@ -10,8 +10,8 @@ import time
 from typing import Callable, Iterator
 
 from .. import report
-from ..filesystem import mounts, probe
-from . import descriptors, hidden, recovery, steps, versions, view
+from ..filesystem import descriptors, mounts, probe
+from . import hidden, recovery, steps, versions, view
 from .records import FILE, FOLDER, LINK, Step
 from .staging import attaching, opening
 
@@ -73,9 +73,9 @@ def _with_copies(source: str, target: str, move: Callable[[], None]) -> None:
 
 
 def _rename_natively(source: str, target: str, native: Callable[[], None]) -> None:
-    needed = _needed(source, target) if mounts.assumptions(target) or _is_folder(target) else []
-    # HDFS moves a folder into an existing one, and reports success.
-    if needed and probe.missing(target, *needed):
+    # Folders go wrong without an error: HDFS moves one into its target, and rclone can lose its files.
+    ask_first = mounts.assumptions(target) or _is_folder(source) or _is_folder(target)
+    if ask_first and probe.missing(target, *_needed(source, target)):
         raise OSError(errno.EOPNOTSUPP, os.strerror(errno.EOPNOTSUPP), source, None, target)
     deadline = time.monotonic() + _BUSY_SECONDS
     while True:

@@ -55,6 +55,34 @@ def settle(path: str, glance: bool = False, inside: bool = False) -> bool:
     return bool(found)
 
 
+def open_whole(path: str, flags: int) -> int:
+    """Open `path` for reading, and never a file that a copy has yet to fill.
+
+    The records are read after the open, so that a move which starts in between is seen too.
+    """
+    may_retry = True
+    while True:
+        try:
+            descriptor = posix.open(path, flags)
+        except FileNotFoundError:
+            if not (pending := records.touching(path)):
+                if not may_retry:
+                    raise
+                may_retry = False  # a move may have ended this instant
+                continue
+        else:
+            try:
+                if not (pending := records.touching(path)):
+                    return descriptor
+            except BaseException:
+                posix.close(descriptor)
+                raise
+            posix.close(descriptor)
+        whole = whole_version(path)
+        if whole != path or [record for record in records.touching(path) if record in pending]:
+            return posix.open(whole, flags)
+
+
 def whole_version(path: str) -> str:
     """Where to read `path`. If interrupted work cannot be finished, as on a full mount, that is its source."""
     try:

@@ -1,15 +1,17 @@
 """The probe's experiments. Each gets a name of its own to use, and compares bytes, not return codes.
 
-This runs in the probe's process (see prober.py), so it imports nothing from fsshim.
+This usually runs in the probe's process (see prober.py), so it imports nothing from fsshim.
 """
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import fcntl
 import mmap
 import os
 import signal
+import threading
 import time
 
 TYPE_CHECKING = False
@@ -113,8 +115,19 @@ def read_back(path: str) -> None:
 
 def read_while_writing(path: str) -> None:
     descriptor = create(path, A)
-    if _stored_bytes(path) != A:
-        raise Unsupported("shows the wrong bytes")
+    seen: list[bytes] = []
+
+    def read() -> None:
+        with contextlib.suppress(OSError):
+            seen.append(_stored_bytes(path))
+
+    reader = threading.Thread(target=read)
+    reader.start()
+    reader.join(1)
+    if seen != [A]:
+        os.close(descriptor)  # rclone holds a reader until then
+        reader.join()
+        raise Unsupported("shows a file only once it is closed")
     os.write(descriptor, B)
     _finish(descriptor, path, A + B)
 
@@ -152,7 +165,7 @@ def rename_directory(path: str) -> None:
     os.mkdir(path)
     store(path + "/file")
     os.rename(path, path + "-2")
-    expect(path + "-2/file", A)
+    expect(path + "-2/file", A)  # some rclone versions lose track of a file that was read before the move
 
 
 def unlink(path: str) -> None:
@@ -203,7 +216,7 @@ def _lock(call: Callable[[int, int], object], descriptor: int, operation: int) -
     """Make one lock call. The alarm kills this process, since NFS can hang even on a non-blocking one."""
     signal.alarm(LOCK_SECONDS)
     try:
-        call(descriptor, operation | fcntl.LOCK_NB)
+        call(descriptor, operation if operation == fcntl.LOCK_UN else operation | fcntl.LOCK_NB)
         return True
     except OSError as error:
         if error.errno in (errno.EAGAIN, errno.EACCES):

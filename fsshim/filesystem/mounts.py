@@ -159,8 +159,8 @@ def read_file(path: str) -> bytes:
 
 def _may_need_fallback(path: str, device: int | None, for_locks: bool) -> bool:
     global _table_until
-    if not path.startswith("/"):
-        return False  # a pipe or a socket
+    if not path.startswith("/") or f"/{HIDDEN_PREFIX}/" in path:
+        return False  # a pipe or a socket, or our own work
     now = monotonic()
     if device is not None and max(_suspect_until.get(device, 0.0), ordinary_until.get(device, 0.0)) < now:
         _table_until = 0.0  # it may have been mounted this instant

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import json
 import os
 import posix
-import select
 import stat
-import sys
 import time
 from typing import Iterable, NamedTuple
 
 from .. import report
-from . import host, kinds, mounts, scratch
+from . import host, kinds, launching, mounts, scratch
 from .mounts import Mount
 
 # What code that treats a file as a disk relies on.
@@ -29,7 +26,6 @@ UNSUPPORTED = frozenset(
     + (errno.ESPIPE, errno.EROFS, errno.EIO, errno.EEXIST, errno.EMFILE)
 )
 
-_PROBE_SECONDS = 25.0
 # How long an answer is believed when nothing tells this mount from the next one at the same place.
 _UNIDENTIFIED_SECONDS = 60.0
 _LOCK_FAMILIES = ("flock", "fcntl")
@@ -165,49 +161,12 @@ def _run(path: str, mount: Mount, names: list[str]) -> dict[str, Answer]:
     folder = os.path.dirname(path)
     if stat.S_ISDIR(mode) and (path == mount.point or posix.access(path, os.W_OK)):
         folder = path
-    answers = dict.fromkeys(names, Answer(None, "the folder cannot be written", "probed"))
+    answers: dict[str, tuple[bool | None, str | None]] = dict.fromkeys(names, (None, "the folder cannot be written"))
     if not mount.read_only and posix.access(folder, os.W_OK):
-        answers.update(_run_prober(folder, names))
-    locks = [name for name in names if name in _LOCK_FAMILIES and answers[name].works is None]
+        answers.update(launching.probe(folder, names))
+    locks = [name for name in names if name in _LOCK_FAMILIES and answers[name][0] is None]
     if locks and stat.S_ISREG(mode):
-        for name, answer in _run_prober(path, locks).items():
-            answers[name] = answer._replace(remark="shared lock only") if answer.works else answer
-    report.debug(f"probed {folder}: " + ", ".join(f"{name}={answer.works}" for name, answer in answers.items()))
-    return answers
-
-
-def _run_prober(path: str, names: list[str]) -> dict[str, Answer]:
-    program = os.path.join(os.path.dirname(os.path.abspath(__file__)), "prober.py")
-    reading, writing = posix.pipe()
-    try:
-        try:
-            start_python(["-S", program, path, *names], writing)
-        finally:
-            posix.close(writing)
-        waiting = select.poll()
-        waiting.register(reading, select.POLLIN)
-        text = b""
-        while not text.endswith(b"\n"):
-            chunk = posix.read(reading, 1 << 16) if waiting.poll(_PROBE_SECONDS * 1000) else b""
-            if not chunk:
-                raise TimeoutError("it gave no answer")
-            text += chunk
-        return {name: Answer(works, remark, "probed") for name, (works, remark) in json.loads(text).items()}
-    except (OSError, ValueError) as problem:
-        report.fallback(mounts.mount_of(path).point, "probe", f"could not be probed ({problem}); calls stay native")
-        return dict.fromkeys(names, Answer(None, f"the probe failed: {problem}", "probed"))
-    finally:
-        posix.close(reading)
-
-
-def start_python(arguments: list[str], output: int | None = None) -> None:
-    """Start a program of fsshim's own, which must fork and let its first process exit at once."""
-    if not sys.executable or getattr(sys, "frozen", False):
-        raise FileNotFoundError("there is no Python interpreter to start")
-    actions: list[tuple[object, ...]] = [] if output is None else [(os.POSIX_SPAWN_DUP2, output, 1)]
-    silent = (0, 1, 2) if output is None else (0, 2)
-    actions += [(os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0) for number in silent]
-    environment = {**os.environ, "PYTHONSAFEPATH": "", "PYTHONINSPECT": ""}
-    child = posix.posix_spawn(sys.executable, [sys.executable, *arguments], environment, file_actions=actions)
-    with contextlib.suppress(ChildProcessError):  # the job reaps every child itself
-        posix.waitpid(child, 0)
+        for name, answer in launching.probe(path, locks).items():
+            answers[name] = (True, "shared lock only") if answer[0] else answer
+    report.debug(f"probed {folder}: " + ", ".join(f"{name}={answer[0]}" for name, answer in answers.items()))
+    return {name: Answer(*answer, "probed") for name, answer in answers.items()}

@@ -15,16 +15,17 @@ import os
 import select
 import signal
 import sys
+import threading
 import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable, Optional, Tuple
 
-    from . import checks
-
     # whether it works (None: could not test), and a remark
     Answer = Tuple[Optional[bool], Optional[str]]
+if TYPE_CHECKING or __package__:
+    from . import checks
 else:
     import checks
 
@@ -88,7 +89,27 @@ def _is_dying(worker: int) -> bool:
     return False
 
 
-def probe_folder(folder: str, names: list[str]) -> dict[str, Answer]:
+def run_in_processes(folder: str, names: set[str]) -> dict[str, Answer]:
+    return run_apart({name: functools.partial(checks.CHECKS[name], os.path.join(folder, name)) for name in names})
+
+
+def run_on_threads(folder: str, names: set[str]) -> dict[str, Answer]:
+    """For a job that cannot start a process. A check that hangs is left behind."""
+    answers: dict[str, Answer] = dict.fromkeys(names, (None, "no answer in time"))
+
+    def run(name: str) -> None:
+        answers[name] = answer(lambda: checks.CHECKS[name](os.path.join(folder, name)))
+
+    threads = [threading.Thread(target=run, args=[name], daemon=True) for name in names]
+    for thread in threads:
+        thread.start()
+    deadline = time.monotonic() + CHECK_SECONDS
+    for thread in threads:
+        thread.join(deadline - time.monotonic())
+    return dict(answers)
+
+
+def probe_folder(folder: str, names: list[str], run: Callable[[str, set[str]], dict[str, Answer]]) -> dict[str, Answer]:
     hidden = os.path.join(folder, ".fsshim")
     earlier = _answers_left_in(hidden)
     if earlier:
@@ -101,9 +122,7 @@ def probe_folder(folder: str, names: list[str]) -> dict[str, Answer]:
         if deletes is None:
             return dict.fromkeys(names, answers["unlink"])
         # A folder that cannot be removed is made once, so it has to answer every question.
-        wanted = set(names if deletes else checks.CHECKS) - {"unlink"}
-        jobs = {name: functools.partial(checks.CHECKS[name], os.path.join(own, name)) for name in wanted}
-        answers.update(run_apart(dict(jobs)))
+        answers.update(run(own, set(names if deletes else checks.CHECKS) - {"unlink"}))
         if not deletes:
             with open(os.path.join(own, "answers-v1.json"), "w") as file:
                 json.dump(answers, file)
@@ -168,7 +187,7 @@ def main(path: str, *names: str) -> None:
     for number in (signal.SIGALRM, signal.SIGCHLD):
         signal.signal(number, signal.SIG_DFL)
     if os.path.isdir(path):
-        answers = probe_folder(path, list(names))
+        answers = probe_folder(path, list(names), run_in_processes)
     else:
         answers = run_apart({name: functools.partial(checks.lock_existing, name, path) for name in names})
     print(json.dumps(answers), flush=True)

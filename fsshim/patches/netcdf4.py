@@ -24,13 +24,9 @@ class _Handle:
         self.dataset, self.file, self.name = weakref.ref(dataset), file, name
 
     def is_open(self) -> bool:
-        from ..fallbacks import descriptors
-
         dataset = self.dataset()
-        if dataset is not None:
-            return bool(dataset.isopen())
         # One that was dropped loses its references before it has finished closing.
-        return bool(descriptors.own_users(self.file.staged.local if self.file.staged else self.file.target))
+        return bool(self.file.has_descriptor() if dataset is None else dataset.isopen())
 
     def close(self) -> None:
         dataset = self.dataset()

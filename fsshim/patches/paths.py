@@ -27,6 +27,7 @@ def apply(module: Any, patcher: Patcher) -> None:
         (_stat, "stat lstat"),
         (_list, "listdir scandir"),
         (_change, "chmod fchmod utime setxattr removexattr"),
+        (_list_attributes, "listxattr"),
         (_sync, "fsync fdatasync"),
         (_truncate, "truncate ftruncate"),
     ):
@@ -148,6 +149,20 @@ def _change(original: Function) -> Function:
         metadata.change(capability, target, on)
 
     return change
+
+
+def _list_attributes(original: Function) -> Function:
+    def listxattr(path: Any = None, *, follow_symlinks: bool = True) -> list[str]:
+        target = locate("." if path is None else path, None, follow_symlinks)
+        if not target:
+            return original(path, follow_symlinks=follow_symlinks)
+        from ..fallbacks import metadata
+
+        return (
+            metadata.unless_unsupported("xattr", target, lambda: original(path, follow_symlinks=follow_symlinks)) or []
+        )
+
+    return listxattr
 
 
 def _sync(original: Function) -> Function:

@@ -12,8 +12,8 @@ import time
 from typing import Iterator
 
 from ... import report
-from ...filesystem import host, mounts, probe
-from .. import descriptors, publishing, recovery, transfer, versions
+from ...filesystem import descriptors, host, mounts, probe
+from .. import publishing, recovery, transfer, versions
 from . import entries, leftovers, pending
 from .copies import Copy
 from .entries import APPEND, STREAM, Record
@@ -68,13 +68,15 @@ def attach(target: str, flags: int, access: str, permissions: int = 0o666) -> It
                 return
         copy = Copy(entries.new_folder())
         with copy.locked():
-            record = _create(copy, target, flags, access, permissions)
+            # A fetch must not meet a file that is half way through being replaced.
+            with contextlib.nullcontext() if flags & (os.O_TRUNC | os.O_EXCL) else recovery.guard(target):
+                record = _create(copy, target, flags, access, permissions)
             yield copy, record
 
 
 def take_over(path: str, access: str = STREAM) -> None:
     """Move this process's descriptors that write `path`, or files below it, onto copies."""
-    for target, writers in descriptors.own_writers(path).items():
+    for target, writers in descriptors.own_users(path).items():
         appends = all(fcntl.fcntl(writer, fcntl.F_GETFL) & os.O_APPEND for writer in writers)
         with attach(target, os.O_WRONLY, APPEND if appends and access == STREAM else access):
             pass
@@ -101,7 +103,7 @@ def _is_usable(copy: Copy, record: Record) -> bool:
 
 def _create(copy: Copy, target: str, flags: int, access: str, permissions: int) -> Record:
     base, created = _claim_name(target, flags, permissions)
-    writers = [] if created or not base else descriptors.own_writers(target).get(target, [])
+    writers = [] if created or not base else descriptors.own_users(target).get(target, [])
     try:
         record = copy.create(target, access, base=base, permissions=permissions, expendable=bool(flags & os.O_TRUNC))
         posix.close(posix.open(copy.local(record), os.O_WRONLY | os.O_CREAT, permissions | 0o600))
@@ -109,6 +111,8 @@ def _create(copy: Copy, target: str, flags: int, access: str, permissions: int) 
             _divert(copy, record, writers)
         elif base and not (flags & os.O_TRUNC and base.size):
             copy.fetch(record)
+        for reader in [] if created else descriptors.own_users(target, writers=False).get(target, []):
+            _redirect(copy, record, [reader], os.O_RDONLY, posix.lseek(reader, 0, os.SEEK_CUR))
         copy.index(target)
     except BaseException as error:
         leftovers.discard(copy)
@@ -161,11 +165,8 @@ def _divert(copy: Copy, record: Record, writers: list[int]) -> None:
     posix.truncate(copy.local(record), size)
     # Descriptors in the same state are taken for duplicates, which share one position.
     for appends, position in set(states.values()):
-        with transfer.closing(copy.open(record, os.O_RDWR | appends)) as replacement:
-            posix.lseek(replacement, position, os.SEEK_SET)
-            for writer in writers:
-                if states[writer] == (appends, position):
-                    descriptors.redirect(writer, replacement)
+        alike = [writer for writer in writers if states[writer] == (appends, position)]
+        _redirect(copy, record, alike, os.O_RDWR | appends, position)
     try:
         _fetch_when_finished(copy, record, size)
     except BaseException:
@@ -173,6 +174,13 @@ def _divert(copy: Copy, record: Record, writers: list[int]) -> None:
             for writer in writers:  # so that their writes raise, and do not vanish with the copy
                 descriptors.redirect(writer, dead_end)
         raise
+
+
+def _redirect(copy: Copy, record: Record, duplicates: list[int], flags: int, position: int) -> None:
+    with transfer.closing(copy.open(record, flags)) as replacement:
+        posix.lseek(replacement, position, os.SEEK_SET)
+        for descriptor in duplicates:
+            descriptors.redirect(descriptor, replacement)
 
 
 def _fetch_when_finished(copy: Copy, record: Record, size: int) -> None:

@@ -30,14 +30,23 @@ class Handle(io.FileIO):
     # Mountpoint ends the upload at fsync.
     _sealed = False
     # io asks for the descriptor while it builds the layers above, and that is no reason to make a copy.
-    _exposed = True
+    _is_built = False
+    _lent = False
     _is_updating = False
     _abandoned = False
 
     def write(self, data: Any) -> int:
         if self._displaced or self._sealed or pending.failures:
             self._prepare_write()
-        written = super().write(data)
+        try:
+            written = super().write(data)
+        except OSError as error:
+            # rclone and Mountpoint end the upload when a duplicate is closed: by a child, or by numpy.
+            has_ended = error.errno == errno.EBADF or (error.errno == errno.EIO and self._lent)
+            if not has_ended or self._staged() or not posix.fstat(super().fileno()).st_size:
+                raise
+            self._stage(None)
+            written = super().write(data)
         if lifecycle.exiting and self._staged():
             pending.sync(self._stage(STREAM))  # nothing later is sure to run
         return written
@@ -70,9 +79,10 @@ class Handle(io.FileIO):
 
     def fileno(self) -> int:
         # C code takes a write-only descriptor for sequential output. With this one it may do anything.
-        if not self._exposed and self.readable():
-            opening.may_be_mapped(self._stage(STREAM if "a" not in self.mode else None), os.O_RDWR)
-            self._exposed = True
+        if self._is_built and not self._lent and not self.closed:
+            if self.readable():
+                opening.may_be_mapped(self._stage(STREAM if "a" not in self.mode else None), os.O_RDWR)
+            self._lent = True
         return super().fileno()
 
     def close(self) -> None:
@@ -147,14 +157,14 @@ def open_file(target: str | None, file: Any, mode: str, *options: Any) -> Any:
     # Let io check the arguments and choose the layers, on a file where that has no effect.
     with _io.open("", mode, buffering, encoding, errors, newline, closefd or isinstance(file, int), _null) as model:
         raw_mode = "".join(letter for letter in mode if letter in "rwxa+")
-        raw = Handle(file, raw_mode, closefd, opener)
+        raw = Handle(file if isinstance(file, int) else os.fspath(file), raw_mode, closefd, opener)
         try:
             _adopt(raw, target, is_fresh=bool(set(mode) & set("wx")) and (opener is not None or "+" not in mode))
             outer = _layers(raw, model, buffering, newline)
         except BaseException:
             raw.close()
             raise
-    raw._exposed = False
+    raw._is_built = True
     _outer_files.add(outer)
     return outer
 

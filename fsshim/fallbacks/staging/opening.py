@@ -9,8 +9,8 @@ import os
 import posix
 import stat
 
-from ...filesystem import mounts, probe
-from .. import descriptors, lifecycle, recovery, transfer, versions
+from ...filesystem import descriptors, mounts, probe
+from .. import lifecycle, recovery, transfer, versions
 from . import attaching, entries, pending
 from .copies import Copy
 from .entries import APPEND, STREAM, UPDATE
@@ -114,9 +114,8 @@ def catch_up(descriptor: int, target: str) -> None:
                     copy.fetch(record)
     elif fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY and lacks(target):
         with contextlib.suppress(FileNotFoundError):
-            newer = _open_for_reading(target, os.O_RDONLY)
-            if newer is None and not posix.fstat(descriptor).st_nlink:
-                newer = posix.open(target, os.O_RDONLY)
+            is_behind = descriptors.is_deleted(descriptor) or entries.indexed_folder(target)
+            newer = _open_for_reading(target, os.O_RDONLY) if is_behind else None
             if newer is not None:
                 with transfer.closing(newer):
                     posix.lseek(newer, posix.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
@@ -129,13 +128,12 @@ def _close_duplicate(descriptor: int) -> None:
 
 
 def _open_for_reading(target: str, flags: int) -> int | None:
-    source = recovery.whole_version(target)
-    if source != target:
-        return posix.open(source, flags)
     if target in streaming.values() and probe.missing(target, "read-while-writing"):
         attaching.take_over(target)
     with attaching.existing(target) as found:
-        return found[0].open(found[1], flags) if found else None
+        if found:
+            return found[0].open(found[1], flags)
+    return None if flags & os.O_CREAT else recovery.open_whole(target, flags)
 
 
 def _needs_copy(target: str, flags: int, exists: bool, supervised: bool) -> bool:

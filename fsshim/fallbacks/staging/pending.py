@@ -10,7 +10,7 @@ import time
 from typing import Callable, ContextManager
 
 from ... import report
-from ...filesystem import probe
+from ...filesystem import launching
 from .. import lifecycle
 from . import entries
 from .copies import Conflict, Copy
@@ -82,7 +82,8 @@ def publish(copy: Copy, record: Record) -> None:
         where = f"{record.target} was not published; its data is kept in {copy.local(record)}"
         report.explained(error, f"{where}, and `{report.command('recover')}` publishes it")
         raise
-    failures.pop(str(record.target), None)
+    if not record.state:
+        failures.pop(str(record.target), None)
 
 
 def closed(copy: Copy, may_defer: bool = False) -> None:
@@ -198,7 +199,7 @@ def _leave_a_finisher(copy: Copy) -> None:
     """A child may outlive us with the copy as its stdout. Somebody has to publish what it writes."""
     home = os.path.abspath(__file__).rsplit(os.sep, 4)[0]
     program = f"import sys; sys.path.append({home!r}); import {__name__} as p; p.finish_for_others(sys.argv[1])"
-    probe.start_python(["-c", program, copy.folder])
+    launching.start_python(["-c", program, copy.folder])
 
 
 def finish_for_others(folder: str) -> None:

@@ -9,25 +9,34 @@ import posix
 import sys
 from typing import Iterator
 
-from ..filesystem import mounts
+from . import mounts
 
 _F_SETSIG, _F_GETSIG = 10, 11
+_O_PATH = getattr(os, "O_PATH", 0)
 
 
 def own() -> list[int]:
     return sorted(map(int, posix.listdir("/dev/fd" if sys.platform == "darwin" else "/proc/self/fd")))
 
 
-def own_writers(path: str) -> dict[str, list[int]]:
-    """This process's descriptors that can write `path` or a file below it, by file."""
+def own_users(path: str, writers: bool = True) -> dict[str, list[int]]:
+    """This process's descriptors that write `path` or a file below it, or that only read it, by file."""
     found: dict[str, list[int]] = {}
     for descriptor in own():
         with contextlib.suppress(OSError):
             name = mounts.descriptor_path(descriptor)
-            if mounts.is_within(name, path) and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE:
-                if posix.fstat(descriptor).st_nlink:
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            if mounts.is_within(name, path) and bool(flags & os.O_ACCMODE) == writers and not flags & _O_PATH:
+                if not is_deleted(descriptor):
                     found.setdefault(name, []).append(descriptor)
     return found
+
+
+def is_deleted(descriptor: int) -> bool:
+    """Object stores make up link counts, so on Linux the kernel's own view is asked."""
+    if sys.platform == "darwin":
+        return not posix.fstat(descriptor).st_nlink
+    return posix.readlink(f"/proc/self/fd/{descriptor}") != mounts.descriptor_path(descriptor)
 
 
 def other_writers(path: str) -> Iterator[str]:

@@ -1,0 +1,101 @@
+"""Getting the probe run without disturbing the job."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+import posix
+import select
+import sys
+from typing import TYPE_CHECKING
+
+from .. import report
+from . import descriptors, kinds, mounts
+
+if TYPE_CHECKING:
+    from .prober import Answer
+
+_PROBE_SECONDS = 25.0
+
+
+def probe(path: str, names: list[str]) -> dict[str, Answer]:
+    """Lock calls can hang past any signal, so they are only ever tried in another process."""
+    mount = mounts.mount_of(path)
+    on_locks = [name for name in names if name.startswith(("flock", "fcntl"))]
+    can_start = bool(sys.executable) and not getattr(sys, "frozen", False)
+    if can_start and (not _uploads_that_a_child_would_end() or (on_locks and not _ends_uploads(mount))):
+        try:
+            return _in_another_process(path, names)
+        except (OSError, ValueError) as problem:
+            report.debug(f"the probe of {path} failed: {problem}")
+            if isinstance(problem, TimeoutError):
+                report.fallback(mount.point, "probe", "did not answer the probe in time; calls stay native")
+                return dict.fromkeys(names, (None, "no answer in time"))
+    from . import prober
+
+    answers: dict[str, Answer] = dict.fromkeys(on_locks, (None, "no process could be started to try a lock"))
+    others = [name for name in names if name not in on_locks]
+    return {**answers, **prober.probe_folder(path, others, _on_threads)} if others else answers
+
+
+def _ends_uploads(mount: mounts.Mount) -> bool:
+    return kinds.kind_of(mount).name == "rclone"
+
+
+def _uploads_that_a_child_would_end() -> bool:
+    """A child closes its copy of every descriptor, and rclone takes any close for the end of the file."""
+    for mount in filter(_ends_uploads, [mount for mount in mounts.table().values() if not mount.local]):
+        for writers in descriptors.own_users(mount.point).values():
+            with contextlib.suppress(OSError):
+                if any(posix.lseek(writer, 0, os.SEEK_CUR) for writer in writers):
+                    return True
+    return False
+
+
+def _on_threads(folder: str, names: set[str]) -> dict[str, Answer]:
+    from . import prober
+
+    try:
+        return prober.run_on_threads(folder, {name for name in names if not name.startswith(("flock", "fcntl"))})
+    finally:
+        # The checks leave their files open, as they usually have a process to themselves.
+        for found in (descriptors.own_users(folder, writers) for writers in (True, False)):
+            for descriptor in itertools.chain(*found.values()):
+                with contextlib.suppress(OSError):
+                    posix.close(descriptor)
+
+
+def _in_another_process(path: str, names: list[str]) -> dict[str, Answer]:
+    program = os.path.join(os.path.dirname(os.path.abspath(__file__)), "prober.py")
+    reading, writing = posix.pipe()
+    try:
+        try:
+            start_python(["-S", program, path, *names], writing)
+        finally:
+            posix.close(writing)
+        waiting = select.poll()
+        waiting.register(reading, select.POLLIN)
+        text = b""
+        while not text.endswith(b"\n"):
+            if not waiting.poll(_PROBE_SECONDS * 1000):
+                raise TimeoutError
+            chunk = posix.read(reading, 1 << 16)
+            if not chunk:
+                raise ChildProcessError("it gave no answer")
+            text += chunk
+        return {name: (works, remark) for name, (works, remark) in json.loads(text).items()}
+    finally:
+        posix.close(reading)
+
+
+def start_python(arguments: list[str], output: int | None = None) -> None:
+    """Start a program of fsshim's own, which must fork and let its first process exit at once."""
+    actions: list[tuple[object, ...]] = [] if output is None else [(os.POSIX_SPAWN_DUP2, output, 1)]
+    silent = (0, 1, 2) if output is None else (0, 2)
+    actions += [(os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0) for number in silent]
+    environment = {**os.environ, "PYTHONSAFEPATH": "", "PYTHONINSPECT": ""}
+    child = posix.posix_spawn(sys.executable, [sys.executable, *arguments], environment, file_actions=actions)
+    with contextlib.suppress(ChildProcessError):  # the job reaps every child itself
+        posix.waitpid(child, 0)
