@@ -8,7 +8,7 @@ CYCLES = 300
 SETUPS = {
     "portalocker.Lock": "lock = portalocker.Lock(path); cycle = lambda: (lock.acquire(), lock.release())",
     "portalocker.lock": (
-        "file = open(path, 'a'); cycle = lambda: (portalocker.lock(file, portalocker.LOCK_EX), portalocker.unlock(file))"
+        "f = open(path, 'a'); cycle = lambda: (portalocker.lock(f, portalocker.LOCK_EX), portalocker.unlock(f))"
     ),
     "SoftFileLock": "lock = filelock.SoftFileLock(path); cycle = lambda: (lock.acquire(), lock.release())",
     "flufl.lock": "lock = flufl.lock.Lock(path); cycle = lambda: (lock.lock(), lock.unlock())",

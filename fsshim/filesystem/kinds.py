@@ -118,7 +118,8 @@ def _mountpoint(mount: Mount, proc: str) -> Kind:
         if os.path.basename(program) == "mount-s3" and mount.point in [word.rstrip("/") for word in arguments]:
             flags = {word.partition("=")[0] for word in arguments}
             known.update(unlink="--allow-delete" in flags, overwrite="--allow-overwrite" in flags)
-            if flags & {"--cache", "--metadata-ttl"} and "minimal" not in command:
+            is_fresh = re.search(r"\0--metadata-ttl[=\0](minimal|0)\0", command)
+            if flags & {"--cache", "--metadata-ttl"} and not is_fresh:
                 protocol = None
     complete = known.get("unlink") and known.get("overwrite")
     advice = None if complete else "mount with --allow-delete and --allow-overwrite"

@@ -1,0 +1,121 @@
+"""Holders on other hosts that die, stop or have another time of day, and a protocol that is cut short."""
+
+import shutil
+import signal
+import time
+
+import pytest
+
+from support import Unavailable
+from support.lockers import Locker, names_in, two_hosts
+from support.redis_server import redis_server
+
+LEASE = 2
+
+
+@pytest.fixture(params=["files", "redis"])
+def env(request):
+    if request.param == "files":
+        yield {"FSSHIM_LOCKS": "files", "FSSHIM_LEASE": LEASE}
+    else:
+        with redis_server() as server:
+            yield {"FSSHIM_LOCKS": server.url, "FSSHIM_LEASE": LEASE}
+
+
+def test_a_lease_ends_when_its_holder_stops_and_not_when_clocks_differ(mount, jobs, env):
+    if not shutil.which("faketime"):
+        raise Unavailable("faketime is not installed")
+    here, there = two_hosts(mount, "hdfs")
+    (here.backing / "f").write_text("old")
+    holder = Locker(jobs, here.path / "f", mode="r+", host="a", env=env)
+    rival = Locker(jobs, there.path / "f", mode="r", env=env, prefix=["faketime", "-f", "+1h"])
+    rival.do(f"assert time.time() > {time.time() + 3000}")
+    holder.do("lock(file, EX)")
+    until = time.monotonic() + 1.5 * LEASE
+    while time.monotonic() < until:
+        assert not rival.can_lock()
+
+    holder.do("file.write('new'); file.flush()")
+    holder.job.send_signal(signal.SIGSTOP)
+    rival.do("lock(file, EX)")
+    holder.job.send_signal(signal.SIGCONT)
+    assert holder.ask("os.fsync(file)") == "ENOLCK"
+    assert (here.backing / "f").read_text() == "old", "who lost the lock does not publish"
+    assert holder.ask("lock(file, EX | NB)") == "busy"
+    assert f"LOST THE LOCK on {here.path / 'f'}" in holder.job.finish(check=False).stderr
+    rival.job.finish()
+
+
+def test_single_tries_outlast_a_dead_holder_on_another_host(mount, jobs):
+    here, there = two_hosts(mount, "nolocks-37")
+    holder = Locker(jobs, here.path / "f", host="a", env={"FSSHIM_LEASE": 1})
+    holder.do("lock(file, EX)")
+    holder.job.kill()
+    holder.job.wait()
+    assert not Locker(jobs, there.path / "f", host="b").can_lock()
+    time.sleep(1)
+    heir = Locker(jobs, there.path / "f", host="b")
+    assert heir.can_lock()
+    assert "silent for 1 s" in heir.job.finish().stderr
+    assert names_in(here.backing) == ["f"]
+
+
+def test_a_holder_killed_at_any_step_leaves_a_lock_that_can_be_taken(mount, jobs):
+    folder = mount("nolocks-37")
+    heir = Locker(jobs, folder.path / "f")
+    steps = "lock(file, SH); lock(file, UN); lock(file, EX); lock(file, UN)"
+    heir.do(steps)
+    folder.reset()
+    heir.do(steps)
+    for step in range(1, len(folder.log) + 1):
+        holder = Locker(jobs, folder.path / "f")
+        folder.kill(holder.job, at=step, after=True)
+        holder.begin(steps)
+        assert holder.job.wait() == -signal.SIGKILL
+        assert heir.can_lock()
+        assert names_in(folder.backing) == ["f"]
+
+
+def test_a_contender_that_stalls_does_not_join_its_successor(mount, jobs):
+    here, there = two_hosts(mount, "nolocks-37")
+    slow, quick = Locker(jobs, here.path / "f", host="a"), Locker(jobs, there.path / "f", host="b")
+    assert slow.can_lock()
+    with here.pause(kinds="create", path=".fsshim-lock-*") as stall:
+        slow.begin("lock(file, EX | NB)")
+        stall.wait()
+        quick.do("lock(file, EX)")
+    assert slow.result() == "busy"
+    quick.do("lock(file, UN)")
+    assert names_in(here.backing) == ["f"]
+
+
+def test_a_claim_that_is_renewed_as_it_is_broken_stands(mount, jobs):
+    here, there = two_hosts(mount, "nolocks-37")
+    holder = Locker(jobs, here.path / "f", host="a", env={"FSSHIM_LEASE": 1})
+    rival = Locker(jobs, there.path / "f", host="b")
+    holder.do("lock(file, EX)")
+    with there.pause(kinds="unlink", path=".fsshim-lock-*") as breaking:
+        with here.pause(kinds="create", path=".fsshim-lock-*") as renewing:
+            renewing.wait()
+            (old,) = here.backing.glob(".fsshim-lock-*/v1.*")
+            assert not rival.can_lock()
+            time.sleep(1)
+            rival.begin("lock(file, EX | NB)")
+            breaking.wait()
+        while old.exists():
+            time.sleep(0.01)
+    assert rival.result() == "busy"
+    assert "LOST" not in holder.job.finish().stderr
+
+
+def test_litter_is_no_obstacle_and_a_newer_format_is(mount, jobs):
+    folder = mount("nolocks-37")
+    locker = Locker(jobs, folder.path / "f")
+    locker.do("lock(file, EX)")
+    (lock_folder,) = folder.backing.glob(".fsshim-lock-*")
+    (lock_folder / ".DS_Store").touch()
+    locker.do("lock(file, UN)")
+    assert locker.can_lock()
+    (lock_folder / "v2.anything").touch()
+    assert not locker.can_lock("SH")
+    assert "newer fsshim" in locker.job.finish().stderr
