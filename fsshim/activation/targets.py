@@ -24,6 +24,7 @@ TARGETS = (
     ("safetensors", "safetensors", "safetensors"),
     ("sqlite3", "sqlite3", "sqlite3"),
     ("tensorflow", "tensorflow.python.lib.io.file_io", "tensorflow.gfile"),
+    ("tensorflow", "tensorflow.python.ops.gen_summary_ops", "tensorflow.summaries"),
     ("tensorflow", "tensorflow.python.lib.io.tf_record", "tensorflow.reading"),
     ("tensorflow", "tensorflow.python.ops.gen_io_ops", "tensorflow.reading"),
     ("tensorflow", "tensorflow.python.training.py_checkpoint_reader", "tensorflow.reading"),

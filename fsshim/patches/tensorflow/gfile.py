@@ -180,10 +180,11 @@ def _exists(target: str) -> bool:
 def _readable(name: Any) -> Iterator[Any]:
     """Yield the name under which the file's present contents are, which for a pending file is its copy."""
     target = locate(name)
-    with errors_about(name):
-        descriptor = opening.open_descriptor(target, os.O_RDONLY, 0) if target else None
-    if descriptor is None:
+    with contextlib.ExitStack() as stack:
+        with errors_about(name), contextlib.suppress(FileNotFoundError):
+            descriptor = opening.open_descriptor(target, os.O_RDONLY, 0) if target else None
+            if descriptor is not None:
+                stack.enter_context(transfer.closing(descriptor))
+                if mounts.descriptor_path(descriptor) != target:
+                    name = os.fsencode(mounts.descriptor_path(descriptor))
         yield name
-    else:
-        with transfer.closing(descriptor):
-            yield os.fsencode(mounts.descriptor_path(descriptor))

@@ -1,0 +1,31 @@
+"""The summary writers in C++. They write from start to end and never sync, which every mount takes.
+
+But rclone ends an upload when a child process closes its copy of the descriptor, and later writes fail.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from ... import report
+from ...fallbacks import lifecycle
+from ...fallbacks.staging import attaching
+from ...filesystem import descriptors, kinds, mounts
+from ...patcher import Patcher
+
+
+def apply(module: Any, patcher: Patcher) -> None:
+    if _before_child not in lifecycle.deferred_hooks:
+        lifecycle.deferred_hooks.append(_before_child)
+
+
+def _before_child() -> None:
+    for mount in list(mounts.table().values()) if lifecycle.children_started else ():
+        if not mount.local and kinds.kind_of(mount).name == "rclone":
+            for path in descriptors.own_users(mount.point):
+                if ".tfevents." in os.path.basename(path):
+                    try:
+                        attaching.take_over(path)
+                    except OSError as error:  # no reason for the child not to start
+                        report.warn(f"{path} may take no more events once a child process starts: {error}")
