@@ -14,7 +14,7 @@ import threading
 from typing import Any, Callable, ContextManager, Iterator, Protocol
 
 from .. import report
-from ..filesystem import mounts, probe, scratch
+from ..filesystem import descriptors, mounts, probe, scratch
 from . import lifecycle, locks
 from .staging import entries, pending
 from .staging.library import StagedFile, StagedGroup, needs_staging
@@ -135,8 +135,7 @@ class OpenFile:
 
         `members` is a pattern for the names that make up the file, if a driver spreads it over several.
         """
-        wanted = lock and self.plan.own and not locks_are_declined()
-        if wanted and (flags & os.O_CREAT or members or posix.access(self.target, os.F_OK)):
+        if lock and self.plan.own and not locks_are_declined():
             if not self.lock.acquire(shared=not self.writing, wait=False, patient=True):
                 reason = f"unable to lock file, errno = {errno.EAGAIN}: another process has it open"
                 raise report.error(errno.EAGAIN, reason, self.target)
@@ -159,6 +158,11 @@ class OpenFile:
 
     def is_followed(self) -> bool:
         return self._library.files.get(self.key) is self
+
+    def has_descriptor(self) -> bool:
+        """Whether this process still has it open, which is asked when the library's own objects are gone."""
+        path = os.path.dirname(self.staged.local) if self.staged else self.target
+        return bool(descriptors.own_users(path, writers=self.writing))
 
     def flush(self, snapshot: Callable[[], ContextManager[object]] | None = None) -> None:
         """The library has flushed it. See StagedFile.flush."""

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Any
+
 from ...filesystem.mounts import locate
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from ...patcher import Function, Patcher
+from ...patcher import Patcher
 
 
 def apply(h5py: Any, patcher: Patcher) -> None:
-    # Every version's File.__init__ gives it the encoded name, the mode and the access properties.
-    def make_fid(wrapped: Function, _: None, args: Any, kwargs: Any) -> Any:
-        target = locate(args[0], for_locks=True) if len(args) > 3 else None
-        if target is None:
-            return wrapped(*args, **kwargs)
-        from . import opening
+    # In every version, File.__init__ comes down to these two, and some programs call them directly.
+    for function in ("open", "create"):
+        patcher.wrap(h5py.h5f, function, functools.partial(_call, patcher, function))
 
-        return opening.open_file(patcher, target, wrapped, args, kwargs)
 
-    patcher.wrap(h5py._hl.files, "make_fid", make_fid)
+def _call(patcher: Patcher, function: str, wrapped: Any, _: None, args: Any, kwargs: Any) -> Any:
+    name = args[0] if args else kwargs.get("name")
+    target = locate(name, for_locks=True) if isinstance(name, bytes) else None
+    if target is None:
+        return wrapped(*args, **kwargs)
+    from . import opening
+
+    return opening.open_file(patcher, target, function, wrapped, args, kwargs)

@@ -14,6 +14,9 @@ from h5py._hl.base import HLObject, phil
 from ...fallbacks import hdf5
 from ...patcher import Patcher
 
+# Not datatypes: h5py holds hundreds that belong to no file.
+_KINDS = h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET | h5f.OBJ_ATTR
+
 library = hdf5.library("h5py", phil)
 # By HDF5's own number for a file, which all its opens share and which is never used again.
 _handles: weakref.WeakValueDictionary[Any, Handle] = weakref.WeakValueDictionary()
@@ -35,10 +38,10 @@ class Handle:
         self.token: Any = lambda: None
 
     def is_open(self) -> bool:
-        return any(seen.valid for seen in self.seen.values()) or bool(self._identifiers())
+        return bool(self._identifier())
 
     def close(self) -> None:
-        for identifier in self._identifiers():
+        for identifier in h5f.get_obj_ids(h5i.get_file_id(self._identifier()), _KINDS):
             if identifier.valid:
                 h5py.File(identifier).close()
 
@@ -58,14 +61,17 @@ class Handle:
     @contextlib.contextmanager
     def _flushed(self) -> Iterator[None]:
         with phil:
-            for identifier in [seen for seen in self.seen.values() if seen.valid][:1] or self._identifiers()[:1]:
-                h5f.flush(identifier)
+            if self.is_open():
+                h5f.flush(self._identifier())
             yield
 
-    def _identifiers(self) -> list[Any]:
-        # Not datatypes: h5py holds hundreds that belong to no file.
-        kinds = h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET | h5f.OBJ_ATTR
-        return [found for found in h5f.get_obj_ids(types=kinds) if _number(found) == self.number]
+    def _identifier(self) -> Any:
+        """Of anything that is still open in the file, or None."""
+        found = next((seen for seen in self.seen.values() if seen.valid), None)
+        # The search is a last resort: asking about a file that HDF5 once failed to close crashes it.
+        if found is None and self.file.has_descriptor():
+            found = next((low for low in h5f.get_obj_ids(types=_KINDS) if _number(low) == self.number), None)
+        return found
 
 
 class _Token:

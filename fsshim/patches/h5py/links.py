@@ -26,8 +26,11 @@ def hook(patcher: Patcher) -> None:
 
 def _call(method: str, original: Any, wrapped: Any, group: Any, args: Any, kwargs: Any) -> Any:
     name = args[0] if args else kwargs.get("name")
-    if not isinstance(name, (str, bytes)) or not handles.of_object(group):
+    handle = handles.of_object(group)
+    if not handle or not isinstance(name, (str, bytes)):
         return wrapped(*args, **kwargs)
+    if isinstance(kwargs.get("efile_prefix"), str):  # or raw data would be written beside the copy
+        kwargs = {**kwargs, "efile_prefix": kwargs["efile_prefix"].replace("${ORIGIN}", handle.folder)}
     to_the_object = method == "__getitem__" or (kwargs.get("getclass") and not kwargs.get("getlink"))
     with phil:
         beyond, path = _resolve(group, group._e(name), to_the_object)

@@ -14,6 +14,8 @@ from ...fallbacks.hdf5 import LOCKING_VARIABLE
 # h5py before 3.5 does not wrap this property. Looking in its extension finds the HDF5 that it is linked to.
 _hdf5 = ctypes.PyDLL(h5p.__file__)
 HAS_PROPERTY = hasattr(_hdf5, "H5Pset_file_locking")
+_hdf5.getenv.restype = ctypes.c_char_p
+_VARIABLE = LOCKING_VARIABLE.encode()
 
 
 def is_off(fapl: Any) -> bool:
@@ -30,11 +32,10 @@ def turned_off(fapl: Any) -> Iterator[None]:
         _hdf5.H5Pset_file_locking(ctypes.c_int64(fapl.id), False, False)
         yield
         return
-    os.putenv(LOCKING_VARIABLE, "FALSE")  # an HDF5 without the property reads this at every open
+    # An HDF5 without the property reads the variable at every open. os.environ keeps what the user asked for.
+    before = _hdf5.getenv(_VARIABLE)
+    os.putenv(_VARIABLE, b"FALSE")
     try:
         yield
     finally:
-        if LOCKING_VARIABLE in os.environ:
-            os.putenv(LOCKING_VARIABLE, os.environ[LOCKING_VARIABLE])
-        else:
-            os.unsetenv(LOCKING_VARIABLE)
+        os.unsetenv(_VARIABLE) if before is None else os.putenv(_VARIABLE, before)

@@ -7,43 +7,51 @@ import os
 import re
 from typing import Any
 
-from h5py import h5fd
+from h5py import h5f, h5fd, h5p
 
+from ... import report
 from ...fallbacks import hdf5
+from ...filesystem import mounts
 from ...patcher import Patcher
 from . import handles, links, locking, virtual
 
-# h5py 2 takes None for "write if you can".
-_MODES = {**hdf5.FLAGS, "w-": hdf5.FLAGS["x"], None: hdf5.FLAGS["a"]}
+_PARAMETERS = {"open": ("name", "flags", "fapl"), "create": ("name", "flags", "fcpl", "fapl")}
 # Those that keep the file under its name, and in one process.
 _DRIVERS = [getattr(h5fd, name, None) for name in ("SEC2", "STDIO", "CORE", "DIRECT", "LOG", "FAMILY", "MULTI")]
 
 _hooked: list[Patcher] = []
 
 
-def open_file(patcher: Patcher, target: str, make_fid: Any, args: Any, kwargs: Any) -> Any:
-    name, mode, user_block, fapl, *rest = args
-    exists = os.access(target, os.F_OK)
-    if mode is None and exists and not os.access(target, os.W_OK):
-        mode = "r"
-    flags = _MODES.get(mode) if isinstance(mode, (str, type(None))) else None
+def open_file(patcher: Patcher, target: str, function: str, native: Any, args: Any, kwargs: Any) -> Any:
+    given = {**dict(zip(_PARAMETERS[function], args)), **kwargs}
+    name, flags = given["name"], given.get("flags", h5f.ACC_RDWR if function == "open" else h5f.ACC_TRUNC)
+    if function == "open":
+        mode = "r+" if flags & h5f.ACC_RDWR else "r"
+    else:
+        mode = "w" if flags & h5f.ACC_TRUNC else "x"
+    fapl = given["fapl"].copy() if given.get("fapl") else h5p.create(h5p.FILE_ACCESS)
     driver = fapl.get_driver()
-    is_in_memory = driver == h5fd.CORE and not fapl.get_fapl_core()[1] and (not exists or mode in ("w", "w-", "x"))
-    if flags is None or driver not in _DRIVERS or is_in_memory:
-        return make_fid(*args, **kwargs)
+    is_loaded = function == "open" and os.access(target, os.F_OK)
+    if driver not in _DRIVERS or (driver == h5fd.CORE and not fapl.get_fapl_core()[1] and not is_loaded):
+        return native(*args, **kwargs)
 
     # A SWMR reader is meant to run beside the writer, and HDF5's own marks in the file protect it.
-    options = {"swmr": True} if kwargs.get("swmr") and mode == "r" else {}
+    options = {"swmr": True} if flags & getattr(h5f, "ACC_SWMR_READ", 0) else {}
     if locking.is_off(fapl):
         options["locking"] = False
-    members = _members(driver, target)
-    with handles.library.opening(target, os.fsdecode(name), flags, lock=not options, members=members) as file:
-        path = handles.path_for(file, name)
+    how = {"lock": not options, "members": _members(driver, target)}
+    with handles.library.opening(target, os.fsdecode(name), hdf5.FLAGS[mode], **how) as file:
+        given.update(name=handles.path_for(file, name), fapl=fapl)
+        if file.is_fresh:
+            given["flags"] = flags & ~h5f.ACC_EXCL | h5f.ACC_TRUNC
         with contextlib.nullcontext() if file.plan.kernel else locking.turned_off(fapl):
-            file_id = make_fid(path, "w" if file.is_fresh and mode else mode, user_block, fapl, *rest, **kwargs)
+            file_id = native(**given)
         if file.is_native():
             return file_id
-        handles.add(file, file_id, path, name, options)
+        handles.add(file, file_id, given["name"], name, options)
+    if file.staged and "${ORIGIN}" in os.environ.get("HDF5_EXTFILE_PREFIX", ""):
+        remark = "needs a real folder in HDF5_EXTFILE_PREFIX: raw files written to ${ORIGIN} will NOT be published"
+        report.fallback(mounts.mount_of(target).point, "external storage", remark)
     if patcher not in _hooked:  # not before, so that a job on healthy disks never pays for them
         _hooked[:] = [patcher]
         for part in (handles, links, virtual):
