@@ -16,6 +16,7 @@ def main(bench):
         backends = {
             "lock files, no kernel locks": ("nolocks-37", {}, "auto"),
             "lock files over host-only locks": ("gcsfuse", {"subtype": "gcsfuse"}, "auto"),
+            "lock files on Mountpoint": ("s3", {"fsname": "mountpoint-s3"}, "auto"),
             "Redis on rclone": ("rclone", {}, server.url),
         }
         print(f"\n{'':<34}acquisitions  overlaps  kills  fewest  most  longest wait  per second")

@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 
-from support.lockers import names_in
+from support.lockers import names_in, two_hosts
 
 PROFILES = ["nolocks-9", "hdfs", "azureml", "s3", "databricks", "gcsfuse", "alluxio", "rclone"]
 
@@ -133,3 +133,29 @@ def test_it_trains_and_one_of_eight_ranks_downloads(mount, jobs, server):
         assert (output / "log.txt").read_text().count("Starting training from iteration") == 2
         assert len(json.loads((output / "tiny_coco_format.json").read_text())["annotations"]) == 1
         assert not [name for name in names_in(each.backing) if "fsshim" in name]
+
+
+def test_one_download_on_two_hosts_with_the_oldest_iopath_and_portalocker(mount, jobs, server):
+    code = """
+        import sys
+        from iopath.common.file_io import HTTPURLHandler, PathManager
+
+        manager = PathManager()
+        manager.register_handler(HTTPURLHandler())
+        print("ready")
+        input()
+        with manager.open(sys.argv[1]) as file:
+            assert file.read() == "weights" * 100_000
+    """
+    (jobs.cwd / "weights.pth").write_text("weights" * 100_000)
+    ranks = []
+    for number, each in enumerate(two_hosts(mount, "nolocks-9") * 4):
+        env = {"FVCORE_CACHE": each.path, "no_proxy": "127.0.0.1"}
+        ranks.append(jobs.start(code, f"{server.url}/weights.pth", python="old", host=f"h{number % 2}", env=env))
+    for rank in ranks:
+        rank.expect("ready")
+    for rank in ranks:
+        rank.send()
+    for rank in ranks:
+        rank.finish()
+    assert server.downloads == ["/weights.pth"]

@@ -11,6 +11,7 @@ from support.lockers import Locker, names_in, two_hosts
 from support.redis_server import redis_server
 
 LEASE = 2
+CLAIMS = ".fsshim-lock-*/v1.*"
 
 
 @pytest.fixture(params=["files", "redis"])
@@ -80,7 +81,7 @@ def test_a_contender_that_stalls_does_not_join_its_successor(mount, jobs):
     here, there = two_hosts(mount, "nolocks-37")
     slow, quick = Locker(jobs, here.path / "f", host="a"), Locker(jobs, there.path / "f", host="b")
     assert slow.can_lock()
-    with here.pause(kinds="create", path=".fsshim-lock-*") as stall:
+    with here.pause(kinds=["create", "mkdir"], path=CLAIMS) as stall:
         slow.begin("lock(file, EX | NB)")
         stall.wait()
         quick.do("lock(file, EX)")
@@ -94,10 +95,10 @@ def test_a_claim_that_is_renewed_as_it_is_broken_stands(mount, jobs):
     holder = Locker(jobs, here.path / "f", host="a", env={"FSSHIM_LEASE": 1})
     rival = Locker(jobs, there.path / "f", host="b")
     holder.do("lock(file, EX)")
-    with there.pause(kinds="unlink", path=".fsshim-lock-*") as breaking:
-        with here.pause(kinds="create", path=".fsshim-lock-*") as renewing:
+    with there.pause(kinds=["unlink", "rmdir"], path=CLAIMS) as breaking:
+        with here.pause(kinds=["create", "mkdir"], path=CLAIMS) as renewing:
             renewing.wait()
-            (old,) = here.backing.glob(".fsshim-lock-*/v1.*")
+            (old,) = here.backing.glob(CLAIMS)
             assert not rival.can_lock()
             time.sleep(1)
             rival.begin("lock(file, EX | NB)")

@@ -64,6 +64,14 @@ def test_portalocker_iopath_and_filelock(mount, jobs, python):
     assert set(outcomes[:-3] if python == "old" else outcomes[0:12:3] + outcomes[1:12:3]) == {"fails"}
 
 
+@pytest.mark.parametrize("python", ["old", "current"])
+def test_the_libraries_on_mounts_that_cannot_reopen_their_lock_files(mount, jobs, python):
+    mounts = [mount(profile) for profile in ("hdfs", "s3", "databricks", "alluxio", "rclone")]
+    done = jobs.run(LIBRARIES, "early", *[each.path for each in mounts], python=python)
+    assert done.stdout.splitlines() == WORKS * len(mounts)
+    assert not [name for each in mounts for name in names_in(each.backing) if "fsshim" in name]
+
+
 def test_errno_524(mount, jobs):
     if not shutil.which("strace"):
         raise Unavailable("strace is not installed")
@@ -125,9 +133,10 @@ def test_nfs_open_modes(mount, jobs):
 
 def test_a_lock_call_that_never_returns_costs_one_probe(mount, jobs):
     code = """
-        import fcntl, sys
+        import fcntl, struct, sys
         with open(sys.argv[1], "a") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
+            fcntl.fcntl(file, fcntl.F_SETLKW, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 0, 0))
             fcntl.lockf(file, fcntl.LOCK_EX)
     """
     folder = mount("nfs3-hang")

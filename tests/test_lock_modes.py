@@ -22,6 +22,7 @@ MOUNTPOINT = {"fsname": "mountpoint-s3"}
     [
         ("healthy", {}, "auto", (True, False), None),
         ("healthy", {}, "files", (True, True), "lock files"),
+        ("rclone", {"options": ["--dir-cache-time", "0"]}, "files", (True, True), "lock files"),
         ("s3", MOUNTPOINT, "auto", (True, True), "reach only this host; using lock files"),
         ("s3-nodelete", {"locks": 38}, "auto", (True, False), "cannot delete lock files"),
         ("nolocks-37", {}, "local", (True, False), "this host only"),

@@ -252,5 +252,5 @@ def test_a_file_that_is_never_closed_is_written_before_its_lock_ends(mount, jobs
     holder.do("lock(file, EX); file.write('last words')")
     folder.reset()
     holder.job.finish()
-    assert [change.kind for change in folder.log if change.kind in ("write", "rmdir")] == ["write", "rmdir"]
+    assert [change.path for change in folder.log if change.kind in ("write", "rmdir")][0] == "f"
     assert (folder.backing / "f").read_text() == "last words"

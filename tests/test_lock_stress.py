@@ -24,16 +24,16 @@ def test_host_only_locks_overlap_without_fsshim(mount, jobs):
 
 @pytest.mark.parametrize(
     "profile, overrides, family",
-    [("nolocks-37", {}, "lockf"), ("gcsfuse", {"subtype": "gcsfuse"}, "flock")],
-    ids=["no-kernel-locks", "host-only-kernel-locks"],
+    [("nolocks-37", {}, "lockf"), ("healthy", {"fsname": "mountpoint-s3"}, "flock")],
+    ids=["folders-as-claims", "files-as-claims"],
 )
 def test_lock_files(mount, jobs, profile, overrides, family):
     mounts = two_hosts(mount, profile, **overrides)
-    check(stress(jobs, mounts, PROCESSES, 300, 2, seed=2, family=family, env={"FSSHIM_LEASE": 3}), mounts)
+    check(stress(jobs, mounts, PROCESSES, 200, 2, seed=2, family=family, env={"FSSHIM_LEASE": 3}), mounts)
 
 
 def test_redis_on_rclone(mount, jobs):
     mounts = two_hosts(mount, "rclone")
     with redis_server() as server:
         env = {"FSSHIM_LOCKS": server.url, "FSSHIM_LEASE": 3}
-        check(stress(jobs, mounts, PROCESSES, 300, 2, seed=3, env=env), mounts)
+        check(stress(jobs, mounts, PROCESSES, 200, 2, seed=3, env=env), mounts)

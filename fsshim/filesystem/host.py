@@ -57,7 +57,7 @@ class HostLock:
         return lock_byte(self._descriptor, _byte_of(name), shared, wait)
 
     def release(self, name: str) -> None:
-        _fcntl(self._descriptor, _SET, _pack(fcntl.F_UNLCK, _byte_of(name), 1))
+        _fcntl(self._descriptor, _SET, pack_request(fcntl.F_UNLCK, _byte_of(name), 1))
 
     def close(self, unlock: bool = True) -> None:
         """Without `unlock`, a forked relative that shares the description keeps the locks."""
@@ -106,7 +106,7 @@ def is_held(name: str, table: str = _TABLE) -> bool:
 
 
 def lock_byte(descriptor: int, position: int, shared: bool, wait: bool = False) -> bool:
-    request = _pack(fcntl.F_RDLCK if shared else fcntl.F_WRLCK, position, 1)
+    request = pack_request(fcntl.F_RDLCK if shared else fcntl.F_WRLCK, position, 1)
     while True:
         try:
             _fcntl(descriptor, _SET_WAITING if wait else _SET, request)
@@ -118,7 +118,7 @@ def lock_byte(descriptor: int, position: int, shared: bool, wait: bool = False) 
 
 
 def unlock_all(descriptor: int) -> None:
-    _fcntl(descriptor, _SET, _pack(fcntl.F_UNLCK, 0, 0))
+    _fcntl(descriptor, _SET, pack_request(fcntl.F_UNLCK, 0, 0))
 
 
 def is_locked(path: str, start: int, length: int) -> bool:
@@ -133,7 +133,7 @@ def is_locked(path: str, start: int, length: int) -> bool:
 
 
 def is_locked_by_other(descriptor: int, start: int, length: int) -> bool:
-    answer = _fcntl(descriptor, _TEST, _pack(fcntl.F_WRLCK, start, length))
+    answer = _fcntl(descriptor, _TEST, pack_request(fcntl.F_WRLCK, start, length))
     return bool(_FLOCK.unpack(answer)[_FIELDS.index("kind")] != fcntl.F_UNLCK)
 
 
@@ -170,7 +170,7 @@ def new_token() -> str:
     return os.urandom(8).hex()
 
 
-def _pack(kind: int, start: int, length: int) -> bytes:
+def pack_request(kind: int, start: int, length: int) -> bytes:
     request = Request(kind, start, length)
     return _FLOCK.pack(*[getattr(request, field) for field in _FIELDS])
 

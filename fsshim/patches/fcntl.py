@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..fallbacks import descriptor_of, is_staged
-from ..filesystem.mounts import locate
+from ..filesystem import mounts
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ..patcher import Function, Patcher
 
 _SHARED, _EXCLUSIVE, _NON_BLOCKING, _UNLOCK = 1, 2, 4, 8
+_OFD_GETLK, _OFD_SETLK, _OFD_SETLKW = 36, 37, 38  # Python 3.8 does not name them
 _OPERATIONS = frozenset(kind | wait for kind in (_SHARED, _EXCLUSIVE, _UNLOCK) for wait in (0, _NON_BLOCKING))
 
 
@@ -51,7 +52,8 @@ def _lockf(original: Function) -> Function:
 def _fcntl(original: Function, module: Any, lockf: Function) -> Function:
     waits = {module.F_SETLK: _NON_BLOCKING, module.F_SETLKW: 0}
     operations = {module.F_RDLCK: _SHARED, module.F_WRLCK: _EXCLUSIVE, module.F_UNLCK: _UNLOCK}
-    commands = frozenset((*waits, module.F_GETLK, 36, 37, 38))  # F_OFD_*, which Python 3.8 does not name
+    tests = (module.F_GETLK, _OFD_GETLK)
+    commands = frozenset((*waits, *tests, _OFD_SETLK, _OFD_SETLKW))
 
     def fcntl(fd: Any, cmd: int, /, *arguments: Any) -> Any:
         place = _on_a_mount(fd) if _is_one_of(cmd, commands) and len(arguments) == 1 else None
@@ -67,7 +69,10 @@ def _fcntl(original: Function, module: Any, lockf: Function) -> Function:
             operation = operations[request.kind]
             holds.call("fcntl", *place, operation if operation == _UNLOCK else operation | waits[cmd], lockf)
             return bytes(arguments[0])
-        return holds.call_on_range(*place, lambda: original(place[0], cmd, *arguments), bytes(arguments[0]))
+        granted = bytes(arguments[0])
+        if cmd in tests:
+            granted = host.pack_request(module.F_UNLCK, request.start, request.length)[: len(granted)]
+        return holds.call_on_range(*place, lambda: original(place[0], cmd, *arguments), granted)
 
     return fcntl
 
@@ -82,5 +87,10 @@ def _on_a_mount(file: Any) -> tuple[int, str | None] | None:
     descriptor = descriptor_of(file)
     if type(descriptor) is not int:
         return None
-    path = locate(descriptor, for_locks=True)
+    try:
+        path: str | None = mounts.descriptor_path(descriptor)
+    except (OSError, OverflowError, ValueError):
+        return None
+    if not str(path).startswith("/") or mounts.mount_of(str(path)).local:  # else spare the mount a stat
+        path = mounts.locate(descriptor, for_locks=True)
     return (descriptor, path) if path or is_staged(descriptor) else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _io
 import contextlib
+import errno
 import gc
 import itertools
 import os
@@ -95,7 +96,8 @@ class Hold:
         try:
             self.publish()
         except OSError as error:
-            pending.failures[self.path] = error
+            if error.errno != errno.EDEADLK:  # else a finalizer closed it in the middle of its publish
+                pending.failures[self.path] = error
         finally:
             self.lock.leave()
             if self.kernel:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ...filesystem import host, scratch
 
-_NAME = re.compile(r"v1\.(\w+)\.(\w+)\.(\d+)\.(\d+)\.(\d+)")
+_NAME = re.compile(r"v1\.(\w+)\.(\w+)\.(\d+)\.(\d+)\.(\d+)(?:\.d)?")
 _ANY_VERSION = re.compile(r"v\d+\.")
 _SIGHTINGS_KEPT = 1000
 

@@ -14,6 +14,7 @@ from ... import report, settings
 from ...filesystem import host, mounts
 from .. import lifecycle
 from . import choice, claims
+from .folder import Unwritable
 
 _RENEWALS_PER_LEASE = 6
 _LONGEST_POLL_SECONDS = 0.1
@@ -182,7 +183,7 @@ class Lock:
                     if lease.attempt(shared, announce=wait):
                         self._renewed_at = started
                         return True
-            except claims.Unwritable as error:
+            except Unwritable as error:
                 self._lease = None
                 remark = f"has a folder that cannot be written ({error.strerror}); locks in it exclude this host only"
                 report.fallback(mounts.mount_of(self.path).point, "locks in an unwritable folder", remark)
