@@ -23,7 +23,7 @@ class StagedFolder(Entry):
     def __init__(self, target: str) -> None:
         super().__init__(entries.new_folder())
         self.target = target
-        with self.locked():
+        with _blaming_scratch(target), self.locked():
             self._record = self.create(target, UPDATE, is_tree=True)
         self._fetched: dict[str, list[int]] = {}
         self._checked = False
@@ -52,11 +52,10 @@ class StagedFolder(Entry):
     def writing(self) -> Iterator[None]:
         """If the block fails, nothing is published or kept, and a full disk is said to be the scratch disk."""
         try:
-            yield
-        except BaseException as error:
+            with _blaming_scratch(self.target):
+                yield
+        except BaseException:
             self.abandon()
-            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise entries.no_room(self.target) from error
             raise
 
     def publish(self, order: Callable[[str], Any] = str) -> None:
@@ -69,8 +68,8 @@ class StagedFolder(Entry):
         if self._checked:
             record.bases = {name: record.bases.get(name) for name in changed if not name.endswith("/")}
         with self.locked():
-            self.save(record)  # with an order it is whole, and recovery can publish it
             try:
+                self.save(record)  # with an order it is whole, and recovery can publish it
                 publish_entry(self, record)
             except Conflict:
                 self.remove(record)
@@ -124,6 +123,16 @@ def publish_entry(entry: Entry, record: Record) -> None:
             publishing.publish(uploads)
     if changed:
         raise conflict_error(changed[0], ", ".join(upload.target for upload in uploads))
+
+
+@contextlib.contextmanager
+def _blaming_scratch(target: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise entries.no_room(target) from error
+        raise
 
 
 def _has_changed(entry: Entry, record: Record, upload: publishing.Upload) -> bool:

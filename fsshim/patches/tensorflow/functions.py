@@ -59,6 +59,8 @@ def _through(step: Callable[[str], str], prefix: Any) -> Any:
 def _begin(prefix: str) -> str:
     if not plain_path(prefix + staging.INDEX) or not staging.is_needed(prefix):
         return prefix
+    for failed in [save for save in list(_unfinished.values()) if save.prefix == prefix]:
+        _unfinished.pop(failed.local).abandon()
     save = staging.StagedSave(prefix)
     _unfinished[save.local] = save
     return save.local

@@ -7,7 +7,7 @@ from typing import Any, Callable
 
 import wrapt
 
-from ...fallbacks import versions
+from ...fallbacks import hidden, versions
 from ...patcher import Patcher
 from . import relay, staging
 from .conventions import plain_path
@@ -78,7 +78,9 @@ def _confirm(writer: Tasks, prefix: str, writers: list[Any], is_shared: bool) ->
     if not writers or writers[0].type in relay.V2_WRITERS:
         writer.confirm_saved(prefix, is_shared)
     elif not is_shared:  # the V1 format has no index to compare
-        raise writer.missing(prefix)
+        folder, leaf = staging.split(prefix)
+        if not any(name == leaf or name.startswith(f"{leaf}-00000-of-") for name in hidden.names_in(folder)):
+            raise writer.missing(prefix)
 
 
 def _restore(session: Any, fetches: Any, feed: dict[Any, Any], prefix: str) -> Any:
