@@ -254,3 +254,41 @@ def test_a_file_that_is_never_closed_is_written_before_its_lock_ends(mount, jobs
     holder.job.finish()
     assert [change.path for change in folder.log if change.kind in ("write", "rmdir")][0] == "f"
     assert (folder.backing / "f").read_text() == "last words"
+
+
+def test_unusual_owners(mount, jobs):
+    folder = mount("nolocks-37")
+    holder, rival = (Locker(jobs, folder.path / "f") for _ in range(2))
+
+    holder.do("fcntl.lockf(file, EX); lock(file, EX); lock(file, UN); time.sleep(0.1)")
+    assert rival.can_lock() and rival.ask("fcntl.lockf(file, EX | NB)") == "busy", "the families are independent"
+    holder.do("fcntl.lockf(file, UN); lock(open(path), EX)")
+    wait_until_free(rival)
+
+    holder.do("fd = os.open(path, os.O_RDONLY); lock(fd, EX); twin = os.dup(fd)")
+    holder.do("os.rename(path, path + '2'); os.close(fd); os.rename(path + '2', path)")
+    assert not rival.can_lock()
+    holder.do("os.close(twin); lock(file, EX); os.unlink(path); lock(file, UN)")
+    assert names_in(folder.backing) == []
+
+    # A daemon closes every descriptor, and its own files then get the numbers that fsshim had.
+    holder.do("file = open(path, 'a'); lock(file, EX)")
+    daemon = "os.closerange(3, 64); own = [os.open('.', 0) for _ in range(20)]; time.sleep(0.2); [*map(os.fstat, own)]"
+    holder.do(f"child = os.fork(); child or (exec({daemon!r}), os._exit(0)); assert os.waitpid(child, 0)[1] == 0")
+    rival.do("file = open(path)")
+    assert not rival.can_lock()
+
+
+def test_a_full_mount_still_locks_this_host_and_a_broken_one_raises(mount, jobs):
+    folder = mount("nolocks-37")
+    holder, rival = (Locker(jobs, folder.path / "f") for _ in range(2))
+    assert holder.can_lock()
+    for step in (1, 2):
+        with folder.fail(errno.EIO, at=step, kinds="mkdir"):
+            assert holder.ask("lock(file, EX)") == "EIO"
+        assert names_in(folder.backing) == ["f"]
+        with folder.fail(errno.ENOSPC, at=step, kinds="mkdir"):
+            holder.do("lock(file, EX)")
+        assert not rival.can_lock()
+        holder.do("lock(file, UN)")
+    assert "(No space left on device); locks in it exclude this host only" in holder.job.finish().stderr

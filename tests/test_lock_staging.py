@@ -73,3 +73,15 @@ def test_a_lock_on_a_copy_excludes_readers_of_the_mount(mount, jobs):
     assert (folder.backing / "f").read_text() == "new"
     reader.do("lock(file, SH); assert file.read() == 'new'")
     assert not writer.can_lock()
+
+
+def test_a_lock_stays_when_its_file_moves_to_a_copy(mount, jobs):
+    folder = mount("hdfs")
+    writer = Locker(jobs, folder.path / "f", mode="w")
+    writer.do("lock(file, EX); file.write('old text'); file.seek(0); file.write('new'); file.flush()")
+    reader = Locker(jobs, folder.path / "f", mode="r")
+    assert not reader.can_lock("SH")
+    assert writer.ask("fcntl.lockf(file, EX, 1, 1)") == "ENOLCK"
+    writer.do("lock(file, UN)")
+    assert (folder.backing / "f").read_text() == "new text"
+    assert reader.can_lock()

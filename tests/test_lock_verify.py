@@ -42,3 +42,8 @@ def test_redis_holds_on_rclone(mount, jobs):
     with redis_server() as server:
         report = verify(jobs, list(zip(two_hosts(mount, "rclone"), "ab")), FSSHIM_LOCKS=server.url, PMI_SIZE=2)
     assert report == (0, OVERLAPPED, OVERLAPPED, HELD, HELD)
+
+
+def test_a_wrong_path_is_reported_at_once(jobs):
+    done = jobs.cli("verify-locks", "missing", check=False)
+    assert (done.returncode, done.stderr) == (2, "fsshim: [Errno 2] No such file or directory: 'missing'\n")

@@ -73,6 +73,7 @@ class Board:
 
 
 def run(path: str) -> Result:
+    posix.close(posix.open(path, os.O_DIRECTORY))  # a wrong path is reported by the name that was given
     folder = os.path.join(mounts.real_path(path), _FOLDER)
     if probe.missing(folder, "unlink"):
         raise report.error(errno.EPERM, "this mount cannot delete the files that the trial needs", path)

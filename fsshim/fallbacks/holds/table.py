@@ -8,6 +8,7 @@ import errno
 import gc
 import itertools
 import os
+import posix
 import threading
 from typing import Iterator
 
@@ -69,10 +70,14 @@ class Hold:
         if self.is_through(self.descriptor):
             self._follow()
             return True
+        if self.family == FCNTL:
+            return False
         taken = {hold.descriptor for hold in _holds if hold.family == FLOCK and hold.is_through(hold.descriptor)}
-        for other in descriptors.own() if self.family == FLOCK else ():
-            if other not in taken and self.is_through(other):
+        for other in set(descriptors.own()) - taken:
+            # If the file was renamed since the last look, the tag is all there is to go by.
+            if self.is_through(other) or (self._has_tag(other) and not posix.access(self._name, os.F_OK)):
                 self.attach(other)
+                self._follow()
                 return True
         return False
 
@@ -102,6 +107,11 @@ class Hold:
             self.lock.leave()
             if self.kernel:
                 self.kernel.leave()
+
+    def _has_tag(self, descriptor: int) -> bool:
+        with contextlib.suppress(OSError):
+            return descriptors.tag_of(descriptor) == self._tag
+        return False
 
     def _follow(self) -> None:
         """The file may have been renamed, or the descriptor moved onto a copy."""
