@@ -71,6 +71,9 @@ class Library:
             except BaseException:
                 file.end(failed=True)
                 raise
+            if isinstance(file.staged, StagedFile) and flags & os.O_CREAT:
+                # ext4 writes a truncated file to disk at its next close. Let that be now, while it is empty.
+                posix.close(posix.open(file.staged.local, os.O_RDONLY))
             if not file.is_native():
                 file.key = _identity(target)
                 if file.key in self.files:  # the mount has given the number of an open file to another
@@ -98,10 +101,10 @@ class Library:
 
     def _close_all(self) -> bool:
         succeeded = True
-        # Not under the mutex: it may belong for good to a daemon thread, and reading is no reason to wait.
+        # Readers are left open, for daemon threads that still use them.
         for file in [file for file in list(self.files.values()) if file.process == os.getpid()]:
             try:
-                for handle in file.handles if file.writing and file.staged else ():
+                for handle in file.handles if file.writing else ():
                     with self.mutex:
                         if handle.is_open():
                             handle.close()

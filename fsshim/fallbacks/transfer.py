@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import mmap
 import os
 import posix
 import stat
@@ -13,9 +14,11 @@ from typing import Any, Iterator, NamedTuple, Sequence
 
 from .. import report
 from ..filesystem import mounts, probe
+from . import locks
 
 # The most that FUSE passes to its daemon in one request.
 _CHUNK = 1 << 20
+_WINDOW = 8 << 20
 _PROGRESS_AFTER_SECONDS = 3.0
 
 
@@ -93,18 +96,39 @@ def pour(piece: Piece, descriptor: int, progress: Progress) -> None:
     position = piece.start
     if position == piece.end:
         return
-    buffer = memoryview(bytearray(min(_CHUNK, piece.end - position)))
     with closing(posix.open(piece.path, os.O_RDONLY)) as source:
-        posix.lseek(source, position, os.SEEK_SET)
-        while position < piece.end:
-            count = posix.readv(source, [buffer[: piece.end - position]])
-            if not count:
-                raise report.error(errno.EIO, "it shrank while it was being copied", piece.path)
+        can_map = piece.end - position > _CHUNK and mounts.mount_of(piece.path).local
+        for chunk in (_mapped if can_map else _read)(source, position, piece.end):
             written = 0
-            while written < count:
-                written += posix.write(descriptor, buffer[written:count])
-            position += count
-            progress.advance(count)
+            while written < len(chunk):
+                written += posix.write(descriptor, chunk[written:])
+            position += written
+            progress.advance(written)
+            locks.renew_all()  # at exit there is no thread to do it
+    if position < piece.end:
+        raise report.error(errno.EIO, "it shrank while it was being copied", piece.path)
+
+
+def _mapped(source: int, start: int, end: int) -> Iterator[memoryview]:
+    """Spares a copy. Only the kernel touches these pages, so a file that shrinks gives an error and no SIGBUS."""
+    flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+    for offset in range(start - start % _WINDOW, end, _WINDOW):
+        try:
+            window = memoryview(mmap.mmap(source, min(_WINDOW, end - offset), flags, mmap.PROT_READ, offset=offset))
+        except (OSError, ValueError):  # reading either works or gives the real reason
+            yield from _read(source, max(start, offset), end)
+            return
+        for at in range(max(start - offset, 0), len(window), _CHUNK):
+            yield window[at : at + _CHUNK]
+
+
+def _read(source: int, start: int, end: int) -> Iterator[memoryview]:
+    # Aligned to a page, or a whole chunk would reach FUSE as two requests.
+    buffer = memoryview(mmap.mmap(-1, min(_CHUNK, end - start), mmap.MAP_PRIVATE))
+    posix.lseek(source, start, os.SEEK_SET)
+    while start < end and (count := posix.readv(source, [buffer[: end - start]])):
+        yield buffer[:count]
+        start += count
 
 
 def copy_metadata(found: os.stat_result, target: str, times: bool = True) -> None:
