@@ -11,7 +11,7 @@ pytestmark = pytest.mark.parametrize("python", ["current", "old"])
 
 @pytest.fixture
 def mounts(mount):
-    made = [mount("hdfs"), mount("alluxio"), mount("nolocks-37"), mount("s3", locks=37)]
+    made = [mount("hdfs"), mount("nolocks-37"), mount("alluxio", locks=37)]
     for each in made:
         (each.backing / "run").mkdir()
         for number in range(2):
@@ -43,6 +43,11 @@ def test_external_links(mounts, jobs, python):
                 assert "relative/x" in main and "relative/y" not in main and main.get("broken") is None
                 assert main.get("relative", getlink=True).filename == "part0.h5"
                 raises(KeyError, main.__getitem__, "loop")
+                with h5py.File("copy", "w", driver="core", backing_store=False) as copy:
+                    main.copy("group", copy, expand_external=True)
+                    main.copy("relative/x", copy)
+                    assert isinstance(copy["group"].get("absolute", getlink=True), h5py.HardLink)
+                    assert (copy["group/absolute"][0], copy["x"][1]) == (10, 1)
                 main["relative/y"] = 2
                 main["group"]["absolute"][0] = 3
                 del main["loop"], main["broken"]
@@ -95,7 +100,7 @@ def test_virtual_datasets(mounts, jobs, python):
 def test_a_virtual_dataset_that_grows_is_read_without_copying_its_sources(mount, jobs, python):
     hdfs = mount("hdfs")
     with h5py.File(hdfs.backing / "part.h5", "w") as file:
-        file.create_dataset("x", data=[0], maxshape=(None,))
+        file.create_dataset("x", data=[0], maxshape=(None,), chunks=(1 << 14,))
     with h5py.File(hdfs.backing / "main.h5", "w") as file:
         layout = h5py.VirtualLayout((1,), "i8", maxshape=(None,))
         layout[: h5py.h5s.UNLIMITED] = h5py.VirtualSource("part.h5", "x", (1,), maxshape=(None,))[: h5py.h5s.UNLIMITED]

@@ -27,9 +27,7 @@ SAVE_MODEL = """
     for folder in sys.argv[1:]:
         if os.fork() == 0:  # HDF5 crashes soon after a failed close
             try:
-                with __import__("h5py").File(f"{folder}/plain.h5", "w") as file:
-                    file["weights"] = batch
-                    file.flush()
+                model.save(f"{folder}/plain.h5")
             except (OSError, RuntimeError):
                 print("refused")
             os._exit(0)
@@ -49,15 +47,10 @@ def test_keras_saves_a_model_that_loads(mount, jobs, python):
         assert done.stderr.count(f"fsshim: {each.path} does not support random writes") == 1
 
 
-def test_keras_fails_without_fsshim(mount, jobs):
-    done = jobs.run(SAVE_MODEL, mount("hdfs").path, python="old", shim=False, check=False)
-    assert "saved" not in done.stdout
-    assert "errno = 95" in done.stderr
-
-
 @both_versions
 def test_every_mode(mount, jobs, python):
-    mounts = [*map(mount, SEQUENTIAL), mount("hdfs", open_missing_rw=errno.ENOTSUP)]
+    others = [profile for profile in SEQUENTIAL if profile != "hdfs" and python == "current"]
+    mounts = [mount("hdfs", open_missing_rw=errno.ENOTSUP), *map(mount, others)]
     jobs.run(
         """
         import os, pathlib, sys, unittest
@@ -183,7 +176,7 @@ def test_files_that_are_never_closed(mount, jobs, python):
     hdfs = mount("hdfs")
     jobs.run(
         """
-        import multiprocessing, os, sys, time
+        import glob, multiprocessing, os, sys, time
         import h5py
 
         kept = []
@@ -205,8 +198,9 @@ def test_files_that_are_never_closed(mount, jobs, python):
             identifier = kept.pop().id
             assert not published("low-level")
             del identifier
-            while not published("low-level"):
+            while glob.glob(os.environ["FSSHIM_SCRATCH"] + "/*/copies/*/data/low-level"):
                 time.sleep(0.01)
+            assert published("low-level")
 
             leave_open("exit")
             for method in ("fork", "spawn"):

@@ -9,31 +9,29 @@ from support.trees import copies_in
 PYTEST = ["-m", "pytest", "--pyargs", "h5py.tests", "-q", "--tb=line", "-p", "pytest_mpi", "-p", "no:cacheprovider"]
 
 
-def start(jobs, folder, report, shim):
+def run(jobs, folder, *options, shim):
+    """Return the names of the tests that pass, and of the rest."""
+    report = jobs.cwd / f"{shim}.xml"
     # Quiet, because one test takes anything on a child's stderr for a failure.
     env = {"TMPDIR": folder, "FSSHIM_LOG": "quiet", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    return jobs.start_python(*PYTEST, f"--junitxml={report}", env=env, shim=shim)
-
-
-def passed(job, report):
-    job.finish(timeout=800, check=False)
-    assert report.exists(), job.stdout + job.stderr
-    cases = ElementTree.parse(report).iter("testcase")
-    outcomes = [(f"{case.get('classname')}.{case.get('name')}", {child.tag for child in case}) for case in cases]
-    return {name for name, _ in outcomes} - {name for name, tags in outcomes if tags & {"failure", "error", "skipped"}}
+    done = jobs.python(*PYTEST, f"--junitxml={report}", *options, env=env, shim=shim, timeout=800, check=False)
+    assert report.exists(), done.stdout + done.stderr
+    cases = {(case.get("classname"), case.get("name")): case for case in ElementTree.parse(report).iter("testcase")}
+    rest = {name for name, case in cases.items() if {child.tag for child in case} & {"failure", "error", "skipped"}}
+    return cases.keys() - rest, rest
 
 
 @pytest.mark.timeout(900)
 def test_h5pys_own_tests_pass_on_hdfs(mount, jobs, tmp_path):
-    (tmp_path / "disk").mkdir()
-    # The real mount caches names too, and without that the run takes half as long again.
+    # The real mount caches names too, and it spares most of the requests.
     hdfs = mount("hdfs", entry_timeout=60)
-    on_disk = passed(start(jobs, tmp_path / "disk", tmp_path / "disk.xml", shim=False), tmp_path / "disk.xml")
-    on_hdfs = passed(start(jobs, hdfs.path, tmp_path / "hdfs.xml", shim=True), tmp_path / "hdfs.xml")
+    passed, rest = run(jobs, hdfs.path, shim=True)
+    assert len(passed) > 700
+    # Only those that did not pass need a second opinion from a healthy disk.
+    again = " or ".join({name.partition("[")[0] for _, name in rest})
+    lost = sorted(rest & run(jobs, tmp_path, "-k", again, shim=False)[0])
 
-    lost = sorted(on_disk - on_hdfs)
-    print(f"{len(on_disk) - len(lost)} of {len(on_disk)} pass; lost:", *lost, sep="\n")
-    assert len(on_disk) > 700
-    assert len(lost) <= 0.02 * len(on_disk), lost
+    print(f"{len(passed)} pass; lost: {lost}")
+    assert len(passed) >= 0.98 * (len(passed) + len(lost)), lost
     assert hdfs.bytes_written > 10 << 20
     assert copies_in(jobs.scratch) == []

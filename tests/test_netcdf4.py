@@ -6,7 +6,7 @@ import netCDF4
 import pytest
 
 from support.hdf5 import names
-from support.trees import SEQUENTIAL, copies_in
+from support.trees import copies_in
 from support.waiting import eventually
 
 FORMATS = ("NETCDF4", "NETCDF3_64BIT")
@@ -42,7 +42,7 @@ def test_writing_fails_without_fsshim(mount, jobs, profile):
 
 
 def test_writing_appending_and_reading(mount, jobs):
-    mounts = [*map(mount, SEQUENTIAL), mount("nolocks-37")]
+    mounts = [mount(profile) for profile in ("hdfs", "alluxio", "rclone", "nolocks-37")]
     jobs.run(
         f"""
         import os, pathlib, sys, unittest

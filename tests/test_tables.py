@@ -7,7 +7,7 @@ import pandas
 import pytest
 
 from support.hdf5 import datasets, names
-from support.trees import SEQUENTIAL, copies_in
+from support.trees import copies_in
 
 TRY = """
     import sys
@@ -31,7 +31,7 @@ def test_writing_gives_no_readable_file_without_fsshim(mount, jobs):
 
 
 def test_pandas_writes_appends_and_reads(mount, jobs):
-    mounts = [*map(mount, SEQUENTIAL), mount("nolocks-37")]
+    mounts = [mount(profile) for profile in ("hdfs", "s3", "rclone", "nolocks-37")]
     jobs.run(
         """
         import os, sys, unittest

@@ -26,6 +26,8 @@ class _Handle:
 
 def apply(tables: Any, patcher: Patcher) -> None:
     def init(wrapped: Any, file: Any, args: Any, kwargs: Any) -> None:
+        if not args and "filename" in kwargs:
+            args = [kwargs.pop("filename")]
         target = locate(args[0], for_locks=True) if args and not isinstance(args[0], int) else None
         if target is None:
             return wrapped(*args, **kwargs)

@@ -50,10 +50,10 @@ class Handle:
             with self._flushed():
                 self.file.flush(self._flushed)
 
-    def search(self, name: str, variable: str) -> str | None:
+    def search(self, name: str, prefix: str) -> str | None:
         """Find a file that this one refers to, in the places that HDF5 would try."""
         leaf = os.path.basename(name) if os.path.isabs(name) else name
-        prefixes = filter(None, os.environ.get(variable, "").replace("${ORIGIN}", self.folder).split(os.pathsep))
+        prefixes = filter(None, prefix.replace("${ORIGIN}", self.folder).split(os.pathsep))
         folders = [*prefixes, self.folder, "", os.path.dirname(self.file.target)]
         candidates = [name] * os.path.isabs(name) + [os.path.join(folder, leaf) for folder in folders]
         return next(filter(os.path.exists, candidates), None)

@@ -22,6 +22,7 @@ def hook(patcher: Patcher) -> None:
     for method in _METHODS.split():
         if method in vars(h5py.Group):
             patcher.wrap(h5py.Group, method, functools.partial(_call, method, vars(h5py.Group)[method]))
+    patcher.wrap(h5py.Group, "copy", _copy)
 
 
 def _call(method: str, original: Any, wrapped: Any, group: Any, args: Any, kwargs: Any) -> Any:
@@ -40,6 +41,31 @@ def _call(method: str, original: Any, wrapped: Any, group: Any, args: Any, kwarg
         return original(beyond, group._d(path), *args[1:], **others)
 
 
+def _copy(wrapped: Any, group: Any, args: Any, kwargs: Any) -> None:
+    """HDF5 leaves a link that it cannot follow as it is, so the expanding is done here."""
+    given = {**dict(zip(("source", "dest", "name", "shallow", "expand_soft", "expand_external"), args)), **kwargs}
+    source, dest = given.get("source"), given.get("dest")
+    if len(args) > 6 or not handles.of_object(source if isinstance(source, h5py.HLObject) else group):
+        return wrapped(*args, **kwargs)
+    with phil:
+        item = source if isinstance(source, h5py.HLObject) else group[source]
+        if isinstance(dest, h5py.Group) and given.get("name") is None:
+            given["name"] = os.path.basename(item.name)
+        if item.id.fileno != group.id.fileno:
+            given["source"] = item
+        wrapped(**{**given, "expand_external": False})
+        if not given.get("expand_external") or given.get("shallow") or not isinstance(item, h5py.Group):
+            return
+        made = dest[given["name"]] if isinstance(dest, h5py.Group) else group[dest]
+        paths: list[bytes] = []
+        made.id.links.visit(paths.append)
+        for path in paths:
+            linked = item.get(path) if made.id.links.get_info(path).type == h5l.TYPE_EXTERNAL else None
+            if linked is not None:
+                del made[path]
+                made.copy(**{**given, "source": linked, "dest": path, "name": None})
+
+
 def _resolve(group: Any, path: bytes, to_the_object: bool) -> tuple[Any, bytes]:
     """Where `path` leads, as a file and a path in it that crosses no external link."""
     for _ in range(_MOST_LINKS + 1):
@@ -50,7 +76,7 @@ def _resolve(group: Any, path: bytes, to_the_object: bool) -> tuple[Any, bytes]:
         value = group.id.links.get_val(link)
         if isinstance(value, tuple):
             handle = handles.of_object(group)
-            name = handle and handle.search(os.fsdecode(value[0]), "HDF5_EXT_PREFIX")
+            name = handle and handle.search(os.fsdecode(value[0]), os.environ.get("HDF5_EXT_PREFIX", ""))
             if not handle or not name:  # HDF5 goes on from here, or says that it cannot
                 return group, path
             group = h5py.File(name, "r+" if group.file.mode == "r+" else "r", **handle.options)

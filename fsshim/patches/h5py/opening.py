@@ -36,10 +36,9 @@ def open_file(patcher: Patcher, target: str, function: str, native: Any, args: A
         return native(*args, **kwargs)
 
     # A SWMR reader is meant to run beside the writer, and HDF5's own marks in the file protect it.
-    options = {"swmr": True} if flags & getattr(h5f, "ACC_SWMR_READ", 0) else {}
-    if locking.is_off(fapl):
-        options["locking"] = False
-    how = {"lock": not options, "members": _members(driver, target)}
+    options: dict[str, Any] = {"swmr": True} if flags & getattr(h5f, "ACC_SWMR_READ", 0) else {}
+    is_unlocked = locking.is_off(fapl)
+    how = {"lock": not options and not is_unlocked, "members": _members(driver, target)}
     with handles.library.opening(target, os.fsdecode(name), hdf5.FLAGS[mode], **how) as file:
         given.update(name=handles.path_for(file, name), fapl=fapl)
         if file.is_fresh:
@@ -48,6 +47,8 @@ def open_file(patcher: Patcher, target: str, function: str, native: Any, args: A
             file_id = native(**given)
         if file.is_native():
             return file_id
+        if hasattr(fapl, "get_file_locking") and (is_unlocked or file.plan.kernel):
+            options["locking"] = not is_unlocked and ("best-effort" if fapl.get_file_locking()[1] else True)
         handles.add(file, file_id, given["name"], name, options)
     if file.staged and "${ORIGIN}" in os.environ.get("HDF5_EXTFILE_PREFIX", ""):
         remark = "needs a real folder in HDF5_EXTFILE_PREFIX: raw files written to ${ORIGIN} will NOT be published"

@@ -62,8 +62,10 @@ def _if_virtual(dataset: Any) -> handles.Handle | None:
 def _usable(handle: handles.Handle, dataset: Any, mode: str) -> Iterator[Any]:
     with phil, contextlib.ExitStack() as stack:
         fapl = h5p.create(h5p.FILE_ACCESS)
-        if not handle.file.plan.kernel or "locking" in handle.options:
+        if not handle.file.plan.kernel or handle.options.get("locking") is False:
             stack.enter_context(locking.turned_off(fapl))
+        elif handle.options.get("locking") is True:  # HDF5 shares an open file only between opens that agree
+            fapl.set_file_locking(True, ignore_when_disabled=False)
         if not handle.file.plan.kernel:
             _require_unlocked_sources(handle, dataset)
         if not handle.file.staged:
@@ -116,10 +118,18 @@ def _open_source(handle: handles.Handle, dataset: Any, name: str, mode: str, sta
     is_pattern = "%b" in name.replace("%%", "")
     if is_pattern and mode != "r":
         raise report.error(errno.ENOTSUP, "write to the numbered sources of this virtual dataset directly", name)
-    found = None if is_pattern else handle.search(name.replace("%%", "%"), "HDF5_VDS_PREFIX")
+    prefix = os.environ.get("HDF5_VDS_PREFIX") or _own_prefix(handle, dataset)
+    found = None if is_pattern else handle.search(name.replace("%%", "%"), prefix)
     if not found:
         return os.fsencode(os.path.join(handle.folder.replace("%", "%%"), name))
     return h5f.get_name(stack.enter_context(h5py.File(found, mode, **handle.options)).id).replace(b"%", b"%%")
+
+
+def _own_prefix(handle: handles.Handle, dataset: Any) -> str:
+    """The one that the dataset was opened with. HDF5 has already taken ${ORIGIN} for the copy's folder."""
+    dapl = dataset.id.get_access_plist()
+    prefix = os.fsdecode(dapl.get_virtual_prefix() or b"") if hasattr(dapl, "get_virtual_prefix") else ""
+    return prefix.replace(os.path.dirname(os.fsdecode(h5f.get_name(dataset.id))), handle.folder)
 
 
 def _source_names(dcpl: Any) -> list[str]:
