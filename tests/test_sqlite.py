@@ -19,7 +19,7 @@ CREATE = """
                 db.execute("INSERT INTO t VALUES (?)", [number])
             db.close()
 """
-BROKEN = "hdfs nolocks-37 nolocks-38 s3 s3-nodelete databricks alluxio no-metadata rclone".split()
+BROKEN = "hdfs nolocks-37 s3 s3-nodelete databricks alluxio no-metadata rclone".split()
 
 
 @pytest.mark.parametrize("profile", BROKEN)

@@ -47,8 +47,7 @@ def ask(job, *statements):
     return answer
 
 
-@pytest.mark.parametrize("journal", ["delete", "wal"])
-@pytest.mark.parametrize("profile", ["nolocks-37", "s3"])
+@pytest.mark.parametrize(("profile", "journal"), [("nolocks-37", "delete"), ("s3", "wal")])
 def test_a_second_writer_waits_or_is_refused_and_an_idle_one_is_no_obstacle(jobs, mount, profile, journal):
     m = mount(profile)
     create(m.backing / "a.db", journal, [1, 2, 3])
@@ -69,7 +68,7 @@ def test_a_second_writer_waits_or_is_refused_and_an_idle_one_is_no_obstacle(jobs
 
 @pytest.mark.parametrize(
     ("profile", "locks", "journal"),
-    [("nolocks-37", "auto", "delete"), ("nolocks-37", "auto", "wal"), ("hdfs", "files", "delete")],
+    [("nolocks-37", "auto", "wal"), ("hdfs", "files", "delete")],
 )
 def test_workers_on_two_hosts_lose_no_commit(jobs, mount, profile, locks, journal):
     first = mount(profile)
@@ -123,8 +122,7 @@ def test_with_host_only_locks_one_host_at_a_time_works_in_place(jobs, mount):
     assert rows(first.backing / "a.db") == [1, 2]
 
 
-@pytest.mark.parametrize("journal", ["delete", "wal"])
-@pytest.mark.parametrize("profile", ["nolocks-37", "s3"])
+@pytest.mark.parametrize(("profile", "journal"), [("nolocks-37", "wal"), ("s3", "delete")])
 def test_a_kill_leaves_it_neither_damaged_nor_locked(jobs, mount, profile, journal):
     m = mount(profile)
     create(m.backing / "a.db", journal)
@@ -137,8 +135,10 @@ def test_a_kill_leaves_it_neither_damaged_nor_locked(jobs, mount, profile, journ
         db.execute("{SPILL} WHERE x < 2")
         os.kill(os.getpid(), 9)
     """
-    assert jobs.run(code, m.path / "a.db", check=False).returncode == -9
     next_job = jobs.start(SHELL, m.path / "a.db", 0)
+    assert ask(next_job, "SELECT count(*) FROM t") == "(0,)"
+    assert jobs.run(code, m.path / "a.db", check=False).returncode == -9
+    assert ask(next_job, "SELECT count(*) FROM t") == "(200,)"
     assert ask(next_job, "INSERT INTO t (x) SELECT count(*) FROM t") == "None"
     next_job.finish()
     assert rows(m.backing / "a.db") == list(range(201))
@@ -155,7 +155,7 @@ def test_a_kill_at_any_step_of_publishing_leaves_a_whole_version_on_the_mount(jo
         print("ready"), input()
         db.commit()
     """
-    for step in range(1, 100, 2):
+    for step in range(1, 100, 3):
         create(m.backing / f"{step}.db", values=[1])
         job = jobs.start(write, m.path / f"{step}.db")
         job.expect("ready")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import re
 import sqlite3
@@ -81,16 +80,20 @@ def open_in(
     session: sessions.Session, original: Callable[..., Any], arguments: dict[str, Any], read_only: bool
 ) -> sqlite3.Connection:
     factory = arguments.get("factory", sqlite3.Connection)
-    keywords: dict[str, Any] = {}
-    if isinstance(factory, functools.partial) and not factory.args:
-        keywords, factory = factory.keywords, factory.func
-    if not isinstance(factory, type) or not issubclass(factory, sqlite3.Connection):
-        raise sqlite3.NotSupportedError(f"fsshim: for {session.target}, factory must be a subclass of Connection")
-    # On a class of its own, because a factory's __init__ may already run statements.
-    members = {"_fsshim_session": session, "_fsshim_read_only": read_only, "__module__": factory.__module__}
-    own_class = type(factory.__name__, (_with_base(factory, Connection),), members)
-    arguments = {**arguments, "factory": functools.partial(own_class, **keywords)}
-    connection: sqlite3.Connection = original(arguments.pop("database"), **arguments)
+
+    def guarded(chosen: type) -> type:
+        # On a class of its own, because a factory's __init__ may already run statements.
+        members = {"_fsshim_session": session, "_fsshim_read_only": read_only, "__module__": chosen.__module__}
+        return type(chosen.__name__, (_with_base(chosen, Connection),), members)
+
+    options = {**arguments, "factory": guarded(factory) if isinstance(factory, type) else factory}
+    connection: sqlite3.Connection = original(options.pop("database"), **options)
+    if not isinstance(connection, Connection):  # a function made it
+        try:
+            connection.__class__ = guarded(type(connection))
+        except TypeError as error:
+            advice = "factory must give an instance of a subclass of sqlite3.Connection"
+            raise sqlite3.NotSupportedError(f"fsshim: for {session.target}, {advice}") from error
     session.connections.add(connection)
     return connection
 

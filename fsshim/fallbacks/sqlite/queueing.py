@@ -11,6 +11,9 @@ from typing import Callable
 from ...filesystem import host
 from .. import locks
 
+# The holder may have committed already, so that on a disk nobody would wait. It gets this long to publish.
+_HANDOVER_SECONDS = 1.0
+
 
 class Turn:
     """Used with `mutex` held, which it lets go of while it waits."""
@@ -19,7 +22,6 @@ class Turn:
         self._target, self._mutex = target, mutex
         self._wish = f"the wish to write {target}"
         self._lock: locks.Lock | None = None
-        self._since = 0.0
         self._is_queued = False
         self._waiters = 0
         self._error: OSError | None = None
@@ -28,17 +30,17 @@ class Turn:
     def is_awaited(self) -> bool:
         return self._waiters > 0
 
-    def is_wanted(self, after: float) -> bool:
-        """Whether another process of this host is waiting, and this one has had `after` seconds."""
-        return time.monotonic() > self._since + after and host.is_held(self._wish)
+    def is_wanted(self) -> bool:
+        """Whether another process of this host is waiting."""
+        return host.is_held(self._wish)
 
     def take(self, timeout: Callable[[], float]) -> bool:
-        if not self._lock and not self._is_queued and not host.is_held(self._wish):
-            self._keep(self._acquire(wait=False))
+        if not self._lock and not self._is_queued and not self.is_wanted():
+            self._lock = self._acquire(wait=False)
         if self._lock:
             return True
-        seconds = timeout()
-        if seconds > 0 and not self._is_queued:
+        seconds = max(timeout(), _HANDOVER_SECONDS)
+        if not self._is_queued:
             # Polling would lose every race against a busy writer, and a wait in the queue has no timeout.
             with contextlib.suppress(RuntimeError):  # the interpreter is shutting down
                 _thread.start_new_thread(self._queue, ())
@@ -66,9 +68,6 @@ class Turn:
         lock = locks.Lock(self._target, locks.FCNTL)
         return lock if lock.acquire(wait=wait, patient=True) else None
 
-    def _keep(self, lock: locks.Lock | None) -> None:
-        self._lock, self._since = lock, time.monotonic()
-
     def _queue(self) -> None:
         lock = error = None
         try:
@@ -78,7 +77,7 @@ class Turn:
         except OSError as problem:
             error = problem
         with self._mutex:
-            self._keep(lock)
+            self._lock = lock
             self._is_queued, self._error = False, error if self._waiters else None
             if not self._waiters:
                 self.end()

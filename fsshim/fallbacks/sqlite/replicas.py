@@ -13,7 +13,7 @@ import sqlite3
 
 from ... import report
 from ...filesystem import host, scratch
-from .. import publishing, recovery, transfer, versions
+from .. import locks, publishing, recovery, transfer, versions
 from ..staging import entries, leftovers, pending
 from ..staging.copies import Copy
 from ..staging.entries import Record
@@ -205,20 +205,26 @@ class Replica:
         return True
 
 
-def orphans_of(target: str) -> list[Copy]:
-    """Replicas of `target` whose process was killed on this host."""
-    found = [(copy, copy.read()) for copy in map(Copy, entries.all_folders(scratch.root()))]
-    return [copy for copy, record in found if _is_orphan(copy, record, target)]
+def publish_orphans(target: str, is_locked: bool = False) -> None:
+    """Publish the commits of processes that were killed on this host. A live writer will do so itself."""
+    orphans = [c for c in map(Copy, entries.all_folders(scratch.root())) if _is_orphan(c, c.read(), target)]
+    if orphans:
+        lock = locks.Lock(target, locks.FCNTL)
+        try:
+            if is_locked or lock.acquire(wait=False):
+                for copy in orphans:
+                    _publish_orphan(copy, target)
+        finally:
+            lock.release()
 
 
-def publish_orphan(copy: Copy, target: str) -> None:
-    """Its commits go to the mount, unless that has changed since. The caller holds the lock."""
+def _publish_orphan(copy: Copy, target: str) -> None:
     with copy.locked() as record:
         if not record or not _is_orphan(copy, record, target):
             return
         path = copy.local(record)
         record.state = None
-        if record.synced and (copy.is_dirty(record) or files.journals_of(path)):
+        if record.synced and copy.is_dirty(record):
             recovery.settle(target)
             if not copy.is_current(record, thorough=True) or not files.is_intact(path):
                 record.name = f"{_NAME}-left"

@@ -22,8 +22,6 @@ from .queueing import Turn, TurnOfHost
 # Publishing takes at most one part in this many of the running time, averaged over the last few seconds.
 _TIME_SHARE = 10
 _AVERAGED_SECONDS = 10.0
-# A writer who is waited for keeps the lock this long, since handing it over costs two copies.
-_TURN_SECONDS = 0.05
 # Publishing holds up a statement that is writing, so commits wait this long for a gap between them.
 _PATIENCE_SECONDS = 2.0
 
@@ -86,17 +84,13 @@ class ReplicaSession(Session):
     def __init__(self, target: str) -> None:
         super().__init__(target)
         self._turn = Turn(target, self.mutex)
-        if replicas.orphans_of(target) and self._turn.take(lambda: 0.0):
-            try:
-                self._publish_orphans()
-            finally:
-                self._turn.end()
+        replicas.publish_orphans(target)
         self.replica = replicas.Replica(target)
         self._active: list[int] = []  # an entry for each call that a writer is in
         self._is_writing = False
         self._writers: weakref.WeakSet[sqlite3.Connection] = weakref.WeakSet()
         self._unpublished_since: float | None = None
-        self._publish_at = 0.0
+        self._publish_at = self._yield_at = self._publish_seconds = 0.0
 
     def serves(self, target: str) -> bool:
         return self.replica.target == target and os.path.lexists(target)
@@ -107,6 +101,7 @@ class ReplicaSession(Session):
             self._start_writing(connection)
             self._writers.add(connection)
         elif not (ends or self._is_writing):
+            replicas.publish_orphans(self.target)
             self.replica.refresh()
         if connection in self._writers:
             self._active.append(id(connection))
@@ -151,7 +146,7 @@ class ReplicaSession(Session):
         now = time.monotonic()
         if self._active and now < (self._unpublished_since or now) + _PATIENCE_SECONDS:
             return False
-        return now >= self._publish_at or (not self._writers and self._turn.is_wanted(after=_TURN_SECONDS))
+        return now >= self._publish_at or (not self._writers and now >= self._yield_at and self._turn.is_wanted())
 
     def _start_writing(self, connection: sqlite3.Connection) -> None:
         started = time.monotonic()
@@ -167,8 +162,10 @@ class ReplicaSession(Session):
             if not self._turn.take(time_left):
                 raise files.locked_error()
             if not self._is_writing:  # another thread may have got here during the wait
-                self._publish_orphans()
+                replicas.publish_orphans(target, is_locked=True)
                 self._is_writing = self.replica.start_writing()
+                # A handover costs two copies, so a turn lasts at least as long, within limits.
+                self._yield_at = time.monotonic() + min(2 * self._publish_seconds, 0.5)
             if not self._is_writing:
                 self._turn.end()
                 if time_left() <= 0:
@@ -186,12 +183,8 @@ class ReplicaSession(Session):
             self._unpublished_since = None  # they are in the file that the error names
             raise
         finally:
-            spent = time.monotonic() - started
+            spent = self._publish_seconds = time.monotonic() - started
             self._publish_at = max(self._publish_at, started - _AVERAGED_SECONDS) + _TIME_SHARE * spent
-
-    def _publish_orphans(self) -> None:
-        for orphan in replicas.orphans_of(self.target):
-            replicas.publish_orphan(orphan, self.target)
 
     def _close(self) -> None:
         _sessions.discard(self)
