@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 # These keep C functions on their classes. Elsewhere, only module globals are searched for copies.
 _CLASS_KEEPERS = ("pathlib", "portalocker")
+# fsshim's own I/O goes to the C modules. The others are in every process and have no copies to look for.
+_KEEP_ORIGINALS = {*sys.builtin_module_names, "os", "codecs", "stat", "_collections_abc", "_frozen_importlib_external"}
 
 
 class _StandIn:
@@ -20,7 +22,12 @@ class _StandIn:
     A `def` would gain `self` when stored on a class and drop out of `os.supports_*`; a proxy would not pickle.
     """
 
-    __wrapped__: Function
+    # As a slot, __call__ can differ from one instance to the next, and is reached with no frame in between.
+    __slots__ = ("__call__", "__wrapped__", "__dict__", "__weakref__")
+
+    def __init__(self, original: Function, replacement: Function, module: str) -> None:
+        self.__call__, self.__wrapped__ = replacement, original
+        self.__module__, self.__doc__ = module, original.__doc__
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
@@ -51,14 +58,7 @@ class Patcher:
         original = getattr(module, name, None)
         if original is None:
             return
-        # A class of its own, so that a call reaches the replacement with no frame in between.
-        members = {
-            "__call__": staticmethod(make(original)),
-            "__wrapped__": staticmethod(original),
-            "__module__": module.__name__,
-            "__doc__": original.__doc__,
-        }
-        stand_in = type(name, (_StandIn,), members)()
+        stand_in = _StandIn(original, make(original), module.__name__)
         self._stand_ins.append(stand_in)
         self.set(module, name, stand_in)
 
@@ -74,15 +74,11 @@ class Patcher:
         setattr(owner, name, value)
         self._changes.append((owner, name, original, value))
 
-    def rebind_copies(self) -> None:
-        """Reach the modules that took their own reference, as `from fcntl import flock` does."""
-        _rebind({id(original): value for owner, _, original, value in self._shared_changes()})
-
     def undo(self) -> None:
         # Whoever keeps a wrapper, or has wrapped it in turn, gets the original behaviour from it.
         self._active = False
         for stand_in in self._stand_ins:
-            type(stand_in).__call__ = staticmethod(stand_in.__wrapped__)  # type: ignore[method-assign]
+            stand_in.__call__ = stand_in.__wrapped__
         for owner, name, original, value in reversed(self._changes):
             if vars(owner).get(name) is value:
                 setattr(owner, name, original)
@@ -92,12 +88,16 @@ class Patcher:
         return [change for change in self._changes if isinstance(change[0], type(sys)) and callable(change[2])]
 
 
+def rebind_copies(patchers: list[Patcher]) -> None:
+    """Reach the modules that took their own reference before the patch, as `from fcntl import flock` does."""
+    _rebind({id(original): value for patcher in patchers for _, _, original, value in patcher._shared_changes()})
+
+
 def _rebind(replacements: dict[int, Any]) -> None:
     if not replacements:
         return
     for module_name, module in list(sys.modules.items()):
-        # C modules keep the originals, and fsshim's own I/O goes to them.
-        if module_name in ("posix", "_io") or module_name.startswith("fsshim"):
+        if module_name in _KEEP_ORIGINALS or module_name.startswith("fsshim"):
             continue
         if not issubclass(type(module), type(sys)):
             continue

@@ -6,7 +6,7 @@ import os
 import sys
 
 from .. import report, settings
-from ..patcher import Patcher
+from ..patcher import Patcher, rebind_copies
 from .targets import TARGETS, ImportWatcher
 
 TYPE_CHECKING = False
@@ -33,8 +33,9 @@ def start(way: str) -> None:
         return
     chosen = settings.read({}, _complain)
     # Children may start in another directory, so relative paths are settled here.
-    paths = {name: chosen.as_variables()[name] for name in ("FSSHIM_SCRATCH", "FSSHIM_ASSUME")}
-    _export({name: value for name, value in paths.items() if value})
+    if chosen.scratch or chosen.assume:
+        variables = chosen.as_variables()
+        _export({name: variables[name] for name in ("FSSHIM_SCRATCH", "FSSHIM_ASSUME") if variables[name]})
     if way == "fsshim.auto":
         _export(variables_for_children())
     _activate(way, chosen)
@@ -116,7 +117,8 @@ def _activate(way: str, chosen: settings.Settings) -> None:
         if name in chosen.disable and row in _patchers:
             _patchers.pop(row).undo()
         if sys.modules.get(target) and row not in _patchers:
-            _apply(row, sys.modules[target], late=True)
+            _apply(row, sys.modules[target])
+    rebind_copies(list(_patchers.values()))
 
 
 def _imported(module: Any) -> None:
@@ -124,18 +126,16 @@ def _imported(module: Any) -> None:
         if row[1] == module.__name__ and _way is not None:
             if row in _patchers:  # the module was imported afresh
                 _patchers.pop(row).undo()
-            _apply(row, module, late=False)
+            _apply(row, module)
 
 
-def _apply(row: Row, module: Any, late: bool) -> None:
+def _apply(row: Row, module: Any) -> None:
     name, target, patch = row
     if name in settings.current().disable or row in _failures:
         return
     patcher = _patchers[row] = Patcher()
     try:
         __import__(f"fsshim.patches.{patch}", fromlist=["apply"]).apply(module, patcher)
-        if late:
-            patcher.rebind_copies()
     except Exception as error:
         _patchers.pop(row).undo()
         _failures[row] = repr(error)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import posix
 import sys
-from stat import S_ISLNK
+from stat import S_ISDIR, S_ISLNK
 from time import monotonic
 
 from .. import settings
@@ -24,6 +24,7 @@ CLUSTER_TYPES = frozenset(("lustre", "gpfs", "beegfs", "ceph"))
 
 # Everything that fsshim keeps on a mount has a name that starts with this.
 HIDDEN_PREFIX = ".fsshim"
+PROBE_PREFIX = ".fsshim-probe-"
 DELETED = " (deleted)"
 
 # The next mount may get the same device number, so nothing is believed for long.
@@ -33,6 +34,7 @@ ordinary_until: dict[int, float] = {}
 _suspect_until: dict[int, float] = {}
 _table: dict[tuple[object, str], Mount] = {}
 _table_until = 0.0
+_found: dict[str, Mount] = {}
 
 
 class Mount:
@@ -55,24 +57,24 @@ class Mount:
 def mount_of(path: str) -> Mount:
     """The mount that holds a real path, found as the kernel does, since one mount can hide another."""
     children = table()
-    found, prefix = None, ""
+    found, prefix = _found.get(path), ""
+    if found:
+        return found
     for part in path.split("/"):
         prefix = os.path.join(prefix or "/", part)
         while (found and found.id, prefix) in children:
             found = children[found and found.id, prefix]
-    return found or _mount_without_table(path)
+    _found[path] = found = found or _mount_without_table(path)
+    return found
 
 
 def table() -> dict[tuple[object, str], Mount]:
     """Every mount, by its parent's id and its own mount point."""
     global _table, _table_until
     if monotonic() > _table_until:
-        try:
-            text = os.fsdecode(read_file("/proc/self/mountinfo"))
-        except FileNotFoundError:
-            text = ""
-        found = {mount.id: mount for mount in map(Mount, filter(None, text.split("\n")))}
+        found = {mount.id: mount for mount in map(Mount, filter(None, _read_table().split("\n")))}
         _table = {(m.parent if m.parent in found and m.parent != m.id else None, m.point): m for m in found.values()}
+        _found.clear()
         _table_until = monotonic() + _TRUST_SECONDS
     return _table
 
@@ -96,8 +98,9 @@ def locate(path: Any, dir_fd: int | None = None, follow: bool = True, for_locks:
         except FileNotFoundError:
             parent = os.path.dirname(os.fsdecode(path).rstrip("/")) or "."
             device = posix.stat(parent, dir_fd=dir_fd).st_dev
-        if device is not None and not for_locks and ordinary_until.get(device, 0.0) > monotonic():
-            return None
+        if device is not None and not for_locks:
+            if ordinary_until.get(device, 0.0) > monotonic() or _is_listed_as_local(device):
+                return None
         real = descriptor_path(path) if type(path) is int else real_path(path, dir_fd, follow and device is None)
         return real if _may_need_fallback(real, device, for_locks) else None
     except (OSError, TypeError, ValueError, OverflowError):
@@ -140,6 +143,14 @@ def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder if folder == "/" else folder + "/")
 
 
+def is_folder(path: str) -> bool:
+    """A link to one is not."""
+    try:
+        return S_ISDIR(posix.lstat(path).st_mode)
+    except OSError:
+        return False
+
+
 def assumptions(path: str) -> dict[str, bool]:
     """What FSSHIM_ASSUME says about a real path. The longest prefix has the last word."""
     assumed: dict[str, bool] = {}
@@ -157,10 +168,28 @@ def read_file(path: str) -> bytes:
         posix.close(descriptor)
 
 
+def _is_listed_as_local(device: int) -> bool:
+    """The usual case, settled without resolving the path or parsing every line of a long table."""
+    if settings.current().assume or _suspect_until.get(device, 0.0) > monotonic():
+        return False
+    line = _read_table().partition(f" {os.major(device)}:{os.minor(device)} /")[2]
+    if line.partition(" - ")[2].partition(" ")[0] not in LOCAL_TYPES:
+        return False
+    ordinary_until[device] = monotonic() + _TRUST_SECONDS
+    return True
+
+
+def _read_table() -> str:
+    try:
+        return os.fsdecode(read_file("/proc/self/mountinfo"))
+    except FileNotFoundError:
+        return ""
+
+
 def _may_need_fallback(path: str, device: int | None, for_locks: bool) -> bool:
     global _table_until
-    if not path.startswith("/") or f"/{HIDDEN_PREFIX}/" in path:
-        return False  # a pipe or a socket, or our own work
+    if not path.startswith("/") or f"/{PROBE_PREFIX}" in path:
+        return False  # a pipe or a socket, or a probe that runs in this process
     now = monotonic()
     if device is not None and max(_suspect_until.get(device, 0.0), ordinary_until.get(device, 0.0)) < now:
         _table_until = 0.0  # it may have been mounted this instant
