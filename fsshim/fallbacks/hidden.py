@@ -17,7 +17,7 @@ LOCK_PREFIX = mounts.HIDDEN_PREFIX + "-lock-"
 
 
 def is_hidden(name: str) -> bool:
-    return name == WORK_FOLDER or name.startswith(LOCK_PREFIX)
+    return name == WORK_FOLDER or name.startswith((LOCK_PREFIX, mounts.PROBE_PREFIX))
 
 
 def name_for(target: str) -> str:
@@ -86,15 +86,15 @@ def remove_folder(folder: str) -> None:
         if not names or not all(map(is_hidden, names)):
             raise
         for name in names:
-            _remove(os.path.join(folder, name), files_too=name != WORK_FOLDER)
+            remove_tree(os.path.join(folder, name), files_too=name != WORK_FOLDER)
         posix.rmdir(folder)
 
 
-def _remove(folder: str, files_too: bool) -> None:
+def remove_tree(folder: str, files_too: bool) -> None:
     with contextlib.suppress(OSError):
         if files_too and stat.S_ISDIR(posix.lstat(folder).st_mode):
             for entry in list(posix.scandir(folder)):
-                _remove(entry.path, True) if entry.is_dir(follow_symlinks=False) else posix.unlink(entry.path)
+                remove_tree(entry.path, True) if entry.is_dir(follow_symlinks=False) else posix.unlink(entry.path)
         posix.rmdir(folder)
 
 

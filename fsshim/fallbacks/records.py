@@ -15,7 +15,7 @@ import time
 from typing import Any, Iterable, Iterator, NamedTuple
 
 from .. import report
-from ..filesystem import host, mounts, scratch
+from ..filesystem import host, mounts, probe, scratch
 from . import hidden
 from .versions import Version
 
@@ -152,6 +152,8 @@ def touching(path: str, glance: bool = False, inside: bool = False) -> list[Reco
     mount = mounts.mount_of(path)
     if mount.read_only:
         return []
+    # With every rename atomic, no record stands for a half-written file.
+    glance = glance or probe.known_to_work(path, *probe.RENAMING)
     own = path if inside else os.path.dirname(path)
     now = time.monotonic()
     at_work = host.is_held(activity_name(mount))
@@ -159,7 +161,7 @@ def touching(path: str, glance: bool = False, inside: bool = False) -> list[Reco
         _quiet_until.clear()
     found: list[Record] = []
     for folder in folders_up(own, mount.point):
-        if _quiet_until.get(folder, 0.0) < now or (folder == own and not glance):
+        if _quiet_until.get(folder, 0.0) < now or (folder == own and (inside or not glance)):
             paths = paths_in(folder)
             _quiet_until[folder] = 0.0 if paths or at_work else now + _QUIET_SECONDS
             found += [record for record in _trusted(paths) if record.touches(path)]

@@ -169,7 +169,10 @@ def rename_directory(path: str) -> None:
 
 
 def unlink(path: str) -> None:
-    os.unlink(store(path))
+    try:
+        os.unlink(store(path))
+    except PermissionError as error:  # of a file just made, as under a bucket policy that denies deletes
+        raise Unsupported(f"errno {error.errno}, {error.strerror}") from error
 
 
 def hard_link(path: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
 import posix
 import stat
@@ -44,6 +45,12 @@ _remembered: dict[tuple[str, str], tuple[float, dict[str, Answer]]] = {}
 def missing(path: str, *capabilities: str) -> list[str]:
     """Those of `capabilities` that are known to be unsupported at a real path."""
     return [name for name, answer in ask(path, capabilities).items() if answer.works is False]
+
+
+def known_to_work(path: str, *capabilities: str) -> bool:
+    """From what this process has already found out. It never sets off a probe."""
+    answers = _recall(_identify(mounts.mount_of(path))[0], "")
+    return all(name in answers and answers[name].works for name in capabilities) and not mounts.assumptions(path)
 
 
 def refuse_if_assumed_missing(path: str, capability: str) -> None:
@@ -96,8 +103,8 @@ def _probed(path: str, mount: Mount, names: list[str], fresh: bool) -> dict[str,
     with host.exclusive(f"the probe of {identity} by {os.geteuid()}"):
         stored = _load(identity, is_unique)
         wanted = [name for name in names if fresh or name not in stored]
-        for group in (WRITING, RENAMING, _LOCK_FAMILIES):
-            if set(wanted) & set(group) and not kinds.kind_of(mount).known:
+        for needed, group in ((WRITING, WRITING + RENAMING), (RENAMING, RENAMING), (_LOCK_FAMILIES, _LOCK_FAMILIES)):
+            if set(wanted) & set(needed) and not kinds.kind_of(mount).known:
                 wanted += [name for name in group if name not in stored and name not in wanted]
         found = _run(path, mount, wanted) if wanted else {}
         # A lock that worked on a file we could only read has not shown that it excludes.
@@ -120,6 +127,7 @@ def _recall(identity: str, folder: str) -> dict[str, Answer]:
     return answers if until > time.monotonic() else {}
 
 
+@functools.lru_cache(maxsize=16)  # each reading of the mount table makes new objects
 def _identify(mount: Mount) -> tuple[str, bool]:
     """Two mounts in a row can have the same line in the table. Their entries in sysfs still differ."""
     try:

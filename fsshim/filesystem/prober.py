@@ -10,8 +10,10 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
+import itertools
 import json
 import os
+import posix
 import select
 import signal
 import sys
@@ -31,6 +33,8 @@ else:
 
 CHECK_SECONDS = 15
 HANGS = "never returns"
+_PREFIX = ".fsshim-probe-"
+_ANSWERS = "answers-v1.json"
 # These say something about the folder or the moment, and nothing about the mount.
 _CIRCUMSTANCES = (errno.EACCES, errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.ENOTCONN, errno.ETIMEDOUT)
 
@@ -110,13 +114,12 @@ def run_on_threads(folder: str, names: set[str]) -> dict[str, Answer]:
 
 
 def probe_folder(folder: str, names: list[str], run: Callable[[str, set[str]], dict[str, Answer]]) -> dict[str, Answer]:
-    hidden = os.path.join(folder, ".fsshim")
-    earlier = _answers_left_in(hidden)
+    earlier = _answers_left_in(folder)
     if earlier:
         return earlier
-    own = os.path.join(hidden, f"probe-{os.urandom(8).hex()}")
+    own = os.path.join(folder, _PREFIX + os.urandom(8).hex())
     try:
-        _make_folders(hidden, own)
+        os.mkdir(own)
         answers = {"unlink": answer(lambda: checks.unlink(os.path.join(own, "unlink")))}
         deletes = answers["unlink"][0]
         if deletes is None:
@@ -124,39 +127,29 @@ def probe_folder(folder: str, names: list[str], run: Callable[[str, set[str]], d
         # A folder that cannot be removed is made once, so it has to answer every question.
         answers.update(run(own, set(names if deletes else checks.CHECKS) - {"unlink"}))
         if not deletes:
-            with open(os.path.join(own, "answers-v1.json"), "w") as file:
+            with open(os.path.join(own, _ANSWERS), "w") as file:
                 json.dump(answers, file)
         return answers
     except OSError as error:
         return dict.fromkeys(names, (None, error.strerror))
     finally:
         _remove(own)
-        with contextlib.suppress(OSError):
-            os.rmdir(hidden)
 
 
-def _make_folders(hidden: str, own: str) -> None:
-    for attempts_left in reversed(range(5)):
-        try:
-            return os.makedirs(own)
-        except FileNotFoundError:  # another process has just removed the empty parent
-            if not attempts_left:
-                raise
-
-
-def _answers_left_in(hidden: str) -> dict[str, Answer]:
+def _answers_left_in(folder: str) -> dict[str, Answer]:
     """What a probe found that could not clean up, as long as that is still so."""
-    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-        for name in os.listdir(hidden):
-            path = os.path.join(hidden, name, "answers-v1.json")
-            if name.startswith("probe-") and not os.path.islink(os.path.dirname(path)) and os.path.isfile(path):
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError), posix.scandir(folder) as found:
+        for entry in itertools.islice(found, 1000):  # object stores list dot files first
+            path = os.path.join(entry.path, _ANSWERS)
+            if entry.name.startswith(_PREFIX) and entry.is_dir(follow_symlinks=False) and os.path.isfile(path):
                 with open(path) as file:
                     stored = json.load(file)
                 try:
                     os.unlink(path)
                 except OSError:
-                    return {name: (stored[name][0], stored[name][1]) for name in checks.CHECKS}
-                _remove(os.path.dirname(path))
+                    if os.access(entry.path, os.W_OK):  # else it is only somebody else's
+                        return {name: (stored[name][0], stored[name][1]) for name in checks.CHECKS if name in stored}
+                _remove(entry.path)
     return {}
 
 

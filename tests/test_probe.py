@@ -1,0 +1,145 @@
+"""The probe finds what each mount lacks, once, and leaves nothing behind."""
+
+import errno
+import json
+import os
+
+import pytest
+
+from support.mounts import mounted
+from support.trees import contents
+
+LINKS = {"hard-link", "symlink"}
+RENAMES = {"rename", "replace", "rename-directory"}
+LOCKS = {"flock", "fcntl"}
+LACKS = {
+    "healthy": set(),
+    "hdfs": {"random-write", "update", "read-back", "truncate", "replace", *LINKS},
+    "azureml": {*RENAMES, *LINKS},
+    "nolocks-9": {*LOCKS, "flock-any-mode"},
+    "nfs4": {"flock-any-mode"},
+    "nfs3-hang": {*LOCKS, "flock-any-mode"},
+    "locks-always-granted": LOCKS,
+    "unlock-fails": LOCKS,
+    "s3": {"random-write", "update", "append", "read-back", "write-after-fsync", "truncate", "chmod", "utime"}
+    | RENAMES
+    | LINKS,
+    "databricks": {"random-write", "update", "append", "truncate", "mmap", *LINKS},
+    "gcsfuse": {"rename-directory", "hard-link"},
+    "alluxio": {"random-write", "update", "append", "mmap", *LINKS},
+    "no-metadata": {"chmod", "utime", "xattr", "fsync", "directory-fsync"},
+    "bindfs": {"chmod", *RENAMES},
+}
+WRITE = "import sys; open(sys.argv[1], 'r+').write('x')"
+
+
+def probe(jobs, path, **options):
+    return json.loads(jobs.cli("probe", path, "--json", shim=False, **options).stdout)
+
+
+def having(found, verdict):
+    return {name for name, answer in found["capabilities"].items() if answer["supported"] is verdict}
+
+
+def probes_in(m):
+    return [change for change in m.log if change.kind == "mkdir" and "/" not in change.path and "probe" in change.path]
+
+
+@pytest.mark.parametrize("profile", LACKS)
+def test_it_finds_what_a_profile_lacks(profile, mount, jobs):
+    m = mount(profile)
+    found = probe(jobs, m.path)
+    assert (having(found, False), having(found, None)) == (LACKS[profile], set())
+    assert contents(m.backing) == {}
+
+
+def test_it_reads_rclone(mount, jobs):
+    m = mount("rclone")
+    found = probe(jobs, m.path)
+    assert {"random-write", "update", "append", "read-back", "read-while-writing"} <= having(found, False)
+    assert {"rename", "replace", "unlink", *LOCKS} <= having(found, True)
+    assert found["locks"]["flock"]["scope"] == "host" and contents(m.backing) == {}
+
+
+def test_it_catches_a_mount_that_stores_the_wrong_bytes(mount, jobs):
+    table = jobs.cli("probe", mount("alluxio").path).stdout
+    assert any(line.split()[:2] == ["random-write", "no"] and "wrong bytes" in line for line in table.splitlines())
+
+
+@pytest.mark.parametrize("profile, scope", [("healthy", "host"), ("nfs4", "unknown"), ("nolocks-38", "fails")])
+def test_it_reports_the_scope_of_locks(profile, scope, mount, jobs):
+    assert {lock["scope"] for lock in probe(jobs, mount(profile).path)["locks"].values()} == {scope}
+
+
+def test_could_not_test_is_not_unsupported(mount, jobs):
+    read_only, full = mount("nolocks-37", read_only=True), mount("healthy")
+    (read_only.backing / "data").write_text("x")
+    found = probe(jobs, read_only.path / "data")
+    assert (having(found, False), having(found, True)) == (LOCKS, set())
+    full.fail(errno.ENOSPC, repeat=True, kinds="write")
+    assert having(probe(jobs, full.path), False) == set() and contents(full.backing) == {}
+
+
+def test_a_local_disk_is_not_written_to(jobs):
+    os.utime(jobs.cwd, (0, 0))
+    code = "import fsshim, json; print(json.dumps(fsshim.probe(b'.')))"
+    assert having(json.loads(jobs.run(code).stdout), False) == set() and os.stat(jobs.cwd).st_mtime == 0
+
+
+def test_a_missing_path_is_a_clear_error(jobs):
+    done = jobs.cli("probe", "no such folder", check=False)
+    assert done.returncode == 2 and "no such folder" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_ranks_that_start_together_probe_once_and_readers_never(mount, jobs):
+    m = mount("hdfs")
+    (m.backing / "data").write_text("x")
+    jobs.run("import os, sys; open(sys.argv[1] + '/data').read(); os.listdir(sys.argv[1])", m.path)
+    assert m.log == []
+    for job in [jobs.start("import sys; open(sys.argv[1], 'w').close()", m.path / str(rank)) for rank in range(12)]:
+        job.finish()
+    assert len(probes_in(m)) == 1
+
+
+def test_another_filesystem_at_the_same_place_is_probed_afresh(tmp_path, jobs):
+    for profile in "healthy", "alluxio":
+        with mounted(profile, tmp_path / "backing", tmp_path / "point") as m:
+            (m.backing / "file").write_text("abc")
+            jobs.run(WRITE, m.path / "file")
+            assert (m.backing / "file").read_text() == "xbc"
+
+
+def test_a_mount_that_cannot_delete_keeps_one_probe_folder(mount, jobs):
+    first = mount("s3-nodelete")
+    second = mount("s3-nodelete", backing=first.backing)
+    for m, host in (first, "a"), (first, "a"), (second, "b"):
+        assert "unlink" in having(probe(jobs, m.path, host=host), False)
+    assert len(os.listdir(first.backing)) == 1
+    probe(jobs, mount("s3", backing=first.backing).path)
+    assert contents(first.backing) == {}
+
+
+def test_mountpoint_is_described_and_not_written_to(mount, jobs):
+    m = mount("s3-nodelete", fsname="mountpoint-s3")
+    found = probe(jobs, m.path)
+    jobs.run("import sys; open(sys.argv[1], 'w').write('x')", m.path / "file")
+    assert "rename" in having(found, False) and "unlink" in having(found, None)
+    assert contents(m.backing) == {"file": b"x"}
+
+
+def test_probing_does_not_end_an_upload_on_rclone(mount, jobs):
+    m = mount("rclone")
+    code = """
+        import io, os, sys
+        os.chdir(sys.argv[1])
+        native = io.FileIO("native", "w")
+        native.write(b"1")
+        with open("file", "w") as file:
+            file.write("ab")
+            file.seek(0)
+            file.write("x")
+        native.write(b"2")
+        native.close()
+    """
+    jobs.run(code, m.path)
+    assert contents(m.backing) == {"native": b"12", "file": b"xb"}
