@@ -74,7 +74,7 @@ def _with_copies(source: str, target: str, move: Callable[[], None]) -> None:
 
 def _rename_natively(source: str, target: str, native: Callable[[], None]) -> None:
     # Folders go wrong without an error: HDFS moves one into its target, and rclone can lose its files.
-    ask_first = mounts.assumptions(target) or _is_folder(source) or _is_folder(target)
+    ask_first = mounts.assumptions(target) or mounts.is_folder(source) or mounts.is_folder(target)
     if ask_first and probe.missing(target, *_needed(source, target)):
         raise OSError(errno.EOPNOTSUPP, os.strerror(errno.EOPNOTSUPP), source, None, target)
     deadline = time.monotonic() + _BUSY_SECONDS
@@ -92,7 +92,7 @@ def _rename_natively(source: str, target: str, native: Callable[[], None]) -> No
 def _may_be_in_use(source: str, target: str) -> bool:
     """As opposed to a real lack of permission."""
     writable = all(posix.access(os.path.dirname(path), os.W_OK | os.X_OK) for path in (source, target))
-    return writable and not _is_folder(source) and probe.ask(target, ["replace"])["replace"].works is True
+    return writable and not mounts.is_folder(source) and probe.ask(target, ["replace"])["replace"].works is True
 
 
 def _cause(source: str, target: str, error: OSError) -> list[str]:
@@ -103,7 +103,7 @@ def _cause(source: str, target: str, error: OSError) -> list[str]:
 
 
 def _needed(source: str, target: str) -> list[str]:
-    needed = ["rename", "rename-directory"] if _is_folder(source) else ["rename"]
+    needed = ["rename", "rename-directory"] if mounts.is_folder(source) else ["rename"]
     return [*needed, "replace"] if versions.version_of(target) else needed
 
 
@@ -122,7 +122,7 @@ def _move(source: str, target: str) -> None:
     with recovery.guard(source, target):
         if not _check_rules(source, target):
             return
-        if not _is_folder(source):
+        if not mounts.is_folder(source):
             steps.move([_step(source, target, posix.lstat(source), versions.version_of(target))], [source, target])
         elif probe.missing(target, "rename", "rename-directory"):
             top = Step(FOLDER, source, target, None, versions.version_of(target))
@@ -175,10 +175,3 @@ def _step(source: str, target: str, found: os.stat_result, old: versions.Version
         raise report.error(errno.EOPNOTSUPP, "only files, links and folders can be moved by copying", source)
     kind = LINK if stat.S_ISLNK(found.st_mode) else FILE
     return Step(kind, source, target, versions.Version(found.st_size, found.st_mtime_ns), old)
-
-
-def _is_folder(path: str) -> bool:
-    try:
-        return stat.S_ISDIR(posix.lstat(path).st_mode)
-    except OSError:
-        return False

@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import posix
-import stat
 import time
 from typing import Iterator
 
 from .. import report, settings
 from ..filesystem import host, mounts, scratch
 from . import hidden, publishing, records, recovery, versions
-from .locks import claims
+from .locks import choice, claims
 from .recovery import Outcome
 from .staging import leftovers
 
@@ -57,6 +56,7 @@ def _in_folders(folders: list[str], scope: str, dry_run: bool) -> Iterator[Outco
             claims.FolderLease(path, "", 0).clear_if_dead()
         for folder in inside:
             hidden.tidy(os.path.join(folder, hidden.WORK_FOLDER))
+            _remove_dead_probes(folder)
 
 
 def _recover(path: str, about: str | None, dry_run: bool) -> Outcome | None:
@@ -89,16 +89,33 @@ def _remove_spares(folder: str, before: dict[str, int], seen_at: float, dry_run:
             report.warn(f"watching another host's upload in {folder} for {wait:.0f} s, to see whether it is alive")
             time.sleep(wait)
     now = _spares_in(folder)
+    is_locked = bool(foreign) and _has_live_publisher(folder, dry_run)
     for path in spares:
         token = os.path.basename(path).split(".")[2]
         growing = any(token in name and before.get(name) != size for name, size in now.items())
-        if growing if path in foreign else host.is_held(token):
+        if (growing or is_locked) if path in foreign else host.is_held(token):
             yield Outcome(recovery.IN_PROGRESS, path, "its writer is alive")
         elif path in now and not _may_be_named(path, folder):
             if not dry_run:
                 hidden.discard(path)
             if now[path] or not versions.version_of(path):
                 yield Outcome(recovery.ROLLED_BACK, path, "an upload that never finished")
+
+
+def _has_live_publisher(folder: str, dry_run: bool) -> bool:
+    """An upload can stall for longer than a lease while its lock is still being renewed."""
+    paths = [path for path in _lock_folders_in(folder) if path.endswith(f".{choice.PUBLISH}")]
+    for path in paths:
+        claims.FolderLease(path, "", 0).clear_if_dead(dry_run)
+    return any(map(mounts.is_folder, paths))
+
+
+def _remove_dead_probes(folder: str) -> None:
+    """A probe lasts seconds. The margin is for clocks that disagree."""
+    for name in hidden.names_in(folder):
+        version = versions.version_of(os.path.join(folder, name)) if name.startswith(mounts.PROBE_PREFIX) else None
+        if version and time.time_ns() - (version.mtime_ns or 0) > 24 * 3600 * 10**9:
+            hidden.remove_tree(os.path.join(folder, name), files_too=True)
 
 
 def _may_be_named(spare: str, folder: str) -> bool:
@@ -115,7 +132,7 @@ def _may_be_named(spare: str, folder: str) -> bool:
 
 def _spares_in(folder: str) -> dict[str, int]:
     work = os.path.join(folder, hidden.WORK_FOLDER)
-    if os.path.islink(work):
+    if not mounts.is_folder(work):
         return {}
     paths = [os.path.join(work, name) for name in hidden.names_in(work) if publishing.SPARE.fullmatch(name)]
     return {path: version.size for path in paths if (version := versions.version_of(path))}
@@ -123,11 +140,11 @@ def _spares_in(folder: str) -> dict[str, int]:
 
 def _lock_folders_in(folder: str) -> list[str]:
     paths = [os.path.join(folder, name) for name in hidden.names_in(folder) if name.startswith(hidden.LOCK_PREFIX)]
-    return [path for path in paths if not os.path.islink(path)]
+    return [path for path in paths if mounts.is_folder(path)]
 
 
 def _folders_with_work(top: str) -> Iterator[str]:
-    waiting = [top] if versions.version_of(top) and stat.S_ISDIR(posix.lstat(top).st_mode) else []
+    waiting = [top] if mounts.is_folder(top) else []
     while waiting:
         folder = waiting.pop()
         try:

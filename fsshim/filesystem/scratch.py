@@ -36,7 +36,9 @@ def folder(name: str) -> str:
 
 def existing_roots() -> list[str]:
     """The scratch folders that processes with these settings may have used."""
-    roots = dict.fromkeys(map(_private_folder_in, _candidates()))
+    roots = list(dict.fromkeys(map(_private_folder_in, _candidates())))
+    if settings.current().scratch and _is_healthy(roots[0]):
+        del roots[1:]
     return [path for path in roots if _is_private(path)]
 
 
@@ -80,7 +82,7 @@ def _choose() -> str:
     for candidate in _candidates():
         try:
             path = _private_folder_in(candidate)
-            if not mounts.mount_of(path).local or False in mounts.assumptions(path).values():
+            if not _is_healthy(path):
                 raise OSError(errno.EINVAL, "it is not on a healthy local disk")
             if candidate == wanted:
                 os.makedirs(candidate, exist_ok=True)
@@ -99,6 +101,10 @@ def _private_folder_in(parent: str) -> str:
     with contextlib.suppress(OSError):
         parent = mounts.real_path(parent)
     return os.path.join(parent, f"fsshim-{os.geteuid()}")
+
+
+def _is_healthy(path: str) -> bool:
+    return mounts.mount_of(path).local and False not in mounts.assumptions(path).values()
 
 
 def _is_private(path: str) -> bool:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import posix
+import time
 from typing import Iterator
 
 from ... import report
@@ -19,6 +20,7 @@ from .entries import APPEND, KEPT, Record
 # Unfinished copies are kept for a person to salvage, but not for ever. Whole ones are never deleted.
 _TORN_COUNT = 8
 _TORN_SECONDS = 7 * 24 * 3600
+_BUSY_SECONDS = 0.5
 
 
 def recover(dry_run: bool = False, only_appends: bool = False) -> Iterator[Outcome]:
@@ -28,8 +30,9 @@ def recover(dry_run: bool = False, only_appends: bool = False) -> Iterator[Outco
             glimpse = copy.read()
             if only_appends and (not glimpse or glimpse.access != APPEND or not _is_abandoned(copy, glimpse)):
                 continue
-            with copy.locked() as record:
-                outcome = _recover(copy, record, dry_run)
+            with _unless_busy(copy, _BUSY_SECONDS) as is_free:
+                busy = glimpse and Outcome(recovery.IN_PROGRESS, str(glimpse.target), "it is being published")
+                outcome = _recover(copy, copy.read(), dry_run) if is_free else busy
             if outcome:
                 yield outcome
         if not dry_run and not only_appends:
@@ -57,13 +60,22 @@ def _sweep_once(root: str) -> None:
         _sweep(root)
 
 
+@contextlib.contextmanager
+def _unless_busy(copy: Copy, seconds: float) -> Iterator[bool]:
+    """Lock an entry, but do not wait out somebody's upload."""
+    deadline = time.monotonic() + seconds
+    with contextlib.closing(host.HostLock(copy.table)) as lock:
+        while not (is_free := lock.acquire(copy.folder, wait=False)) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        yield is_free
+
+
 def _sweep(root: str) -> None:
     torn = 0
     for folder in sorted(entries.all_folders(root), key=_modified, reverse=True):
         copy = Copy(folder)
-        lock = host.HostLock(copy.table)
-        with contextlib.closing(lock):
-            if not lock.acquire(folder, wait=False):
+        with _unless_busy(copy, 0) as is_free:
+            if not is_free:
                 continue
             record = copy.read()
             if record is None:
