@@ -17,7 +17,8 @@ ARCHIVES = """
     import logging, logging.handlers, os, sys, zipfile
     import numpy as np
     os.chdir(sys.argv[1])
-    np.savez("arrays.npz", a=np.arange(50_000), b=np.ones(3))
+    for size in 90_000, 50_000:  # the second goes over a larger file
+        np.savez("arrays.npz", a=np.arange(size), b=np.ones(3))
     np.save("array.npy", np.arange(50_000))
     for mode, name in ("w", "first"), ("a", "second"):
         with zipfile.ZipFile("archive.zip", mode) as archive:
@@ -215,6 +216,21 @@ def test_writes_after_fsync_and_from_a_late_finalizer(mount, jobs):
     assert jobs.run(code, m.path, shim=False, check=False).returncode == 1
     jobs.run(code, m.path)
     assert contents(m.backing) == {"metrics": b"one\ntwo\nbye\n"}
+
+
+def test_going_back_on_a_mount_that_shows_no_size_until_close(mount, jobs):
+    m = mount("hdfs", size_hidden=True)
+    code = """
+        import os, sys
+        import numpy as np
+        with open(sys.argv[1], "wb", 0) as file:
+            np.frombuffer(b"abcd", "u1").tofile(file)
+            file.write(b"efgh")
+            assert os.fstat(file.fileno()).st_size == 0 and file.seek(-1, os.SEEK_END) == 7
+            file.write(b"H")
+    """
+    jobs.run(code, m.path / "file")
+    assert contents(m.backing) == {"file": b"abcdefgH"}
 
 
 def test_real_errors_keep_their_type_and_name(mount, jobs):

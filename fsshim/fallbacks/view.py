@@ -8,7 +8,8 @@ import os
 import posix
 from typing import Any, Callable, Iterator
 
-from ..filesystem import mounts, probe, scratch
+from .. import report
+from ..filesystem import kinds, mounts, probe, scratch
 from . import hidden, holds, recovery
 from .staging import attaching, entries, opening, pending
 from .staging.copies import Copy
@@ -88,6 +89,12 @@ def unlink(target: str, native: Callable[[], None]) -> None:
         except FileNotFoundError:
             if not any(record.base is None for _, record in copies):
                 raise
+        except OSError as error:
+            if error.errno in probe.UNSUPPORTED and not mounts.is_folder(target) and probe.missing(target, "unlink"):
+                mount = mounts.mount_of(target)
+                advice = kinds.kind_of(mount).advice or "have it mounted with the right to delete"
+                report.explained(error, f"{mount.point} {report.lacking(['unlink'])}; {advice}")
+            raise
         for copy, record in copies:
             retarget(copy, record, None)
 

@@ -295,6 +295,8 @@ class Passthrough:
 
     def getattr(self, request, number, info):
         status = lowlevel.fill_stat(lowlevel.Stat(), os.fstat(self.nodes[number].fd))
+        if self.profile.size_hidden and any(h.dirty and h.node.number == number for h in list(self.handles.values())):
+            status.st_size = 0
         return lowlevel.reply_attr(request, status, self.profile.attr_timeout)
 
     def setattr(self, request, number, wanted, fields, info):

@@ -51,6 +51,7 @@ class Profile:
     entry_timeout: float = 0
     attr_timeout: float = 0
     negative_timeout: float = 0
+    size_hidden: bool = False  # fstat gives 0 while a file is being written, as on real HDFS
     read_only: bool = False
     permissions: bool = False  # have the kernel check modes, at the cost of more requests
 

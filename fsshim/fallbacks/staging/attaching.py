@@ -20,6 +20,11 @@ from .entries import APPEND, STREAM, Record
 
 _FINISHING_SECONDS = 10.0
 
+# Where the data ends, for descriptors that write straight to a mount and have been moved away from there.
+stream_ends: dict[int, int] = {}
+# Logs that another host has added to, while handles here still append to the older copy: folder -> target.
+_outdated: dict[str, str] = {}
+
 
 def target_of(local: str) -> tuple[Copy, str | None] | None:
     """The copy that a local path is, and the real path that it stands for."""
@@ -80,6 +85,14 @@ def take_over(path: str, access: str = STREAM) -> None:
         appends = all(fcntl.fcntl(writer, fcntl.F_GETFL) & os.O_APPEND for writer in writers)
         with attach(target, os.O_WRONLY, APPEND if appends and access == STREAM else access):
             pass
+
+
+def written_size(descriptor: int) -> int:
+    """The size of a file that is being written on a mount. HDFS says 0 until it is closed."""
+    size = posix.fstat(descriptor).st_size
+    if not probe.missing(mounts.descriptor_path(descriptor), "random-write"):
+        return size
+    return max(size, stream_ends.get(descriptor, posix.lseek(descriptor, 0, os.SEEK_CUR)))
 
 
 def _is_usable(copy: Copy, record: Record) -> bool:
@@ -160,7 +173,7 @@ def _divert(copy: Copy, record: Record, writers: list[int]) -> None:
         writer: (fcntl.fcntl(writer, fcntl.F_GETFL) & os.O_APPEND, posix.lseek(writer, 0, os.SEEK_CUR))
         for writer in writers
     }
-    size = max(posix.fstat(writer).st_size for writer in writers)
+    size = max(map(written_size, writers))
     entries.require_room(size, target)
     posix.truncate(copy.local(record), size)
     # Descriptors in the same state are taken for duplicates, which share one position.
@@ -192,7 +205,3 @@ def _fetch_when_finished(copy: Copy, record: Record, size: int) -> None:
             if error.errno not in (errno.EIO, errno.EPERM, errno.ENOENT) or time.monotonic() > deadline:
                 raise
             time.sleep(0.02)
-
-
-# Logs that another host has added to, while handles here still append to the older copy: folder -> target.
-_outdated: dict[str, str] = {}

@@ -43,7 +43,7 @@ class Handle(io.FileIO):
         except OSError as error:
             # rclone and Mountpoint end the upload when a duplicate is closed: by a child, or by numpy.
             has_ended = error.errno == errno.EBADF or (error.errno == errno.EIO and self._lent)
-            if not has_ended or self._staged() or not posix.fstat(super().fileno()).st_size:
+            if not has_ended or self._staged() or not self._size():
                 raise
             self._stage(None)
             written = super().write(data)
@@ -52,14 +52,22 @@ class Handle(io.FileIO):
         return written
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if (offset, whence) != (0, os.SEEK_CUR) and "a" not in self.mode:
-            self._displaced = True
-        return super().seek(offset, whence)
+        if (offset, whence) == (0, os.SEEK_CUR) or self._is_updating:
+            return super().seek(offset, whence)
+        self._displaced = True
+        if self._staged():
+            return super().seek(offset, whence)
+        descriptor, size = super().fileno(), self._size()
+        position = super().seek(*((size + offset, os.SEEK_SET) if whence == os.SEEK_END else (offset, whence)))
+        # numpy writes from C and then seeks to where it stopped. If the mount shows no size, that is all we have.
+        is_catching_up = self._lent and posix.fstat(descriptor).st_size == 0
+        attaching.stream_ends[descriptor] = max(size, position) if is_catching_up else size
+        return position
 
     def truncate(self, size: int | None = None) -> int:
         if self.writable():
             size = self.tell() if size is None else size
-            if size == posix.fstat(super().fileno()).st_size:
+            if size == self._size():
                 return size
             if size >= 0:
                 self._stage(UPDATE)
@@ -91,6 +99,7 @@ class Handle(io.FileIO):
         descriptor, copy = super().fileno(), self._staged()
         _handles.pop(descriptor, None)
         opening.streaming.pop(descriptor, None)
+        attaching.stream_ends.pop(descriptor, None)
         hooks = lifecycle.close_hooks.pop(descriptor, set()) if self.closefd else set()
         try:
             super().close()
@@ -135,13 +144,18 @@ class Handle(io.FileIO):
 
     def _prepare_write(self) -> None:
         pending.raise_failure(self._target)
-        if self._displaced and self.tell() != posix.fstat(super().fileno()).st_size:
+        if self._displaced and "a" not in self.mode and self.tell() != self._size():
             if not self._is_updating:
                 self._stage(UPDATE)
                 self._is_updating = True
         elif self._sealed:
             self._stage(None)
         self._displaced = False
+        attaching.stream_ends.pop(super().fileno(), None)
+
+    def _size(self) -> int:
+        descriptor = super().fileno()
+        return posix.fstat(descriptor).st_size if self._staged() else attaching.written_size(descriptor)
 
 
 def open_file(target: str | None, file: Any, mode: str, *options: Any) -> Any:
@@ -181,7 +195,7 @@ def _adopt(raw: Handle, target: str | None, is_fresh: bool) -> None:
         opening.return_to_mount(descriptor)
     staged = attaching.target_of(mounts.descriptor_path(descriptor))
     raw._target = (staged[1] if staged else mounts.descriptor_path(descriptor)) or str(target)
-    raw._displaced = "a" not in raw.mode and not is_fresh
+    raw._displaced = not is_fresh
     _handles[descriptor] = raw
     if not staged:
         opening.streaming[descriptor] = raw._target

@@ -16,6 +16,7 @@ from .copies import Copy
 from .entries import APPEND, STREAM, UPDATE
 
 _SPECIAL = os.O_DIRECTORY | getattr(os, "O_PATH", 0)  # O_TMPFILE includes O_DIRECTORY
+_NEEDED = (*probe.IN_PLACE, "append", "write-after-fsync")
 
 # Files that a handle of this process is writing straight to the mount.
 streaming: dict[int, str] = {}
@@ -31,6 +32,8 @@ def open_descriptor(target: str, flags: int, permissions: int, supervised: bool 
     if flags & os.O_ACCMODE == os.O_RDONLY:
         return _open_for_reading(target, flags)
     recovery.settle(target)
+    if probe.known_to_work(target, *_NEEDED, "overwrite") and not entries.indexed_folder(target):
+        return None
     try:
         mode = posix.lstat(target).st_mode
     except FileNotFoundError:
@@ -42,9 +45,7 @@ def open_descriptor(target: str, flags: int, permissions: int, supervised: bool 
     if not has_copy and not _needs_copy(target, flags, bool(mode), supervised):
         if flags & os.O_TRUNC and mode:
             transfer.clear_the_way(target)
-        if supervised and flags & os.O_RDWR and lacks(target):
-            return posix.open(target, flags & ~os.O_RDWR | os.O_WRONLY, permissions)
-        return None
+        return _open_stream(target, flags, permissions) if supervised and lacks(target) else None
     starts_empty = flags & os.O_TRUNC or not mode
     access = (
         APPEND if flags & os.O_APPEND and not flags & os.O_TRUNC else STREAM if starts_empty and supervised else UPDATE
@@ -58,7 +59,7 @@ def open_descriptor(target: str, flags: int, permissions: int, supervised: bool 
 
 
 def lacks(target: str) -> list[str]:
-    return probe.missing(target, *probe.IN_PLACE, "append", "write-after-fsync")
+    return probe.missing(target, *_NEEDED)
 
 
 def copy_behind(descriptor: int) -> Copy | None:
@@ -125,6 +126,18 @@ def catch_up(descriptor: int, target: str) -> None:
 def _close_duplicate(descriptor: int) -> None:
     with contextlib.suppress(OSError):  # rclone answers the close of an empty file's duplicate with an error
         posix.close(descriptor)
+
+
+def _open_stream(target: str, flags: int, permissions: int) -> int:
+    """Write-only, whatever was asked: a Handle that reads has moved to a copy by then."""
+    flags = flags & ~os.O_ACCMODE | os.O_WRONLY
+    descriptor = posix.open(target, flags, permissions)
+    if flags & os.O_TRUNC and posix.fstat(descriptor).st_size:
+        # rclone shows the old size until the first write, or until the handle is closed.
+        posix.close(descriptor)
+        posix.truncate(target, 0)
+        descriptor = posix.open(target, flags, permissions)
+    return descriptor
 
 
 def _open_for_reading(target: str, flags: int) -> int | None:
