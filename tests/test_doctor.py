@@ -1,0 +1,61 @@
+"""`fsshim doctor`, and the progress of a long publish."""
+
+import json
+import time
+
+import pytest
+
+
+def test_a_healthy_machine_gets_one_screen_and_status_0(jobs):
+    (jobs.cwd / "hub").mkdir()
+    done = jobs.cli("doctor", shim=False, env={"HF_HOME": jobs.cwd / "hub"})
+    assert len(done.stdout.splitlines()) <= 24
+    assert all(text in done.stdout for text in ("is off", "h5py", "hub", "GiB free", "should work"))
+
+
+def test_a_deficient_mount_needs_fsshim_on(mount, jobs):
+    m = mount("rclone")
+    off = jobs.cli("doctor", m.path / "output", shim=False, check=False)
+    assert off.returncode == 1 and "FSSHIM=1" in off.stdout
+    on = jobs.cli("doctor", m.path / "output").stdout
+    expected = ["on, through FSSHIM", "random writes", "HDF5", "local copy", "native code", "--vfs-cache-mode writes"]
+    assert all(text in on for text in expected) and len(on.splitlines()) <= 30
+
+
+@pytest.mark.parametrize(
+    "profile, env, problem",
+    [
+        ("s3-nodelete", {}, "delete"),
+        ("azureml", {"FSSHIM_DISABLE": "os"}, "FSSHIM_DISABLE"),
+        ("healthy", {"FSSHIM_LOCKS": "redis://:hunter2@127.0.0.1:1/0"}, "127.0.0.1:1"),
+    ],
+)
+def test_what_fsshim_cannot_cover_fails_the_prologue(profile, env, problem, mount, jobs):
+    done = jobs.cli("doctor", mount(profile).path, "--json", env=env, check=False)
+    found = json.loads(done.stdout)
+    assert done.returncode == 1 and not found["ok"] and problem in " ".join(found["problems"])
+    assert "hunter2" not in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("on_terminal", [False, True])
+def test_a_long_publish_shows_progress(on_terminal, mount, jobs):
+    m = mount("hdfs")
+    code = """
+        import os, pty, sys
+        if sys.argv[2] == "True":
+            screen, terminal = pty.openpty()
+            import fcntl, struct, termios
+            fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 200, 0, 0))
+            os.dup2(terminal, 2)
+        with open(sys.argv[1], "a+b") as file:
+            file.truncate(20 << 20)
+        if sys.argv[2] == "True":
+            print(os.read(screen, 65536).decode())
+    """
+    pause = m.pause(2, kinds="write", path="*.part")
+    job = jobs.start(code, m.path / "file", on_terminal)
+    pause.wait()
+    time.sleep(3.1)
+    pause.resume()
+    done = job.finish()
+    assert "100%|" in done.stdout if on_terminal else done.stderr.count("of 20 MiB") == 1
