@@ -191,7 +191,7 @@ def test_a_failed_publish_is_an_error_and_loses_nothing(jobs, mount):
         done = job.finish(check=False)
     assert done.returncode and "sqlite3.OperationalError: disk I/O error: [Errno 28]" in done.stderr
     assert rows(m.backing / "a.db") == [1]
-    jobs.cli("recover")
+    assert f"{m.path}/a.db: finished" in jobs.cli("recover").stdout
     assert rows(m.backing / "a.db") == [1, 2]
 
 

@@ -145,6 +145,26 @@ def test_a_kill_leaves_it_neither_damaged_nor_locked(jobs, mount, profile, journ
     assert not list(jobs.scratch.rglob("sqlite-replica*"))
 
 
+@pytest.mark.parametrize("by", ["parent", "command"])
+def test_a_killed_workers_last_commits_are_published(jobs, mount, by):
+    m = mount("hdfs")
+    create(m.backing / "a.db", "wal")
+    worker = """
+        import os, sqlite3, sys
+        db = sqlite3.connect(sys.argv[1], isolation_level=None)
+        for number in range(500):
+            db.execute("INSERT INTO t (x) VALUES (?)", [number])
+        os.kill(os.getpid(), 15)
+    """
+    if by == "parent":
+        parent = "import subprocess, sys; subprocess.run([sys.executable, *sys.argv[1:]])"
+        jobs.run(parent, jobs.script(worker), m.path / "a.db")
+    else:
+        jobs.run(worker, m.path / "a.db", check=False)
+        jobs.cli("recover")
+    assert rows(m.backing / "a.db") == list(range(500))
+
+
 @pytest.mark.parametrize("profile", ["hdfs", "s3"])
 def test_a_kill_at_any_step_of_publishing_leaves_a_whole_version_on_the_mount(jobs, mount, profile):
     m = mount(profile)

@@ -16,10 +16,8 @@ from ...filesystem import host, scratch
 from .. import locks, publishing, recovery, transfer, versions
 from ..staging import entries, leftovers, pending
 from ..staging.copies import Copy
-from ..staging.entries import Record
+from ..staging.entries import REPLICA, Record
 from . import files
-
-_NAME = "sqlite-replica"
 
 
 class _Snapshot(Copy):
@@ -33,7 +31,7 @@ class Replica:
     def __init__(self, target: str) -> None:
         leftovers.sweep_once()
         self._copy = Copy(entries.new_folder())
-        self.path = os.path.join(self._copy.data, _NAME)
+        self.path = os.path.join(self._copy.data, REPLICA)
         # As on the mount. It counts commits, so it shows a change that a coarse clock hides.
         self._header = b""
         # False while the mount has everything, but the main file lags: a reader keeps part of it in the WAL.
@@ -43,7 +41,7 @@ class Replica:
         try:
             with self._copy.locked(), recovery.guard(target):
                 record = self._copy.create(target, entries.UPDATE, permissions=0o644)
-                record.name = _NAME
+                record.name = REPLICA
                 if not versions.version_of(target):
                     publishing.require_overwrite(target)
                     posix.close(posix.open(target, os.O_WRONLY | os.O_CREAT, record.permissions))
@@ -207,7 +205,8 @@ class Replica:
 
 def publish_orphans(target: str, is_locked: bool = False) -> None:
     """Publish the commits of processes that were killed on this host. A live writer will do so itself."""
-    orphans = [c for c in map(Copy, entries.all_folders(scratch.root())) if _is_orphan(c, c.read(), target)]
+    copies = [Copy(folder) for root in scratch.existing_roots() for folder in entries.all_folders(root)]
+    orphans = [copy for copy in copies if _is_orphan(copy, copy.read(), target)]
     if orphans:
         lock = locks.Lock(target, locks.FCNTL)
         try:
@@ -216,6 +215,21 @@ def publish_orphans(target: str, is_locked: bool = False) -> None:
                     _publish_orphan(copy, target)
         finally:
             lock.release()
+
+
+def recover(copy: Copy, record: Record, dry_run: bool) -> recovery.Outcome | None:
+    """None leaves it to be treated as any other copy."""
+    target = str(record.target)
+    record.state = None if record.state == entries.TORN else record.state
+    try:
+        if not _is_orphan(copy, record, target) or not record.synced or not copy.is_dirty(record):
+            return None
+        if not dry_run:
+            publish_orphans(target)
+    except OSError as error:
+        return recovery.Outcome(recovery.FAILED, target, str(error))
+    is_done = dry_run or not copy.read()
+    return recovery.Outcome(recovery.FINISHED, target, f"published from {copy.local(record)}") if is_done else None
 
 
 def _publish_orphan(copy: Copy, target: str) -> None:
@@ -227,7 +241,7 @@ def _publish_orphan(copy: Copy, target: str) -> None:
         if record.synced and copy.is_dirty(record):
             recovery.settle(target)
             if not copy.is_current(record, thorough=True) or not files.is_intact(path):
-                record.name = f"{_NAME}-left"
+                record.name = f"{REPLICA}-left"
                 for suffix in ("", *files.journals_of(path)):
                     posix.rename(path + suffix, copy.local(record) + suffix)
                 copy.set_aside(record, entries.TORN)
@@ -238,6 +252,6 @@ def _publish_orphan(copy: Copy, target: str) -> None:
 
 
 def _is_orphan(copy: Copy, record: Record | None, target: str) -> bool:
-    if not record or (record.name, record.target, record.boot) != (_NAME, target, host.boot()):
+    if not record or (record.name, record.target, record.boot) != (REPLICA, target, host.boot()):
         return False
-    return record.state != entries.KEPT and not copy.is_open(record)
+    return record.mount == entries.mount_line(target) and record.state != entries.KEPT and not copy.is_open(record)

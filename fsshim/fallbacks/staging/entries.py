@@ -24,6 +24,8 @@ FOLDER = "copies"
 APPEND, STREAM, UPDATE = "append", "stream", "update"
 # Why an entry is no longer in use: publishing it failed, or its writer died in the middle of an update.
 KEPT, TORN = "kept", "torn"
+# The name of a copy of an SQLite database, whose commits outlive a writer that died in the middle of an update.
+REPLICA = "sqlite-replica"
 # More than one tick of any clock that the kernel stamps files with.
 _CLOCK_TICK_NS = 20_000_000
 

@@ -28,6 +28,12 @@ def recover(dry_run: bool = False, only_appends: bool = False) -> Iterator[Outco
         for folder in sorted(entries.all_folders(root), key=_modified):
             copy = Copy(folder)
             glimpse = copy.read()
+            if glimpse and glimpse.name == entries.REPLICA:
+                from ..sqlite import replicas  # only SQLite can tell its commits from its unfinished work
+
+                if committed := replicas.recover(copy, glimpse, dry_run):
+                    yield committed
+                    continue
             if only_appends and (not glimpse or glimpse.access != APPEND or not _is_abandoned(copy, glimpse)):
                 continue
             with _unless_busy(copy, _BUSY_SECONDS) as is_free:
