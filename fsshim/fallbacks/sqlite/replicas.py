@@ -203,9 +203,9 @@ class Replica:
         return True
 
 
-def publish_orphans(target: str, is_locked: bool = False) -> None:
+def publish_orphans(target: str, is_locked: bool = False, root: str | None = None) -> None:
     """Publish the commits of processes that were killed on this host. A live writer will do so itself."""
-    copies = [Copy(folder) for root in scratch.existing_roots() for folder in entries.all_folders(root)]
+    copies = map(Copy, entries.all_folders(root or scratch.root()))
     orphans = [copy for copy in copies if _is_orphan(copy, copy.read(), target)]
     if orphans:
         lock = locks.Lock(target, locks.FCNTL)
@@ -225,7 +225,7 @@ def recover(copy: Copy, record: Record, dry_run: bool) -> recovery.Outcome | Non
         if not _is_orphan(copy, record, target) or not record.synced or not copy.is_dirty(record):
             return None
         if not dry_run:
-            publish_orphans(target)
+            publish_orphans(target, root=os.path.dirname(copy.table))
     except OSError as error:
         return recovery.Outcome(recovery.FAILED, target, str(error))
     is_done = dry_run or not copy.read()
