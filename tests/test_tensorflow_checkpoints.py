@@ -259,3 +259,25 @@ def test_a_full_scratch_disk_or_mount_is_a_clear_error_and_keeps_the_last_checkp
     assert "No space left on device" in message and "the files are in" in message and restored == [1.0]
     job.finish()
     assert contents(azureml.backing) == before
+
+
+def test_installing_after_the_import_and_uninstalling(jobs, mount):
+    azureml = mount("azureml")
+    code = """
+        import os, sys, fsshim, tensorflow as tf
+
+        os.chdir(sys.argv[1])
+        checkpoint = tf.train.Checkpoint(v=tf.Variable(7))
+        fsshim.install()
+        checkpoint.save("./c")
+        print(fsshim.status()["patches"]["tensorflow"], tf.train.list_variables(".")[-1][0])
+        fsshim.uninstall()
+        for call in (lambda: checkpoint.save("./c"), lambda: tf.io.gfile.rename("./c-1.index", "./x")):
+            try:
+                call()
+            except tf.errors.PermissionDeniedError:
+                print("refused")
+    """
+    printed = jobs.run(code, azureml.path, python="old", shim=False).stdout
+    assert printed.split() == ["applied", "v/.ATTRIBUTES/VARIABLE_VALUE", "refused", "refused"]
+    assert {"checkpoint", "c-1.index", "c-1.data-00000-of-00001"} <= contents(azureml.backing).keys()

@@ -6,6 +6,7 @@ But rclone ends an upload when a child process closes its copy of the descriptor
 from __future__ import annotations
 
 import os
+import sys
 from typing import Any
 
 from ... import report
@@ -14,14 +15,15 @@ from ...fallbacks.staging import attaching
 from ...filesystem import descriptors, kinds, mounts
 from ...patcher import Patcher
 
+_is_applied = False
+
 
 def apply(module: Any, patcher: Patcher) -> None:
-    if _before_child not in lifecycle.deferred_hooks:
-        lifecycle.deferred_hooks.append(_before_child)
+    patcher.set(sys.modules[__name__], "_is_applied", True)
 
 
 def _before_child() -> None:
-    for mount in list(mounts.table().values()) if lifecycle.children_started else ():
+    for mount in list(mounts.table().values()) if _is_applied and lifecycle.children_started else ():
         if not mount.local and kinds.kind_of(mount).name == "rclone":
             for path in descriptors.own_users(mount.point):
                 if ".tfevents." in os.path.basename(path):
@@ -29,3 +31,6 @@ def _before_child() -> None:
                         attaching.take_over(path)
                     except OSError as error:  # no reason for the child not to start
                         report.warn(f"{path} may take no more events once a child process starts: {error}")
+
+
+lifecycle.deferred_hooks.append(_before_child)
