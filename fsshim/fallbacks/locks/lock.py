@@ -285,6 +285,6 @@ def _in_child() -> None:
         _heartbeat.start()
 
 
-_heartbeat = lifecycle.Ticker(0.05, renew_all, lambda: _held)
+_heartbeat = lifecycle.Ticker(0.15, renew_all, lambda: _held)
 lifecycle.exit_hooks.append(_leave_all)
 os.register_at_fork(before=_before_fork, after_in_child=_in_child)
