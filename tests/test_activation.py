@@ -1,6 +1,7 @@
 """Switching fsshim on and off, and being invisible on a healthy disk."""
 
 import json
+import textwrap
 
 import pytest
 
@@ -189,3 +190,39 @@ def test_a_bad_lock_setting_never_means_a_weaker_lock(mount, jobs):
     assert (
         "Errno 37" in jobs.run(code, mount("healthy").path, env={"FSSHIM_LOCKS": "reddis://host"}, check=False).stderr
     )
+
+
+@BOTH
+@pytest.mark.parametrize("used_before", [False, True])
+def test_finalizers_at_shutdown_can_still_use_a_mount(used_before, python, mount, jobs):
+    m = mount("nolocks-38" if used_before else "healthy")
+    (m.backing / "temporary").touch()
+    code = f"""
+        import fcntl, os, sys
+        class Cleaner:
+            def __del__(self, os=os, fcntl=fcntl, path=sys.argv[1]):
+                descriptor = os.open(path, os.O_RDWR)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                os.close(descriptor)
+                os.unlink(path)
+        if {used_before}:
+            with open(sys.argv[1], "a") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+        cleaner = Cleaner()
+    """
+    assert "Exception" not in jobs.run(code, m.path / "temporary", python=python).stderr
+    assert contents(m.backing) == {}
+
+
+def test_an_import_hook_that_looks_at_a_mount_does_not_meet_half_loaded_code(mount, jobs):
+    m = mount("azureml")
+    code = """
+        import os, sys
+        class Finder:
+            def find_spec(self, name, *rest):
+                os.path.exists(os.path.join(sys.argv[1], name))
+        sys.meta_path.insert(0, Finder())
+        os.chdir(sys.argv[1])
+    """
+    jobs.run(textwrap.dedent(code) + RENAME, m.path)
+    assert contents(m.backing) == {"b": b""}

@@ -156,3 +156,10 @@ def test_a_failure_at_exit_sets_the_status(mount, jobs):
     assert done.returncode and "was not published" in done.stderr
     jobs.cli("recover")
     assert rows(m) == ["1", "2"]
+
+
+def test_standard_output_pointed_at_a_log_arrives_whole(mount, jobs):
+    m = mount("s3")
+    code = APPEND + "    os.dup2(os.open('log', os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1); print('buffered')"
+    jobs.run(code, m.path, env={"PYTHONUNBUFFERED": None})
+    assert rows(m) == ["buffered"]

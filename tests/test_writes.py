@@ -262,3 +262,15 @@ def test_a_mount_that_cannot_delete_still_takes_updates_without_growing_litter(m
     names = set(contents(m.backing))
     jobs.run(code, m.path)
     assert (m.backing / "file").read_bytes() == b"xxx" and set(contents(m.backing)) == names
+
+
+def test_a_new_archive_is_sent_without_a_spare(mount, jobs):
+    m = mount("s3")
+    code = """
+        import sys, zipfile
+        with zipfile.ZipFile(sys.argv[1], "w") as archive:
+            archive.writestr("small", "x")
+            archive.writestr("large", "x" * (8 << 20))
+    """
+    jobs.run(code, m.path / "archive.zip")
+    assert zipfile.ZipFile(m.backing / "archive.zip").testzip() is None and m.bytes_written < 9 << 20

@@ -1,25 +1,51 @@
 """The mechanisms: staging, publishing, moving and locks. They know no ML library.
 
-Here is only what the standard library's patches must know about a descriptor, without loading the rest to ask.
+They take longer to import than the interpreter takes to start, so the standard library's patches `load()` them at
+the first call on a mount, and from then on reach them as attributes of this package.
 """
 
 from __future__ import annotations
 
 import _io
+import _thread
 import sys
+
+from .. import report
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from . import holds as holds
+    from . import links as links
+    from . import metadata as metadata
+    from . import moving as moving
+    from . import staging as staging
+    from . import view as view
+
+_loaded = False
+_loading: set[int] = set()
+
+
+def load() -> bool:
+    """False if the call has to stay native: it comes from an import hook that this load set off, or is too late."""
+    global _loaded
+    if not _loaded and _thread.get_ident() not in _loading and not sys.is_finalizing():
+        _loading.add(_thread.get_ident())
+        try:
+            __import__(__name__, fromlist=["holds", "links", "metadata", "moving", "view"])
+            _loaded = True
+        except (ImportError, OSError) as error:
+            report.fallback(__name__, "loading", f"could not be loaded, so calls stay native: {error}")
+        finally:
+            _loading.discard(_thread.get_ident())
+    return _loaded
+
 
 def is_staged(descriptor: int) -> bool:
     """Whether it is open on a copy, which lies on a local disk and stands for a file that does not."""
-    if f"{__name__}.staging.opening" not in sys.modules:
-        return False
-    from .staging import opening
-
-    return opening.copy_behind(descriptor) is not None
+    may_be = _loaded or (f"{__name__}.staging.copies" in sys.modules and load())
+    return may_be and staging.opening.copy_behind(descriptor) is not None
 
 
 def descriptor_of(file: Any) -> Any:

@@ -9,7 +9,7 @@ import stat
 from typing import Any, Callable
 
 from .. import report
-from ..filesystem import mounts, probe
+from ..filesystem import descriptors, mounts, probe
 from . import versions, view
 from .staging import attaching, entries, handles, opening, pending
 
@@ -44,16 +44,18 @@ def fsync(descriptor: int, target: str | None, native: Callable[[], None]) -> No
 
 def truncate(file: int | None, target: str, length: int, native: Callable[[], None]) -> None:
     """Some mounts report success and do nothing, so this does not wait for an error."""
+    # After a truncate, an open handle's next write is no longer at the end.
+    needed = ("truncate", "random-write") if descriptors.own_users(target) else ("truncate",)
     if file is not None:
-        if not opening.copy_behind(file) and probe.missing(target, "truncate"):
-            if posix.fstat(file).st_size == length:
+        if not opening.copy_behind(file) and probe.missing(target, *needed):
+            if attaching.written_size(file) == length:
                 return
             attaching.take_over(target, entries.UPDATE)
         copy = opening.copy_behind(file)
         if copy:
             opening.escalate(copy, entries.UPDATE)
         return native()
-    if not probe.missing(target, "truncate") and not entries.indexed_folder(target):
+    if not probe.missing(target, *needed) and not entries.indexed_folder(target):
         return native()
     if length < 0 or not versions.version_of(target):
         return native()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .. import fallbacks
 from ..fallbacks import descriptor_of, is_staged
 from ..filesystem import mounts
 
@@ -28,9 +29,7 @@ def _flock(original: Function) -> Function:
         place = _on_a_mount(fd) if _is_one_of(operation, _OPERATIONS) else None
         if place is None:
             return original(fd, operation)
-        from ..fallbacks import holds
-
-        holds.call("flock", *place, int(operation), original)
+        fallbacks.holds.call("flock", *place, int(operation), original)
 
     return flock
 
@@ -40,11 +39,9 @@ def _lockf(original: Function) -> Function:
         place = _on_a_mount(fd) if _is_one_of(cmd, _OPERATIONS - {_UNLOCK | _NON_BLOCKING}) else None
         if place is None:
             return original(fd, cmd, len, start, whence)
-        from ..fallbacks import holds
-
-        if holds.is_whole_file(place[0], len, start, whence):
-            return holds.call("fcntl", *place, int(cmd), original)
-        holds.call_on_range(*place, lambda: original(place[0], cmd, len, start, whence), None)
+        if fallbacks.holds.is_whole_file(place[0], len, start, whence):
+            return fallbacks.holds.call("fcntl", *place, int(cmd), original)
+        fallbacks.holds.call_on_range(*place, lambda: original(place[0], cmd, len, start, whence), None)
 
     return lockf
 
@@ -59,20 +56,19 @@ def _fcntl(original: Function, module: Any, lockf: Function) -> Function:
         place = _on_a_mount(fd) if _is_one_of(cmd, commands) and len(arguments) == 1 else None
         if place is None:
             return original(fd, cmd, *arguments)
-        from ..fallbacks import holds
         from ..filesystem import host
 
         request = host.read_request(arguments[0])
         if request is None or request.kind not in operations:
             return original(fd, cmd, *arguments)
-        if cmd in waits and holds.is_whole_file(place[0], request.length, request.start, request.whence):
+        if cmd in waits and fallbacks.holds.is_whole_file(place[0], request.length, request.start, request.whence):
             operation = operations[request.kind]
-            holds.call("fcntl", *place, operation if operation == _UNLOCK else operation | waits[cmd], lockf)
+            fallbacks.holds.call("fcntl", *place, operation if operation == _UNLOCK else operation | waits[cmd], lockf)
             return bytes(arguments[0])
         granted = bytes(arguments[0])
         if cmd in tests:
             granted = host.pack_request(module.F_UNLCK, request.start, request.length)[: len(granted)]
-        return holds.call_on_range(*place, lambda: original(place[0], cmd, *arguments), granted)
+        return fallbacks.holds.call_on_range(*place, lambda: original(place[0], cmd, *arguments), granted)
 
     return fcntl
 
@@ -93,4 +89,4 @@ def _on_a_mount(file: Any) -> tuple[int, str | None] | None:
         return None
     if not str(path).startswith("/") or mounts.mount_of(str(path)).local:  # else spare the mount a stat
         path = mounts.locate(descriptor, for_locks=True)
-    return (descriptor, path) if path or is_staged(descriptor) else None
+    return (descriptor, path) if (path and fallbacks.load()) or is_staged(descriptor) else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from .. import report
+from .. import fallbacks, report
 from ..fallbacks import is_staged, lifecycle
 from ..filesystem.mounts import locate
 
@@ -36,11 +36,11 @@ def _open(original: Function) -> Function:
         opener: Any = None,
     ) -> Any:
         target = locate(file)
-        if target is None and not (type(file) is int and is_staged(file)):
+        if not (fallbacks.load() if target else type(file) is int and is_staged(file)):
             return original(file, mode, buffering, encoding, errors, newline, closefd, opener)
-        from ..fallbacks.staging import handles
-
-        return handles.open_file(target, file, mode, buffering, encoding, errors, newline, closefd, opener)
+        return fallbacks.staging.handles.open_file(
+            target, file, mode, buffering, encoding, errors, newline, closefd, opener
+        )
 
     return open
 
@@ -50,11 +50,9 @@ def _os_open(original: Function) -> Function:
         target = None
         if type(path) is not int and isinstance(flags, int):
             target = locate(path, dir_fd, not flags & (os.O_NOFOLLOW | os.O_EXCL))
-        if target is not None:
-            from ..fallbacks.staging import opening
-
+        if target and fallbacks.load():
             with report.naming(path):
-                descriptor = opening.open_descriptor(target, flags, mode)
+                descriptor = fallbacks.staging.opening.open_descriptor(target, flags, mode)
             if descriptor is not None:
                 return descriptor
         return original(path, flags, mode, dir_fd=dir_fd)

@@ -6,7 +6,7 @@ import os
 import posix
 from time import monotonic
 
-from .. import report
+from .. import fallbacks, report
 from ..fallbacks import descriptor_of, is_staged
 from ..filesystem import mounts
 from ..filesystem.mounts import locate, ordinary_until
@@ -43,10 +43,8 @@ def _rename(original: Function) -> Function:
         source, target = _name(src, src_dir_fd), _name(dst, dst_dir_fd)
         if not source or not target:
             return native()
-        from ..fallbacks import moving
-
         with report.naming(src, dst):
-            moving.rename(source, target, native)
+            fallbacks.moving.rename(source, target, native)
 
     return rename
 
@@ -56,10 +54,8 @@ def _link(original: Function) -> Function:
         name, source = _name(dst, options.get("dst_dir_fd")), _name(src, options.get("src_dir_fd"))
         if not name or not source:
             return original(src, dst, **options)
-        from ..fallbacks import links
-
         with report.naming(src, dst):
-            links.link("hard-link", source, name, lambda: original(src, dst, **options))
+            fallbacks.links.link("hard-link", source, name, lambda: original(src, dst, **options))
 
     return link
 
@@ -72,10 +68,8 @@ def _symlink(original: Function) -> Function:
         name = _name(dst, dir_fd)
         if not name:
             return native()
-        from ..fallbacks import links
-
         with report.naming(src, dst):
-            links.link("symlink", os.path.join(os.path.dirname(name), os.fsdecode(src)), name, native)
+            fallbacks.links.link("symlink", os.path.join(os.path.dirname(name), os.fsdecode(src)), name, native)
 
     return symlink
 
@@ -85,9 +79,7 @@ def _remove(original: Function) -> Function:
         target = _name(path, dir_fd)
         if not target:
             return original(path, dir_fd=dir_fd)
-        from ..fallbacks import view
-
-        action = view.rmdir if original.__name__ == "rmdir" else view.unlink
+        action = fallbacks.view.rmdir if original.__name__ == "rmdir" else fallbacks.view.unlink
         action(target, lambda: original(path, dir_fd=dir_fd))
 
     return remove
@@ -103,15 +95,13 @@ def _stat(original: Function) -> Function:
             if ordinary_until.get(found.st_dev, 0.0) > monotonic() or type(path) is int:
                 return found
             target = locate(path, options.get("dir_fd"), options.get("follow_symlinks", follows))
-            if not target:
+            if not target or not fallbacks.load():
                 return found
         except FileNotFoundError:
             found, target = None, locate(path, options.get("dir_fd"), options.get("follow_symlinks", follows))
-            if not target:
+            if not target or not fallbacks.load():
                 raise
-        from ..fallbacks import view
-
-        return view.stat(target, lambda: original(path, **options), found)
+        return fallbacks.view.stat(target, lambda: original(path, **options), found)
 
     return stat
 
@@ -119,11 +109,9 @@ def _stat(original: Function) -> Function:
 def _list(original: Function) -> Function:
     def list_folder(path: Any = None) -> Any:
         folder = locate("." if path is None else path)
-        if not folder:
+        if not folder or not fallbacks.load():
             return original(path)
-        from ..fallbacks import view
-
-        action = view.listdir if original.__name__ == "listdir" else view.Listing
+        action = fallbacks.view.listdir if original.__name__ == "listdir" else fallbacks.view.Listing
         return action(folder, lambda: original(path))
 
     return list_folder
@@ -138,7 +126,6 @@ def _change(original: Function) -> Function:
         target = _file(file, options.get("dir_fd"), options.get("follow_symlinks", True))
         if not target:
             return original(*args, **options)
-        from ..fallbacks import metadata
 
         def on(path: str | None) -> None:
             if path is None or type(file) is not int:
@@ -146,20 +133,21 @@ def _change(original: Function) -> Function:
             rest = {name: value for name, value in options.items() if name != first}
             (posix.chmod if first == "fd" else original)(path, *args[1:], **rest)
 
-        metadata.change(capability, target, on)
+        fallbacks.metadata.change(capability, target, on)
 
     return change
 
 
 def _list_attributes(original: Function) -> Function:
     def listxattr(path: Any = None, *, follow_symlinks: bool = True) -> list[str]:
-        target = locate("." if path is None else path, None, follow_symlinks)
+        target = _file("." if path is None else path, None, follow_symlinks)
         if not target:
             return original(path, follow_symlinks=follow_symlinks)
-        from ..fallbacks import metadata
-
         return (
-            metadata.unless_unsupported("xattr", target, lambda: original(path, follow_symlinks=follow_symlinks)) or []
+            fallbacks.metadata.unless_unsupported(
+                "xattr", target, lambda: original(path, follow_symlinks=follow_symlinks)
+            )
+            or []
         )
 
     return listxattr
@@ -171,9 +159,7 @@ def _sync(original: Function) -> Function:
         target = _file(descriptor)
         if not target:
             return original(fd)
-        from ..fallbacks import metadata
-
-        metadata.fsync(descriptor, target, lambda: original(descriptor))
+        fallbacks.metadata.fsync(descriptor, target, lambda: original(descriptor))
 
     return fsync
 
@@ -183,9 +169,7 @@ def _truncate(original: Function) -> Function:
         target = _file(path)
         if not target or not isinstance(length, int):
             return original(path, length)
-        from ..fallbacks import metadata
-
-        metadata.truncate(path if type(path) is int else None, target, length, lambda: original(path, length))
+        fallbacks.metadata.truncate(path if type(path) is int else None, target, length, lambda: original(path, length))
 
     return truncate
 
@@ -193,16 +177,18 @@ def _truncate(original: Function) -> Function:
 def _name(path: Any, dir_fd: int | None) -> str | None:
     """A directory entry itself. One that ends in a slash or a dot has rules of its own, left to the kernel."""
     target = None if type(path) is int else locate(path, dir_fd, follow=False)
-    if target and (os.fsdecode(path).rstrip("/").rpartition("/")[2] in (".", "..")):
+    if not target or not fallbacks.load():
         return None
-    return None if target and os.fsdecode(path).endswith("/") and os.path.isfile(target) else target
+    name = os.fsdecode(path)
+    if name.rstrip("/").rpartition("/")[2] in (".", "..") or (name.endswith("/") and os.path.isfile(target)):
+        return None
+    return target
 
 
 def _file(file: Any, dir_fd: int | None = None, follow: bool = True) -> str | None:
     """A path or a descriptor, which may be on a copy."""
     if type(file) is int and is_staged(file):
-        from ..fallbacks.staging import attaching
-
-        staged = attaching.target_of(mounts.descriptor_path(file))
+        staged = fallbacks.staging.attaching.target_of(mounts.descriptor_path(file))
         return staged[1] if staged else None
-    return locate(file, dir_fd, follow)
+    target = locate(file, dir_fd, follow)
+    return target if target and fallbacks.load() else None

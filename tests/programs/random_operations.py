@@ -51,16 +51,16 @@ class Files(RuleBasedStateMachine):
 
     def on_paths(self, action):
         on_disk, on_mount = (outcome(action, root) for root in self.roots)
-        assert on_disk == on_mount
+        assert on_disk == on_mount, (on_disk, on_mount)
 
     def on_handle(self, which, action):
         on_disk, on_mount = (outcome(action, file) for file in self.handles[which % len(self.handles)])
-        assert on_disk == on_mount
+        assert on_disk == on_mount, (on_disk, on_mount)
 
     def keep_open(self, opener):
         pair = [outcome(opener, root) for root in self.roots]
         if any(isinstance(result, tuple) for result in pair):
-            assert pair[0] == pair[1]
+            assert pair[0] == pair[1], pair
         else:
             self.handles.append(pair)
 

@@ -79,12 +79,14 @@ def attach(target: str, flags: int, access: str, permissions: int = 0o666) -> It
             yield copy, record
 
 
-def take_over(path: str, access: str = STREAM) -> None:
+def take_over(path: str, access: str = STREAM, expendable: bool = False) -> None:
     """Move this process's descriptors that write `path`, or files below it, onto copies."""
     for target, writers in descriptors.own_users(path).items():
         appends = all(fcntl.fcntl(writer, fcntl.F_GETFL) & os.O_APPEND for writer in writers)
-        with attach(target, os.O_WRONLY, APPEND if appends and access == STREAM else access):
-            pass
+        with attach(target, os.O_WRONLY, APPEND if appends and access == STREAM else access) as (copy, record):
+            if expendable and not record.published_at:
+                record.expendable = True
+                copy.save(record)
 
 
 def written_size(descriptor: int) -> int:

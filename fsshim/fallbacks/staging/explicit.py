@@ -5,18 +5,15 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-from typing import TYPE_CHECKING, Iterator
+from typing import Iterator
 
-from ... import report
-
-if TYPE_CHECKING:
-    from ...settings import AnyPath
+from ... import report, settings
 
 _NEEDED = ("flock", "fcntl", "append", "write-after-fsync", "mmap")
 
 
 @contextlib.contextmanager
-def stage(path: AnyPath) -> Iterator[str]:
+def stage(path: settings.AnyPath) -> Iterator[str]:
     name = os.fsdecode(path)
     if os.name != "posix":
         yield name
@@ -25,6 +22,7 @@ def stage(path: AnyPath) -> Iterator[str]:
     from .. import locks, view
     from .trees import StagedFolder
 
+    settings.current()  # raises for a bad one
     # A missing folder is reported now, and not after hours of work on the copy.
     os.stat(os.path.dirname(name.rstrip("/")) or ".")
     target = mounts.locate(name, for_locks=True)

@@ -8,6 +8,7 @@ import errno
 import io
 import os
 import posix
+import sys
 import weakref
 from typing import Any, Callable
 
@@ -32,6 +33,8 @@ class Handle(io.FileIO):
     # io asks for the descriptor while it builds the layers above, and that is no reason to make a copy.
     _is_built = False
     _lent = False
+    # It started empty and was never synced, so the mount holds nothing that a spare would have to protect.
+    _is_expendable = False
     _is_updating = False
     _abandoned = False
 
@@ -128,7 +131,7 @@ class Handle(io.FileIO):
     def _stage(self, access: str | None) -> Copy:
         descriptor = super().fileno()
         if not self._staged():
-            attaching.take_over(mounts.descriptor_path(descriptor), access or STREAM)
+            attaching.take_over(mounts.descriptor_path(descriptor), access or STREAM, self._is_expendable)
         copy = self._staged()
         if copy is None:
             raise report.error(errno.ESTALE, "the file was deleted or replaced while it was being written", self.name)
@@ -178,15 +181,16 @@ def open_file(target: str | None, file: Any, mode: str, *options: Any) -> Any:
         except BaseException:
             raw.close()
             raise
-    raw._is_built = True
+    raw._is_built, raw._is_expendable = True, bool(set(mode) & set("wx")) and not isinstance(file, int)
     _outer_files.add(outer)
     return outer
 
 
 def after_fsync(descriptor: int) -> None:
     handle = _handles.get(descriptor)
-    if handle and not handle._staged() and probe.missing(handle._target, "write-after-fsync"):
-        handle._sealed = True
+    if handle and not handle._staged():
+        handle._is_expendable = False
+        handle._sealed = bool(probe.missing(handle._target, "write-after-fsync"))
 
 
 def _adopt(raw: Handle, target: str | None, is_fresh: bool) -> None:
@@ -228,7 +232,9 @@ def _null(name: str, flags: int) -> int:
 
 def _flush_open_files() -> None:
     """Python flushes them only after the exit hooks, if at all."""
-    for file in list(_outer_files):
+    # Standard output too, which may have been pointed at a copy.
+    redirected = [file for file, number in ((sys.stdout, 1), (sys.stderr, 2)) if file and opening.copy_behind(number)]
+    for file in [*redirected, *_outer_files]:
         with contextlib.suppress(ValueError):
             file.flush()
 

@@ -45,7 +45,8 @@ def open_descriptor(target: str, flags: int, permissions: int, supervised: bool 
     if not has_copy and not _needs_copy(target, flags, bool(mode), supervised):
         if flags & os.O_TRUNC and mode:
             transfer.clear_the_way(target)
-        return _open_stream(target, flags, permissions) if supervised and lacks(target) else None
+        is_stream = supervised or (flags & os.O_TRUNC and not flags & os.O_RDWR)
+        return _open_stream(target, flags, permissions) if is_stream and lacks(target) else None
     starts_empty = flags & os.O_TRUNC or not mode
     access = (
         APPEND if flags & os.O_APPEND and not flags & os.O_TRUNC else STREAM if starts_empty and supervised else UPDATE
