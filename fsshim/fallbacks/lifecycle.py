@@ -27,6 +27,7 @@ deferred_hooks: list[Callable[[], None]] = []
 close_hooks: dict[int, set[Callable[[], None]]] = {}
 children_started = 0
 exiting = False
+_tickers: list[Ticker] = []
 
 
 class Ticker:
@@ -35,10 +36,12 @@ class Ticker:
     def __init__(self, seconds: float, tick: Callable[[], None], wanted: Callable[[], object]) -> None:
         self._seconds, self._tick, self._wanted = seconds, tick, wanted
         self._reset()
+        _tickers.append(self)
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
         self._running = _thread.allocate_lock()
+        self.ticking = _thread.allocate_lock()
 
     def start(self) -> None:
         if not exiting and self._running.acquire(blocking=False):
@@ -51,10 +54,11 @@ class Ticker:
         try:
             while self._wanted():
                 time.sleep(self._seconds)
-                if exiting:
-                    return
                 try:
-                    self._tick()
+                    with self.ticking:
+                        if exiting:
+                            return
+                        self._tick()
                 except Exception as error:
                     report.debug(f"background work will be tried again after {error!r}")
         finally:
@@ -124,6 +128,10 @@ def _at_exit() -> None:
             except (AttributeError, OSError, ValueError):
                 pass
         posix._exit(EX_IOERR)  # an exit handler has no other way to set the status
+    # Shutdown stops a thread where it stands. If it held a library's lock, such as h5py's, the process would hang.
+    for ticker in _tickers:
+        if ticker.ticking.acquire(timeout=10):
+            ticker.ticking.release()
 
 
 def _after_fork() -> None:
