@@ -59,7 +59,7 @@ def attach(target: str, flags: int, access: str, permissions: int = 0o666) -> It
 
     With O_TRUNC nothing is fetched, and it is for the caller to truncate a copy that was there already.
     """
-    recovery.settle(target)
+    recovery.settle(target, glance=bool(entries.indexed_folder(target)))
     leftovers.sweep_once()
     with host.exclusive(f"making a copy of {target} for {os.geteuid()}"):
         with existing(target) as found:

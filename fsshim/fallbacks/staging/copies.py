@@ -91,6 +91,8 @@ class Copy(Entry):
             if record.access == APPEND and not self.is_dirty(record):
                 record.synced = entries.backdate(self.local(record))
             record.access = access
+            # Whoever died before now left nothing half done.
+            record.writers = [token for token in record.writers if host.is_held(token, self.table)]
             self.save(record)
 
     def fetch(self, record: Record, size: int | None = None) -> None:

@@ -193,7 +193,7 @@ def own_token(table: str) -> str:
 
 
 def _index_path(parent: str, target: str) -> str:
-    return os.path.join(parent, "for-" + host.digest(target, mounts.mount_of(target).device))
+    return f"{parent}/for-{host.digest(target, mounts.mount_of(target).device)}"
 
 
 _tokens: dict[tuple[int, str], str] = {}

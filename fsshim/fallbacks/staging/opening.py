@@ -40,9 +40,7 @@ def open_descriptor(target: str, flags: int, permissions: int, supervised: bool 
         mode = 0
     if mode and not stat.S_ISREG(mode):
         return None
-    with attaching.existing(target) as found:
-        has_copy = bool(found)
-    if not has_copy and not _needs_copy(target, flags, bool(mode), supervised):
+    if not _needs_copy(target, flags, bool(mode), supervised) and not _has_copy(target):
         if flags & os.O_TRUNC and mode:
             transfer.clear_the_way(target)
         is_stream = supervised or (flags & os.O_TRUNC and not flags & os.O_RDWR)
@@ -148,6 +146,11 @@ def _open_for_reading(target: str, flags: int) -> int | None:
         if found:
             return found[0].open(found[1], flags)
     return None if flags & os.O_CREAT else recovery.open_whole(target, flags)
+
+
+def _has_copy(target: str) -> bool:
+    with attaching.existing(target) as found:
+        return bool(found)
 
 
 def _needs_copy(target: str, flags: int, exists: bool, supervised: bool) -> bool:

@@ -94,7 +94,7 @@ def closed(copy: Copy, may_defer: bool = False) -> None:
                 return
             # A forked child that closes what it inherited does not speak for the writer.
             is_writer = watch(copy, record, writing=False).is_writer
-            if is_writer and not copy.is_written(record) and record.writers:
+            if is_writer and record.access == UPDATE and not copy.is_written(record):
                 record.writers.clear()  # it is whole now, even if we are killed while publishing it
                 copy.save(record)
             deferred = may_defer and record.access == entries.APPEND and not lifecycle.exiting
