@@ -292,3 +292,15 @@ def test_a_full_mount_still_locks_this_host_and_a_broken_one_raises(mount, jobs)
         assert not rival.can_lock()
         holder.do("lock(file, UN)")
     assert "(No space left on device); locks in it exclude this host only" in holder.job.finish().stderr
+
+
+def test_a_close_while_the_watcher_is_ending_another_lock(mount, jobs):
+    folder = mount("nolocks-37")
+    holder = Locker(jobs, folder.path / "f")
+    holder.do("lock(file, EX); other = os.open(path + '2', os.O_CREAT); lock(other, EX)")
+    with folder.pause(kinds="rmdir", path=".fsshim-lock-*/v1.*") as ending:
+        holder.do("file.close()")
+        ending.wait()
+        holder.do("os.close(other)")
+    holder.job.finish()
+    assert names_in(folder.backing) == ["f", "f2"]

@@ -54,6 +54,8 @@ class Hold:
         _watcher.start()
 
     def is_through(self, descriptor: int) -> bool:
+        if descriptor == _CLOSED:  # another thread is ending this hold
+            return False
         try:
             tag = descriptors.tag_of(descriptor)
             if self.family == FCNTL:
