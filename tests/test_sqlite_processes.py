@@ -99,9 +99,10 @@ def test_hosts_that_no_lock_joins_keep_both_versions(jobs, mount):
     assert [rows(path) for path in sorted(first.backing.iterdir())] == [[2], [1]]
 
 
-def test_with_host_only_locks_one_host_at_a_time_works_in_place(jobs, mount):
-    first = mount("gcsfuse", subtype="gcsfuse")
-    second = mount("gcsfuse", subtype="gcsfuse", backing=first.backing)
+@pytest.mark.parametrize("profile, subtype", [("gcsfuse", "gcsfuse"), ("azureml", None)])
+def test_with_host_only_locks_one_host_at_a_time_works_in_place(jobs, mount, profile, subtype):
+    first = mount(profile, subtype=subtype)
+    second = mount(profile, subtype=subtype, backing=first.backing)
     create(first.backing / "a.db")
     native = [jobs.start(SHELL, m.path / "a.db", 0, shim=False) for m in (first, second)]
     assert [ask(job, "BEGIN EXCLUSIVE") for job in native] == ["None", "None"]

@@ -11,7 +11,7 @@ import posix
 import sqlite3
 from typing import Any, Callable
 
-from ... import report
+from ... import report, settings
 from ...filesystem import kinds, mounts, probe, scratch
 from .. import locks, versions, view
 from . import connections, files, sessions
@@ -40,11 +40,15 @@ def connect(
         scope = probe.scope(target, locks.FCNTL)
         if lacks or scope == kinds.FAILS:
             return _to_replica(original, target, query, arguments, lacks or ["fcntl"])
-        if not plan.backend or scope == kinds.CLUSTER:
+        if not plan.backend and settings.current().locks == "auto":
+            # A mount that gets lock files for its renames gets them here too: two hosts would ruin the database.
+            plan = plan._replace(own=True, backend=locks.plan(target, locks.PUBLISH).backend)
+        # Any other connection can do harm by reading, as it takes another host's journal for a dead writer's.
+        if not plan.backend or scope == kinds.CLUSTER or mode == "ro":
             return None
         with sessions.joined(sessions.HostSession, target) as session:
-            session.lock(lambda: float(arguments.get("timeout", 5.0)))
-            return connections.open_in(session, original, arguments, read_only=mode == "ro")
+            session.lock(plan, lambda: float(arguments.get("timeout", 5.0)))
+            return connections.open_in(session, original, arguments, read_only=False)
 
 
 def _to_replica(

@@ -87,6 +87,7 @@ class Turn:
 class TurnOfHost(Turn):
     """Shared by the processes of one host. The first gets the lock alone, which shows that no other host has it."""
 
+    plan: locks.Plan | None = None
     _membership: host.HostLock | None = None
 
     def end(self) -> None:
@@ -96,7 +97,7 @@ class TurnOfHost(Turn):
 
     def _acquire(self, wait: bool) -> locks.Lock | None:
         name = f"this host's turn at {self._target}"
-        lock = locks.Lock(self._target, locks.FCNTL)
+        lock = locks.Lock(self._target, locks.FCNTL, self.plan)
         while True:
             with host.exclusive(f"joining {name}"):
                 # Asked twice, since the last member may leave, and another host come, in between.

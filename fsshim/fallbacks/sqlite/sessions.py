@@ -13,7 +13,7 @@ from typing import Any, Callable, Iterator, TypeVar
 
 from ... import report
 from ...filesystem import host
-from .. import lifecycle
+from .. import lifecycle, locks
 from ..staging import pending
 from ..staging.copies import Conflict
 from . import files, replicas
@@ -65,7 +65,8 @@ class HostSession(Session):
         super().__init__(target)
         self._turn = TurnOfHost(target, self.mutex)
 
-    def lock(self, timeout: Callable[[], float]) -> None:
+    def lock(self, plan: locks.Plan, timeout: Callable[[], float]) -> None:
+        self._turn.plan = plan
         if not self._turn.take(timeout):
             raise files.locked_error()
 
