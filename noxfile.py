@@ -148,8 +148,8 @@ def environments(session):
 def tests(session):
     """Run the tests. Arguments after -- go to pytest."""
     prepare(session, list(CREATORS))
-    # Tests spend much of their time waiting, so three workers suit even two cores.
-    run(session, "pytest", "--numprocesses=3", "--dist=worksteal", *session.posargs)
+    # Tests spend much of their time waiting, so four workers suit even two cores.
+    run(session, "pytest", "--numprocesses=4", "--dist=worksteal", *session.posargs)
 
 
 @nox.session

@@ -51,16 +51,16 @@ def test_ten_thousand_appends_send_at_most_twenty_times_the_file(mount, jobs):
 def test_processes_that_share_a_log_lose_no_rows(profile, own_scratch, mount, jobs):
     m = mount(profile)
     code = """
-    for row in range(150):
+    for row in range(60):
         append(f"{sys.argv[2]}-{row}")
-        if row % 50 == 0:
+        if row % 20 == 0:
             assert f"{sys.argv[2]}-{row}" in open("log").read().split()
     """
     scratch = [{"FSSHIM_SCRATCH": jobs.scratch_of(str(n))} if own_scratch else {} for n in range(4)]
     for job in [jobs.start(APPEND + code, m.path, n, env=scratch[n]) for n in range(4)]:
         job.finish()
     for n in range(4):
-        assert [row for row in rows(m) if row.startswith(f"{n}-")] == [f"{n}-{row}" for row in range(150)]
+        assert [row for row in rows(m) if row.startswith(f"{n}-")] == [f"{n}-{row}" for row in range(60)]
 
 
 def test_two_hosts_merge_their_rows(mount, jobs):

@@ -89,8 +89,9 @@ def test_kinds_conversion_and_release(lockers, family):
     near.job.wait()
     holder.do("lock(file, EX | NB)")
 
-    far.do("signal.signal(signal.SIGALRM, lambda *_: os.close(-1))")
-    assert far.ask("signal.setitimer(signal.ITIMER_REAL, 0.2); lock(file, EX)") == "EBADF", "a signal ends a wait"
+    # Not an OSError, which redis-py would take for a broken connection if it came in the middle of a request.
+    far.do("signal.signal(signal.SIGALRM, lambda *_: exec('raise RuntimeError'))")
+    assert far.ask("signal.setitimer(signal.ITIMER_REAL, 0.2); lock(file, EX)") == "RuntimeError", "it ends a wait"
     holder.job.finish()
     assert far.can_lock()
 

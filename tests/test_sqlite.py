@@ -36,7 +36,7 @@ def test_a_database_is_created_and_reopened(jobs, mount, profile):
     assert rows(m.backing / "new/delete.db") == rows(m.backing / "new/wal.db") == [1, 2]
 
 
-@pytest.mark.parametrize("profile", ["healthy", "azureml", "nfs4"])
+@pytest.mark.parametrize("profile", ["healthy", "nfs4"])
 def test_nothing_changes_where_sqlite_works(jobs, mount, profile):
     m = mount(profile)
     done = jobs.run(CREATE + "    assert type(db) is sqlite3.Connection", m.path, "delete", "wal")

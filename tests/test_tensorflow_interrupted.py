@@ -15,7 +15,10 @@ SERVER = Path(__file__).with_name("programs") / "tensorflow_server.py"
 OLD, NEW, OP_ERROR = 11, 22, 99
 SAVES = {"next": f"save({NEW})", "over-the-last": f"save({NEW}, over_the_last=True)"}
 
-pytestmark = [pytest.mark.parametrize("profile", ["s3", "hdfs", "azureml"]), pytest.mark.parametrize("save", SAVES)]
+# A save under a new name takes the same steps on both mounts that have no rename.
+CASES = [case for case in itertools.product(["s3", "hdfs", "azureml"], SAVES) if case != ("azureml", "next")]
+
+pytestmark = pytest.mark.parametrize("profile, save", CASES)
 
 
 class Server:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import os
 import posix
@@ -51,12 +52,14 @@ def discard(path: str) -> None:
 
 
 def tidy(folder: str) -> None:
-    for pause in (0.005, 0.05, None):
+    for pause in (0.005, 0.05, 0.25, None):
         try:
             return posix.rmdir(folder)
-        except OSError:
-            # libfuse keeps a deleted file under another name until it hears of the last close.
-            if not pause or not any(name.startswith(".fuse_hidden") for name in names_in(folder)):
+        except OSError as error:
+            # Until it hears of the last close, libfuse keeps a deleted file under another name, and rclone
+            # puts off a rename that its listings already show.
+            in_use = error.errno != errno.ENOTEMPTY or any(not n.startswith(".fuse_hidden") for n in names_in(folder))
+            if in_use or not pause:
                 return None
             time.sleep(pause)
 

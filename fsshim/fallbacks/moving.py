@@ -45,6 +45,7 @@ def rename(source: str, target: str, native: Callable[[], None] | None = None) -
         report.fallback(mount, "rename", f"{report.lacking(lacks)}; copying and deleting instead")
         if probe.missing(target, "rename") or "rename-directory" in lacks:
             attaching.take_over(source)
+            attaching.take_over(target)  # libfuse needs a rename to delete a file that is open
             _refuse_if_written_elsewhere(source)
         _with_copies(source, target, lambda: _move(source, target))
     for descriptor, name in list(opening.streaming.items()):

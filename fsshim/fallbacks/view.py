@@ -6,10 +6,11 @@ import contextlib
 import errno
 import os
 import posix
+import time
 from typing import Any, Callable, Iterator
 
 from .. import report
-from ..filesystem import kinds, mounts, probe, scratch
+from ..filesystem import descriptors, kinds, mounts, probe, scratch
 from . import hidden, holds, recovery
 from .staging import attaching, entries, opening, pending
 from .staging.copies import Copy
@@ -83,6 +84,19 @@ def unlink(target: str, native: Callable[[], None]) -> None:
     if target in opening.streaming.values():
         with contextlib.suppress(OSError):  # deleting must work even when scratch is full
             attaching.take_over(target)
+    try:
+        _unlink(target, native)
+    except PermissionError as error:
+        # libfuse needs a rename to delete a file that is open.
+        is_open = any(target in descriptors.own_users(target, writers) for writers in (True, False))
+        if error.errno != errno.EPERM or not is_open or probe.missing(target, "rename", "unlink") != ["rename"]:
+            raise
+        with attaching.attach(target, os.O_WRONLY, entries.STREAM):
+            time.sleep(0.05)  # for the close to reach it
+        _unlink(target, native)
+
+
+def _unlink(target: str, native: Callable[[], None]) -> None:
     with locked_copies(target) as copies:
         try:
             native()
