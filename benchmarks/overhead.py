@@ -15,7 +15,7 @@ OPEN_AND_CLOSE = """
     import sys, timeit
     open("file", "w").close()
     loop = timeit.Timer(f"open('file', {sys.argv[1]!r}).close()")
-    print(min(loop.repeat(20, 2000)) / 2000 * 1e6)
+    print(min(loop.repeat(20, 500)) / 500 * 1e6)
 """
 SEQUENTIAL_WRITE = """
     import os, sys, time
@@ -32,13 +32,18 @@ SEQUENTIAL_WRITE = """
 
 def main(bench):
     start(bench)
-    hdfs = bench.mount("hdfs")  # up throughout, so that fsshim has a mount to tell from the disk
-    for mode in ("rb", "r", "wb"):
-        figures = medians(off_and_on(bench, OPEN_AND_CLOSE, mode))
-        show(f"open({mode!r}) and close on a local disk", figures, "plain", "us", target=1.5)
+    open_and_close(bench, "")
+    hdfs = bench.mount("hdfs")
+    open_and_close(bench, ", with a FUSE mount up")
     for block in (1 << 20, 64 << 10):
         figures = medians(off_and_on(bench, SEQUENTIAL_WRITE, hdfs.path / "file", block), rounds=9)
         show(f"256 MiB in writes of {block >> 10} KiB to the HDFS profile", figures, "plain", target=1.1)
+
+
+def open_and_close(bench, remark):
+    for mode in ("r", "rb", "w"):
+        figures = medians(off_and_on(bench, OPEN_AND_CLOSE, mode), rounds=7)
+        show(f"open({mode!r}) and close on a local disk{remark}", figures, "plain", "us", target=1.5)
 
 
 def off_and_on(bench, code, *args):

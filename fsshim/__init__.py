@@ -3,6 +3,9 @@
 # Every interpreter may import this file, so each function imports its machinery when called.
 from __future__ import annotations
 
+import os
+import sys
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, ContextManager
@@ -54,11 +57,28 @@ def stage(path: AnyPath) -> ContextManager[str]:
 
 def _start(way: str = "FSSHIM") -> None:
     """Activate at interpreter start, where no failure may stop the program."""
+    finder = _OwnFiles()
+    sys.meta_path.insert(0, finder)
     try:
         from . import activation
 
         activation.start(way)
     except Exception as error:
-        import sys
-
         print(f"fsshim: could not start, so it is off: {error!r}", file=sys.stderr)
+    finally:
+        sys.meta_path.remove(finder)
+
+
+class _OwnFiles:
+    """Says where our modules are. Searching for them would be a quarter of what fsshim adds to a start."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        loader: Any = type(__spec__.loader)
+        if not name.startswith("fsshim.") or loader.__name__ != "SourceFileLoader":
+            return None
+        base = path[0] + os.sep + name.rpartition(".")[2]
+        is_package = os.access(base, os.F_OK)
+        file = f"{base}{os.sep}__init__.py" if is_package else f"{base}.py"
+        spec = type(__spec__)(name, loader(name, file), origin=file)
+        spec.has_location, spec.submodule_search_locations = True, [base] if is_package else None
+        return spec

@@ -29,8 +29,9 @@ DELETED = " (deleted)"
 
 # The next mount may get the same device number, so nothing is believed for long.
 _TRUST_SECONDS = 1.0
+EVERY_DEVICE = -1
 # device -> until when its files need no fallback, locks aside
-ordinary_until: dict[int, float] = {}
+ordinary_until: dict[int, float] = {EVERY_DEVICE: 0.0}
 _suspect_until: dict[int, float] = {}
 _table: dict[tuple[object, str], Mount] = {}
 _table_until = 0.0
@@ -82,7 +83,7 @@ def table() -> dict[tuple[object, str], Mount]:
 def forget() -> None:
     global _table_until
     _table_until = 0.0
-    ordinary_until.clear()
+    ordinary_until.update(dict.fromkeys(ordinary_until, 0.0))
     _suspect_until.clear()
 
 
@@ -172,10 +173,13 @@ def _is_listed_as_local(device: int) -> bool:
     """The usual case, settled without resolving the path or parsing every line of a long table."""
     if settings.current().assume or _suspect_until.get(device, 0.0) > monotonic():
         return False
-    line = _read_table().partition(f" {os.major(device)}:{os.minor(device)} /")[2]
+    text, until = _read_table(), monotonic() + _TRUST_SECONDS
+    types = {rest.partition(" ")[0] for rest in text.split(" - ")[1:]}
+    ordinary_until[EVERY_DEVICE] = until if types and types <= LOCAL_TYPES else 0.0
+    line = text.partition(f" {os.major(device)}:{os.minor(device)} /")[2]
     if line.partition(" - ")[2].partition(" ")[0] not in LOCAL_TYPES:
         return False
-    ordinary_until[device] = monotonic() + _TRUST_SECONDS
+    ordinary_until[device] = until
     return True
 
 
@@ -199,6 +203,8 @@ def _may_need_fallback(path: str, device: int | None, for_locks: bool) -> bool:
     assumed = any(
         is_within(folder, mount.point) or is_within(mount.point, folder) for folder, _ in settings.current().assume
     )
+    if not complete:
+        ordinary_until[EVERY_DEVICE] = 0.0
     if device is not None:
         (ordinary_until if complete and not assumed else _suspect_until)[device] = _table_until
     return not (mount.local if for_locks else complete) or bool(assumed and assumptions(path))

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import os
+from posix import stat
+from time import monotonic
 
 from .. import fallbacks, report
 from ..fallbacks import is_staged, lifecycle
-from ..filesystem.mounts import locate
+from ..filesystem.mounts import EVERY_DEVICE, locate, ordinary_until
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
     from ..patcher import Function, Patcher
+
+# A write cannot rely on there being no other mount: one that is a moment old could store it wrongly.
+_READING = ("r", "rb")
 
 
 def apply(io: Any, patcher: Patcher) -> None:
@@ -35,6 +40,16 @@ def _open(original: Function) -> Function:
         closefd: bool = True,
         opener: Any = None,
     ) -> Any:
+        # locate's usual case, spelled out: a call more would be a tenth of the cost of opening a local file.
+        try:
+            is_ordinary = type(file) is not int and (
+                (mode in _READING and ordinary_until[EVERY_DEVICE] > monotonic())
+                or ordinary_until[stat(file).st_dev] > monotonic()
+            )
+        except (KeyError, OSError, TypeError, ValueError):
+            is_ordinary = False
+        if is_ordinary:
+            return original(file, mode, buffering, encoding, errors, newline, closefd, opener)
         target = locate(file)
         if not (fallbacks.load() if target else type(file) is int and is_staged(file)):
             return original(file, mode, buffering, encoding, errors, newline, closefd, opener)
