@@ -1,10 +1,9 @@
 """Moving 1,000 small files on a mount that has no rename and answers each request after 10 ms."""
 
-import functools
 import os
 import shutil
 
-from benchmarks.harness import medians, show
+from benchmarks.harness import show
 
 MOVE = """
     import os, shutil, sys, time
@@ -34,5 +33,5 @@ def main(bench):
         shutil.rmtree(folder)
         return seconds
 
-    contestants = {"copytree and rmtree": functools.partial(measure, False), "fsshim": functools.partial(measure, True)}
-    show(__doc__, medians(contestants, rounds=1), "copytree and rmtree", target=0.25)
+    # Once each: the figures are minutes of waiting, with little noise.
+    show(__doc__, {"fsshim": measure(True), "copytree and rmtree": measure(False)}, "copytree and rmtree", target=0.25)

@@ -157,18 +157,25 @@ def _check_rules(source: str, target: str) -> bool:
 
 
 def _steps_below(source: str, target: str) -> Iterator[Step]:
-    found = list(posix.scandir(source))
-    if any(entry.name == hidden.WORK_FOLDER for entry in found) and recovery.settle(source, inside=True):
-        found = list(posix.scandir(source))
-    found = [entry for entry in found if not hidden.is_hidden(entry.name)]
+    found = list(_entries_below(source))
     steps.side_by_side(lambda entry: entry.stat(follow_symlinks=False), found)  # each entry remembers it
     for entry in found:
-        destination = os.path.join(target, entry.name)
+        destination = target + entry.path[len(source) :]
         if entry.is_dir(follow_symlinks=False):
             yield Step(FOLDER, entry.path, destination)
-            yield from _steps_below(entry.path, destination)
         else:
             yield _step(entry.path, destination, entry.stat(follow_symlinks=False), None)
+
+
+def _entries_below(folder: str) -> Iterator[os.DirEntry[str]]:
+    found = list(posix.scandir(folder))
+    if any(entry.name == hidden.WORK_FOLDER for entry in found) and recovery.settle(folder, inside=True):
+        found = list(posix.scandir(folder))
+    for entry in found:
+        if not hidden.is_hidden(entry.name):
+            yield entry
+            if entry.is_dir(follow_symlinks=False):
+                yield from _entries_below(entry.path)
 
 
 def _step(source: str, target: str, found: os.stat_result, old: versions.Version | None) -> Step:

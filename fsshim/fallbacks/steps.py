@@ -153,7 +153,9 @@ def _in_order(action: Callable[[Any], object], steps: Sequence[Any]) -> None:
 
 
 def side_by_side(action: Callable[[Any], object], steps: Sequence[Any]) -> None:
-    waiting = iter(steps)
+    # Neighbours share a folder, whose changes the kernel makes one at a time. So each thread starts far from the next.
+    share = len(steps) // _THREADS + 1
+    waiting = iter([step for start in range(share) for step in steps[start::share]])
     errors: list[BaseException] = []
 
     def work() -> None:
