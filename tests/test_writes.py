@@ -40,7 +40,9 @@ def test_archives_fail_without_fsshim(profile, mount, jobs):
     assert jobs.run(ARCHIVES, mount(profile).path, shim=False, check=False).returncode == 1
 
 
-@pytest.mark.parametrize("profile, python", [*((name, "current") for name in DEFICIENT), ("s3", "old")])
+@pytest.mark.parametrize(
+    "profile, python", [*((name, "current") for name in [*DEFICIENT, "nolocks-38", "nfs4"]), ("s3", "old")]
+)
 def test_archives_and_logs(profile, python, mount, jobs):
     m = mount(profile)
     jobs.run(ARCHIVES, m.path, python=python)
