@@ -57,6 +57,7 @@ def test_it_reads_rclone(mount, jobs):
     m = mount("rclone")
     found = probe(jobs, m.path)
     assert {"random-write", "update", "append", "read-back", "read-while-writing"} <= having(found, False)
+    assert "rename-directory" in having(found, False)
     assert {"rename", "replace", "unlink", *LOCKS} <= having(found, True)
     assert found["locks"]["flock"]["scope"] == "host" and contents(m.backing) == {}
 
@@ -78,6 +79,12 @@ def test_could_not_test_is_not_unsupported(mount, jobs):
     assert (having(found, False), having(found, True)) == (LOCKS, set())
     full.fail(errno.ENOSPC, repeat=True, kinds="write")
     assert having(probe(jobs, full.path), False) == set() and contents(full.backing) == {}
+
+
+def test_an_assumption_overrides_what_was_probed(mount, jobs):
+    m = mount("hdfs")
+    found = probe(jobs, m.path, env={"FSSHIM_ASSUME": f"{m.path}=no-rename,truncate"})
+    assert having(found, False) == LACKS["hdfs"] - {"truncate"} | {"rename"}
 
 
 def test_a_local_disk_is_not_written_to(jobs):

@@ -163,9 +163,15 @@ def replace(path: str) -> None:
 
 def rename_directory(path: str) -> None:
     os.mkdir(path)
-    store(path + "/file")
-    os.rename(path, path + "-2")
-    expect(path + "-2/file", A)  # some rclone versions lose track of a file that was read before the move
+    # rclone loses track of a file that the kernel still remembers, so have it remembered. A real open would
+    # make SMB refuse the rename.
+    reminder = os.open(store(path + "/file"), os.O_PATH) if hasattr(os, "O_PATH") else None
+    try:
+        os.rename(path, path + "-2")
+        expect(path + "-2/file", A)
+    finally:
+        if reminder is not None:
+            os.close(reminder)
 
 
 def unlink(path: str) -> None:

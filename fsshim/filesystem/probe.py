@@ -15,10 +15,12 @@ from .. import report
 from . import host, kinds, launching, mounts, scratch
 from .mounts import Mount
 
-# What code that treats a file as a disk relies on.
+# What a library that goes back and forth in its file relies on.
 IN_PLACE = ("random-write", "update", "read-back", "truncate")
+# What the holder of any file object may rely on.
+LIKE_A_DISK = (*IN_PLACE, "append", "write-after-fsync")
 # Probed together, since a job that needs one soon needs the others, and each probe starts a process.
-WRITING = (*IN_PLACE, "append", "overwrite", "write-after-fsync", "read-while-writing", "mmap")
+WRITING = (*LIKE_A_DISK, "overwrite", "read-while-writing", "mmap")
 RENAMING = ("rename", "replace", "rename-directory")
 
 # Every way in which some mount says "unsupported". Most also mean a real fault, so the probe decides.
@@ -77,7 +79,7 @@ def ask(path: str, capabilities: Iterable[str], fresh: bool = False) -> dict[str
             answers[name] = Answer(None, "a probe file might stay for good", "known")
     unknown = [name for name in capabilities if name not in answers]
     if unknown:
-        answers.update(_probed(path, mount, unknown, fresh))
+        answers = {**_probed(path, mount, unknown, fresh), **answers}  # a probe answers more than it was asked
     return {name: answers[name] for name in capabilities}
 
 
