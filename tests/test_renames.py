@@ -118,17 +118,34 @@ def test_a_reader_waits_for_a_move_in_progress(mount, jobs):
 def test_writes_follow_a_file_that_was_moved(profile, mount, jobs):
     m = mount(profile)
     code = """
-        import os, sys
+        import ctypes, os, sys
         os.chdir(sys.argv[1])
         os.mkdir("run")
         log, raw = open("run/log", "w", buffering=1), os.open("run/raw", os.O_WRONLY | os.O_CREAT)
-        log.write("before\\n"); os.write(raw, b"1")
+        native = ctypes.CDLL(None).creat(b"run/native", 0o666)
+        log.write("before\\n"); os.write(raw, b"1"); os.write(native, b"a")
         os.rename("run", "done")
-        log.write("after\\n"); os.write(raw, b"2")
-        log.close(); os.close(raw)
+        log.write("after\\n"); os.write(raw, b"2"); os.write(native, b"b")
+        log.close(); os.close(raw); os.close(native)
     """
     jobs.run(code, m.path)
-    assert contents(m.backing) == {"done": None, "done/log": b"before\nafter\n", "done/raw": b"12"}
+    moved = {"done/log": b"before\nafter\n", "done/raw": b"12", "done/native": b"ab"}
+    assert contents(m.backing) == {"done": None, **moved}
+
+
+def test_a_native_rename_does_not_wait_for_an_upload_from_c(mount, jobs):
+    m = mount("rclone")
+    code = """
+        import ctypes, os, sys
+        os.chdir(sys.argv[1])
+        native = ctypes.CDLL(None).creat(b"old", 0o666)
+        os.write(native, b"1")
+        os.rename("old", "new")
+        assert os.listdir(sys.argv[2]) == ["new"] and open("new").read() == "1"
+        os.write(native, b"2")
+    """
+    jobs.run(code, m.path, m.backing, timeout=30)
+    assert contents(m.backing) == {"new": b"12"}
 
 
 def test_a_file_that_another_process_writes_is_not_moved_from_under_it(mount, jobs):

@@ -94,6 +94,28 @@ def test_text_pathlib_and_tempfile(profile, python, mount, jobs):
     assert contents(m.backing) == {"renamed.txt": "ONE\ntwo\n".encode("utf-16"), "linked": b"abc\r\n"}
 
 
+@pytest.mark.parametrize("flags", ["os.O_EXCL", "os.O_TRUNC"])
+@pytest.mark.parametrize("profile, options", [("rclone", {}), ("s3", {}), ("hdfs", {"size_hidden": True})])
+def test_a_bare_descriptors_writes_are_seen_at_once(profile, options, flags, mount, jobs):
+    m = mount(profile, **options)
+    code = f"""
+        import os, sys
+        os.chdir(sys.argv[1])
+        read, shared, deleted = (os.open(name, os.O_WRONLY | os.O_CREAT | {flags}) for name in "abc")
+        for descriptor in read, shared, deleted:
+            os.write(descriptor, b"one")
+        assert open("a").read() == "one" and os.stat("a").st_size == 3
+        with open("b", "r+") as file:
+            file.write("ONE")
+        os.unlink("c")
+        for descriptor in read, shared, deleted:
+            os.write(descriptor, b"two")
+            os.close(descriptor)
+    """
+    jobs.run(code, m.path, timeout=30)
+    assert contents(m.backing) == {"a": b"onetwo", "b": b"ONEtwo"}
+
+
 def test_a_read_write_descriptor_works_in_c_and_mmap(mount, jobs):
     m = mount("databricks")
     code = """

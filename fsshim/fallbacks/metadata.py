@@ -11,7 +11,7 @@ from typing import Any, Callable
 from .. import report
 from ..filesystem import descriptors, mounts, probe
 from . import versions, view
-from .staging import attaching, entries, handles, opening, pending
+from .staging import attaching, entries, handles, opening, pending, streams
 
 
 def change(capability: str, target: str, on: Callable[[str | None], None]) -> None:
@@ -48,7 +48,7 @@ def truncate(file: int | None, target: str, length: int, native: Callable[[], No
     needed = ("truncate", "random-write") if descriptors.own_users(target) else ("truncate",)
     if file is not None:
         if not opening.copy_behind(file) and probe.missing(target, *needed):
-            if attaching.written_size(file) == length:
+            if streams.written_size(file) == length:
                 return
             attaching.take_over(target, entries.UPDATE)
         copy = opening.copy_behind(file)

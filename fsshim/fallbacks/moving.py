@@ -13,7 +13,7 @@ from .. import report
 from ..filesystem import descriptors, mounts, probe
 from . import hidden, recovery, steps, versions, view
 from .records import FILE, FOLDER, LINK, Step
-from .staging import attaching, opening
+from .staging import attaching, streams
 
 _BUSY = (errno.EACCES, errno.EBUSY, errno.ETXTBSY)
 _BUSY_SECONDS = 5.0
@@ -28,10 +28,9 @@ def rename(source: str, target: str, native: Callable[[], None] | None = None) -
         return native()
     recovery.settle(source, inside=True)
     recovery.settle(target)
-    streams = [name for name in list(opening.streaming.values()) if mounts.is_within(name, source) or name == target]
-    for name in streams:  # some mounts put off or refuse the rename of a file that is being written
-        if name == target or probe.missing(name, "read-while-writing"):
-            attaching.take_over(name)
+    attaching.finish_uploads(source)
+    if streams.of(target):
+        attaching.take_over(target)
     try:
         _with_copies(source, target, lambda: _rename_natively(source, target, native))
     except OSError as error:
@@ -48,9 +47,7 @@ def rename(source: str, target: str, native: Callable[[], None] | None = None) -
             attaching.take_over(target)  # libfuse needs a rename to delete a file that is open
             _refuse_if_written_elsewhere(source)
         _with_copies(source, target, lambda: _move(source, target))
-    for descriptor, name in list(opening.streaming.items()):
-        if mounts.is_within(name, source):
-            opening.streaming[descriptor] = target + name[len(source) :]
+    streams.follow(source, target)
 
 
 def _with_copies(source: str, target: str, move: Callable[[], None]) -> None:

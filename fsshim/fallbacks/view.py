@@ -7,12 +7,13 @@ import errno
 import os
 import posix
 import time
+from stat import ST_SIZE
 from typing import Any, Callable, Iterator
 
 from .. import report
 from ..filesystem import descriptors, kinds, mounts, probe, scratch
 from . import hidden, holds, recovery
-from .staging import attaching, entries, opening, pending
+from .staging import attaching, entries, pending, streams
 from .staging.copies import Copy
 
 
@@ -26,7 +27,14 @@ def stat(target: str, native: Callable[[], os.stat_result], found: os.stat_resul
             if staged:
                 return posix.stat(staged[0].local(staged[1]))
         found = None
-    return found or native()
+    found = found or native()
+    with contextlib.suppress(OSError):  # another thread closed it
+        size = max(map(streams.written_size, streams.of(target)), default=0)
+        if size > found.st_size:
+            fields: Any = found.__reduce__()[1]
+            numbered, named = fields
+            return os.stat_result((*numbered[:ST_SIZE], size, *numbered[ST_SIZE + 1 :]), named)
+    return found
 
 
 def listdir(folder: str, native: Callable[[], list[Any]]) -> list[Any]:
@@ -51,7 +59,8 @@ class Listing:
             name = os.fsdecode(entry.name)
             if not hidden.is_hidden(name):
                 target = os.path.join(self._folder, name)
-                return _PendingEntry(entry, target) if pending.watches and entries.indexed_folder(target) else entry
+                is_pending = streams.of(target) or (pending.watches and entries.indexed_folder(target))
+                return _PendingEntry(entry, target) if is_pending else entry
         raise StopIteration
 
     def __enter__(self) -> Listing:
@@ -81,7 +90,7 @@ class _PendingEntry:
 def unlink(target: str, native: Callable[[], None]) -> None:
     """Handles that are open go on working on their copy, as they would on a deleted file."""
     recovery.settle(target)
-    if target in opening.streaming.values():
+    if streams.of(target):
         with contextlib.suppress(OSError):  # deleting must work even when scratch is full
             attaching.take_over(target)
     try:
@@ -130,9 +139,7 @@ def rmdir(folder: str, native: Callable[[], None]) -> None:
 def bring_mount_up_to_date(path: str) -> None:
     """For code that reads `path`, or files below it, from the mount by means that no patch sees."""
     recovery.settle(path, inside=True)
-    if any(mounts.is_within(name, path) for name in list(opening.streaming.values())):
-        if probe.missing(path, "read-while-writing"):
-            attaching.take_over(path)
+    attaching.finish_uploads(path)
     with locked_copies(path) as copies:
         publish_all(copies)
 

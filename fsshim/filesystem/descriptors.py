@@ -23,13 +23,19 @@ def own_users(path: str, writers: bool = True) -> dict[str, list[int]]:
     """This process's descriptors that write `path` or a file below it, or that only read it, by file."""
     found: dict[str, list[int]] = {}
     for descriptor in own():
-        with contextlib.suppress(OSError):
-            name = mounts.descriptor_path(descriptor)
-            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
-            if mounts.is_within(name, path) and bool(flags & os.O_ACCMODE) == writers and not flags & _O_PATH:
-                if not is_deleted(descriptor):
-                    found.setdefault(name, []).append(descriptor)
+        name = file_used_by(descriptor, writers)
+        if name and mounts.is_within(name, path):
+            found.setdefault(name, []).append(descriptor)
     return found
+
+
+def file_used_by(descriptor: int, writing: bool = True) -> str | None:
+    """None if it is closed, is open for the other purpose, or its file has been deleted."""
+    with contextlib.suppress(OSError):
+        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+        if bool(flags & os.O_ACCMODE) == writing and not flags & _O_PATH and not is_deleted(descriptor):
+            return mounts.descriptor_path(descriptor)
+    return None
 
 
 def is_deleted(descriptor: int) -> bool:

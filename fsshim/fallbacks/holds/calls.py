@@ -14,7 +14,7 @@ from ... import report
 from ...filesystem import descriptors, mounts
 from .. import locks
 from ..locks import FCNTL, FLOCK
-from ..staging import attaching, opening
+from ..staging import attaching, handles, opening
 from . import kernel, table
 
 Result = TypeVar("Result")
@@ -145,7 +145,7 @@ def _ending_retries(path: str) -> Iterator[None]:
 
 def _check_open_mode(descriptor: int, operation: int) -> None:
     refused = os.O_WRONLY if operation & fcntl.LOCK_SH else os.O_RDONLY
-    if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == refused and descriptor not in opening.streaming:
+    if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == refused and not handles.is_readable(descriptor):
         raise _error(errno.EBADF)
 
 

@@ -16,7 +16,7 @@ from ...filesystem import kinds, mounts, probe, scratch
 from .. import locks, versions, view
 from . import connections, files, sessions
 
-_NEEDED = (*probe.IN_PLACE, "append", "write-after-fsync", "fsync", "unlink", "mmap")
+_NEEDED = (*probe.LIKE_A_DISK, "fsync", "unlink", "mmap")
 _LARGEST_COPY_FOR_READING = 64 << 20
 _TRUE = ("1", "true", "yes", "on")
 

@@ -14,14 +14,12 @@ from typing import Iterator
 from ... import report
 from ...filesystem import descriptors, host, mounts, probe
 from .. import publishing, recovery, transfer, versions
-from . import entries, leftovers, pending
+from . import entries, leftovers, pending, streams
 from .copies import Copy
 from .entries import APPEND, STREAM, Record
 
 _FINISHING_SECONDS = 10.0
 
-# Where the data ends, for descriptors that write straight to a mount and have been moved away from there.
-stream_ends: dict[int, int] = {}
 # Logs that another host has added to, while handles here still append to the older copy: folder -> target.
 _outdated: dict[str, str] = {}
 
@@ -89,12 +87,11 @@ def take_over(path: str, access: str = STREAM, expendable: bool = False) -> None
                 copy.save(record)
 
 
-def written_size(descriptor: int) -> int:
-    """The size of a file that is being written on a mount. HDFS says 0 until it is closed."""
-    size = posix.fstat(descriptor).st_size
-    if not probe.missing(mounts.descriptor_path(descriptor), "random-write"):
-        return size
-    return max(size, stream_ends.get(descriptor, posix.lseek(descriptor, 0, os.SEEK_CUR)))
+def finish_uploads(path: str) -> None:
+    """Take over where a file exists only once it is closed. Until then it can be neither read nor moved."""
+    if not probe.known_to_work(path, "read-while-writing") and descriptors.own_users(path):
+        if probe.missing(path, "read-while-writing"):
+            take_over(path)
 
 
 def _is_usable(copy: Copy, record: Record) -> bool:
@@ -138,7 +135,7 @@ def _create(copy: Copy, target: str, flags: int, access: str, permissions: int) 
             raise entries.no_room(target) from error
         raise
     pending.watch(copy, record, writing=True).has_strangers = bool(writers)
-    lacks = probe.missing(target, *probe.IN_PLACE, "append", "write-after-fsync")
+    lacks = probe.missing(target, *probe.LIKE_A_DISK)
     if lacks:
         remark = f"{report.lacking(lacks)}; files that need it are written locally and then copied"
         report.fallback(mounts.mount_of(target).point, "staging", remark)
@@ -175,7 +172,7 @@ def _divert(copy: Copy, record: Record, writers: list[int]) -> None:
         writer: (fcntl.fcntl(writer, fcntl.F_GETFL) & os.O_APPEND, posix.lseek(writer, 0, os.SEEK_CUR))
         for writer in writers
     }
-    size = max(map(written_size, writers))
+    size = max(map(streams.written_size, writers))
     entries.require_room(size, target)
     posix.truncate(copy.local(record), size)
     # Descriptors in the same state are taken for duplicates, which share one position.

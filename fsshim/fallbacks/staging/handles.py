@@ -15,7 +15,7 @@ from typing import Any, Callable
 from ... import report
 from ...filesystem import mounts, probe
 from .. import lifecycle
-from . import attaching, opening, pending
+from . import attaching, opening, pending, streams
 from .copies import Copy
 from .entries import STREAM, UPDATE
 
@@ -64,7 +64,7 @@ class Handle(io.FileIO):
         position = super().seek(*((size + offset, os.SEEK_SET) if whence == os.SEEK_END else (offset, whence)))
         # numpy writes from C and then seeks to where it stopped. If the mount shows no size, that is all we have.
         is_catching_up = self._lent and posix.fstat(descriptor).st_size == 0
-        attaching.stream_ends[descriptor] = max(size, position) if is_catching_up else size
+        streams.ends[descriptor] = max(size, position) if is_catching_up else size
         return position
 
     def truncate(self, size: int | None = None) -> int:
@@ -101,8 +101,8 @@ class Handle(io.FileIO):
             return
         descriptor, copy = super().fileno(), self._staged()
         _handles.pop(descriptor, None)
-        opening.streaming.pop(descriptor, None)
-        attaching.stream_ends.pop(descriptor, None)
+        streams.names.pop(descriptor, None)
+        streams.ends.pop(descriptor, None)
         hooks = lifecycle.close_hooks.pop(descriptor, set()) if self.closefd else set()
         try:
             super().close()
@@ -135,7 +135,7 @@ class Handle(io.FileIO):
         copy = self._staged()
         if copy is None:
             raise report.error(errno.ESTALE, "the file was deleted or replaced while it was being written", self.name)
-        opening.streaming.pop(descriptor, None)
+        streams.names.pop(descriptor, None)
         if access:
             opening.escalate(copy, access)
         self._sealed = False
@@ -154,11 +154,11 @@ class Handle(io.FileIO):
         elif self._sealed:
             self._stage(None)
         self._displaced = False
-        attaching.stream_ends.pop(super().fileno(), None)
+        streams.ends.pop(super().fileno(), None)
 
     def _size(self) -> int:
         descriptor = super().fileno()
-        return posix.fstat(descriptor).st_size if self._staged() else attaching.written_size(descriptor)
+        return posix.fstat(descriptor).st_size if self._staged() else streams.written_size(descriptor)
 
 
 def open_file(target: str | None, file: Any, mode: str, *options: Any) -> Any:
@@ -186,6 +186,12 @@ def open_file(target: str | None, file: Any, mode: str, *options: Any) -> Any:
     return outer
 
 
+def is_readable(descriptor: int) -> bool:
+    """A handle that may read has a write-only descriptor for as long as it streams."""
+    handle = _handles.get(descriptor)
+    return handle is not None and handle.readable()
+
+
 def after_fsync(descriptor: int) -> None:
     handle = _handles.get(descriptor)
     if handle and not handle._staged():
@@ -202,7 +208,7 @@ def _adopt(raw: Handle, target: str | None, is_fresh: bool) -> None:
     raw._displaced = not is_fresh
     _handles[descriptor] = raw
     if not staged:
-        opening.streaming[descriptor] = raw._target
+        streams.names[descriptor] = raw._target
 
 
 def _layers(raw: Handle, model: Any, buffering: int, newline: str | None) -> Any:

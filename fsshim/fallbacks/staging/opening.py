@@ -11,15 +11,11 @@ import stat
 
 from ...filesystem import descriptors, mounts, probe
 from .. import lifecycle, recovery, transfer, versions
-from . import attaching, entries, pending
+from . import attaching, entries, pending, streams
 from .copies import Copy
 from .entries import APPEND, STREAM, UPDATE
 
 _SPECIAL = os.O_DIRECTORY | getattr(os, "O_PATH", 0)  # O_TMPFILE includes O_DIRECTORY
-_NEEDED = (*probe.IN_PLACE, "append", "write-after-fsync")
-
-# Files that a handle of this process is writing straight to the mount.
-streaming: dict[int, str] = {}
 
 
 def open_descriptor(target: str, flags: int, permissions: int, supervised: bool = False) -> int | None:
@@ -32,7 +28,7 @@ def open_descriptor(target: str, flags: int, permissions: int, supervised: bool 
     if flags & os.O_ACCMODE == os.O_RDONLY:
         return _open_for_reading(target, flags)
     recovery.settle(target)
-    if probe.known_to_work(target, *_NEEDED, "overwrite") and not entries.indexed_folder(target):
+    if probe.known_to_work(target, *probe.LIKE_A_DISK, "overwrite") and not entries.indexed_folder(target):
         return None
     try:
         mode = posix.lstat(target).st_mode
@@ -43,7 +39,7 @@ def open_descriptor(target: str, flags: int, permissions: int, supervised: bool 
     if not _needs_copy(target, flags, bool(mode), supervised) and not _has_copy(target):
         if flags & os.O_TRUNC and mode:
             transfer.clear_the_way(target)
-        is_stream = supervised or (flags & os.O_TRUNC and not flags & os.O_RDWR)
+        is_stream = supervised or not flags & os.O_RDWR
         return _open_stream(target, flags, permissions) if is_stream and lacks(target) else None
     starts_empty = flags & os.O_TRUNC or not mode
     access = (
@@ -58,7 +54,7 @@ def open_descriptor(target: str, flags: int, permissions: int, supervised: bool 
 
 
 def lacks(target: str) -> list[str]:
-    return probe.missing(target, *_NEEDED)
+    return probe.missing(target, *probe.LIKE_A_DISK)
 
 
 def copy_behind(descriptor: int) -> Copy | None:
@@ -136,12 +132,13 @@ def _open_stream(target: str, flags: int, permissions: int) -> int:
         posix.close(descriptor)
         posix.truncate(target, 0)
         descriptor = posix.open(target, flags, permissions)
+    streams.names[descriptor] = target
     return descriptor
 
 
 def _open_for_reading(target: str, flags: int) -> int | None:
-    if target in streaming.values() and probe.missing(target, "read-while-writing"):
-        attaching.take_over(target)
+    if streams.of(target):
+        attaching.finish_uploads(target)
     with attaching.existing(target) as found:
         if found:
             return found[0].open(found[1], flags)
@@ -157,7 +154,7 @@ def _needs_copy(target: str, flags: int, exists: bool, supervised: bool) -> bool
     missing = set(lacks(target))
     in_place = bool(missing & set(probe.IN_PLACE))
     reads = flags & os.O_ACCMODE == os.O_RDWR
-    if missing and target in streaming.values():
+    if missing and streams.of(target):
         return True  # two writers with a position each
     if flags & os.O_APPEND:
         return "append" in missing or (reads and in_place)

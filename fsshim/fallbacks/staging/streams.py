@@ -1,0 +1,35 @@
+"""This process's descriptors that write straight to a mount which takes only that."""
+
+from __future__ import annotations
+
+import os
+import posix
+
+from ...filesystem import descriptors, mounts, probe
+
+# Those that were opened from Python. A close from C goes unseen, so an entry is checked before it counts.
+names: dict[int, str] = {}
+# Where the data ends, for those that have been moved away from there.
+ends: dict[int, int] = {}
+
+
+def of(target: str) -> list[int]:
+    """Quick enough for every open, unlike a search through all descriptors."""
+    if target not in names.values():
+        return []
+    found = [descriptor for descriptor, name in list(names.items()) if name == target]
+    return [descriptor for descriptor in found if descriptors.file_used_by(descriptor) == target]
+
+
+def follow(source: str, target: str) -> None:
+    for descriptor, name in list(names.items()):
+        if mounts.is_within(name, source):
+            names[descriptor] = target + name[len(source) :]
+
+
+def written_size(descriptor: int) -> int:
+    """HDFS says 0 until the file is closed."""
+    size = posix.fstat(descriptor).st_size
+    if not probe.missing(mounts.descriptor_path(descriptor), "random-write"):
+        return size
+    return max(size, ends.get(descriptor, posix.lseek(descriptor, 0, os.SEEK_CUR)))
