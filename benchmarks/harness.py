@@ -35,8 +35,12 @@ def bench():
 
 
 def medians(contestants, rounds=5):
-    """Call each of {name: function} in turn, so that a busy moment hits all alike. The first round warms up."""
-    figures = [{name: measure() for name, measure in contestants.items()} for _ in range(rounds + 1)]
+    """Call each of {name: function} in turn, so that a busy moment hits all alike. The first round warms up.
+
+    The order changes every round: on a virtual machine, the memory that one has just freed is cheap for the next.
+    """
+    orders = itertools.islice(itertools.cycle(itertools.permutations(contestants)), rounds + 1)
+    figures = [{name: contestants[name]() for name in order} for order in orders]
     return {name: statistics.median(taken[name] for taken in figures[1:]) for name in contestants}
 
 

@@ -66,7 +66,7 @@ def compare(bench, mount, title, size, target, rounds):
 def main(bench):
     mounts = {"the HDFS profile": (bench.mount("hdfs"), 0.5), "rclone": (bench.mount("rclone"), 0.75)}
     for title, (mount, target) in mounts.items():
-        compare(bench, mount, title, 256 * MIB, target, rounds=5)
+        compare(bench, mount, title, 256 * MIB, target, rounds=12)
         compare(bench, mount, title, 2560 * MIB, target, rounds=1)
     memory = save(bench, mounts["the HDFS profile"][0], "save", 2048 * MIB)["memory"]
     show("Extra memory to publish 2 GiB", {"fsshim": memory, "allowed": 64}, "allowed", "MiB", target=1)

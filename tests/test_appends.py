@@ -158,6 +158,21 @@ def test_a_failure_at_exit_sets_the_status(mount, jobs):
     assert rows(m) == ["1", "2"]
 
 
+def test_one_copy_lost_to_a_cleaner_of_temporary_files_costs_no_other(mount, jobs):
+    m = mount("s3")
+    code = """
+    import glob
+    for row in "12":
+        with open("cleaned", "a") as other:
+            other.write(row)
+        append(row)
+    os.unlink(*glob.glob(sys.argv[2] + "/**/cleaned", recursive=True))
+    """
+    done = jobs.run(APPEND + code, m.path, jobs.scratch, check=False)
+    assert done.returncode and "cleaned" in done.stderr
+    assert rows(m) == ["1", "2"]
+
+
 def test_standard_output_pointed_at_a_log_arrives_whole(mount, jobs):
     m = mount("s3")
     code = APPEND + "    os.dup2(os.open('log', os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1); print('buffered')"

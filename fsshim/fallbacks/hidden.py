@@ -9,7 +9,7 @@ import os
 import posix
 import stat
 import time
-from typing import Callable
+from typing import Callable, Iterator
 
 from ..filesystem import host, mounts, probe
 
@@ -19,6 +19,18 @@ LOCK_PREFIX = mounts.HIDDEN_PREFIX + "-lock-"
 
 def is_hidden(name: str) -> bool:
     return name == WORK_FOLDER or name.startswith((LOCK_PREFIX, mounts.PROBE_PREFIX))
+
+
+def visible_below(path: str) -> Iterator[tuple[str, os.stat_result]]:
+    """`path` and the user's files below it, folders first. Links are followed, and dangling ones left out."""
+    try:
+        found = posix.stat(path)
+    except FileNotFoundError:
+        return
+    yield path, found
+    for child in sorted(posix.listdir(path)) if stat.S_ISDIR(found.st_mode) else ():
+        if not is_hidden(child):
+            yield from visible_below(os.path.join(path, child))
 
 
 def name_for(target: str) -> str:

@@ -6,7 +6,7 @@ import errno
 import os
 import posix
 import stat
-from typing import Callable, Iterator
+from typing import Callable
 
 from .. import report, settings
 from ..filesystem import mounts, probe
@@ -51,7 +51,7 @@ def _obstacle(capability: str, source: str, name: str) -> str | None:
         if capability == "hard-link" or mounts.is_within(name, mounts.real_path(source)):
             return f"no copy can stand in for this link to the folder {source}"
         size = 0
-        for _, found in _walk(source):
+        for _, found in hidden.visible_below(source):
             size += found.st_size
             if size > TREE_LIMIT:
                 return f"{source} holds more than {TREE_LIMIT >> 30} GiB, too much to copy in place of a link"
@@ -60,7 +60,7 @@ def _obstacle(capability: str, source: str, name: str) -> str | None:
 
 def _copy(source: str, name: str) -> None:
     uploads = []
-    for path, found in _walk(source):
+    for path, found in hidden.visible_below(source):
         destination = name + path[len(source) :]
         if stat.S_ISDIR(found.st_mode):
             posix.mkdir(destination)
@@ -68,11 +68,3 @@ def _copy(source: str, name: str) -> None:
             uploads.append(publishing.Upload([transfer.whole(path)], destination, stat.S_IMODE(found.st_mode)))
     if uploads:
         publishing.publish(uploads, guarded=name)
-
-
-def _walk(path: str) -> Iterator[tuple[str, os.stat_result]]:
-    found = posix.stat(path)
-    yield path, found
-    for child in sorted(posix.listdir(path)) if stat.S_ISDIR(found.st_mode) else ():
-        if not hidden.is_hidden(child):
-            yield from _walk(os.path.join(path, child))

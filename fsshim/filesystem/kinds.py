@@ -25,6 +25,8 @@ class Kind(NamedTuple):
     advice: str | None = None
     # Answers that need no probe.
     known: Mapping[str, bool] = {}
+    # It takes the close of any duplicate, such as a child's, for the end of the file.
+    any_close_ends_upload: bool = False
 
 
 _NFS_ADVICE = "mount with vers=4 and without nolock or local_lock, for kernel locks across hosts"
@@ -36,7 +38,13 @@ _FUSE_KINDS = {
     ),
     "blobfuse": Kind("blobfuse", HOST, HOST),
     "blobfuse2": Kind("blobfuse2", HOST, HOST),
-    "rclone": Kind("rclone", HOST, HOST, advice="mount with --vfs-cache-mode writes for random writes and appends"),
+    "rclone": Kind(
+        "rclone",
+        HOST,
+        HOST,
+        advice="mount with --vfs-cache-mode writes for random writes and appends",
+        any_close_ends_upload=True,
+    ),
     "s3fs": Kind("s3fs", HOST, HOST),
     "goofys": Kind("goofys", HOST, HOST),
     "alluxio-fuse": Kind("Alluxio", HOST, HOST),

@@ -25,7 +25,7 @@ def probe(path: str, names: list[str]) -> dict[str, Answer]:
     mount = mounts.mount_of(path)
     on_locks = [name for name in names if name.startswith(("flock", "fcntl"))]
     can_start = bool(sys.executable) and not getattr(sys, "frozen", False)
-    if can_start and (not _uploads_that_a_child_would_end() or (on_locks and not _ends_uploads(mount))):
+    if can_start and (not _would_end_an_upload() or (on_locks and not kinds.kind_of(mount).any_close_ends_upload)):
         try:
             return _in_another_process(path, names)
         except (OSError, ValueError) as problem:
@@ -40,17 +40,20 @@ def probe(path: str, names: list[str]) -> dict[str, Answer]:
     return {**answers, **prober.probe_folder(path, others, _on_threads)} if others else answers
 
 
-def _ends_uploads(mount: mounts.Mount) -> bool:
-    return kinds.kind_of(mount).name == "rclone"
-
-
-def _uploads_that_a_child_would_end() -> bool:
+def uploads_that_a_child_would_end() -> dict[str, list[int]]:
     """A child closes its copy of every descriptor, and rclone takes any close for the end of the file."""
-    for mount in filter(_ends_uploads, [mount for mount in mounts.table().values() if not mount.local]):
-        for writers in descriptors.own_users(mount.point).values():
-            with contextlib.suppress(OSError):
-                if any(posix.lseek(writer, 0, os.SEEK_CUR) for writer in writers):
-                    return True
+    found: dict[str, list[int]] = {}
+    for mount in list(mounts.table().values()):
+        if not mount.local and kinds.kind_of(mount).any_close_ends_upload:
+            found.update(descriptors.own_users(mount.point))
+    return found
+
+
+def _would_end_an_upload() -> bool:
+    for writer in itertools.chain(*uploads_that_a_child_would_end().values()):
+        with contextlib.suppress(OSError):
+            if posix.lseek(writer, 0, os.SEEK_CUR):
+                return True
     return False
 
 

@@ -160,14 +160,8 @@ class Replica:
         """A journal that a killed program left on the mount is part of the database, so it comes along."""
         target = str(record.target)
         found = posix.stat(target)
-        pieces = {"": transfer.Piece(target, 0, found.st_size)}
-        pieces.update((suffix, transfer.whole(target + suffix)) for suffix in files.journals_of(target))
-        total = transfer.length(list(pieces.values()))
-        entries.require_room(total, target)
-        with transfer.Progress(f"fetching {target}", total) as progress:
-            for suffix, piece in pieces.items():
-                with transfer.closing(posix.open(path + suffix, os.O_WRONLY | os.O_CREAT, 0o600)) as descriptor:
-                    transfer.pour(piece, descriptor, progress)
+        journals = {path + suffix: transfer.whole(target + suffix) for suffix in files.journals_of(target)}
+        entries.fetch({path: transfer.Piece(target, 0, found.st_size), **journals}, target)
         record.base = versions.with_checksum(versions.Version(found.st_size, found.st_mtime_ns), path)
         self._header = files.header(path)
 
@@ -254,4 +248,4 @@ def _publish_orphan(copy: Copy, target: str) -> None:
 def _is_orphan(copy: Copy, record: Record | None, target: str) -> bool:
     if not record or (record.name, record.target, record.boot) != (REPLICA, target, host.boot()):
         return False
-    return record.mount == entries.mount_line(target) and record.state != entries.KEPT and not copy.is_open(record)
+    return record.is_mounted() and record.state != entries.KEPT and not copy.is_open(record)

@@ -96,7 +96,7 @@ def finish_uploads(path: str) -> None:
 
 def _is_usable(copy: Copy, record: Record) -> bool:
     """Deal with what a dead process left, and with a mount that has moved on."""
-    if record.state or entries.mount_line(str(record.target)) != record.mount:
+    if record.state or not record.is_mounted():
         return False
     if record.access != APPEND and pending.retire(copy, record):
         return False

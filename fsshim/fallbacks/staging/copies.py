@@ -100,13 +100,10 @@ class Copy(Entry):
         target, local = str(record.target), self.local(record)
         found = posix.stat(target)
         wanted = found.st_size if size is None else size
-        entries.require_room(wanted, target)
-        with transfer.closing(posix.open(local, os.O_WRONLY | os.O_CREAT, 0o600)) as descriptor:
-            with transfer.Progress(f"fetching {target}", wanted) as progress:
-                transfer.pour(Piece(target, 0, wanted), descriptor, progress)
-            if size is None:
-                posix.ftruncate(descriptor, wanted)
-            posix.fchmod(descriptor, stat.S_IMODE(found.st_mode) | 0o600)
+        entries.fetch({local: Piece(target, 0, wanted)}, target)
+        if size is None:
+            posix.truncate(local, wanted)
+        posix.chmod(local, stat.S_IMODE(found.st_mode) | 0o600)
         record.base = versions.with_checksum(versions.Version(wanted, found.st_mtime_ns), local)
         record.synced = [wanted, entries.backdate(local, found.st_mtime_ns)[1]]
         record.diverged = False
@@ -123,8 +120,7 @@ class Copy(Entry):
             return
         started = time.monotonic()
         target = str(record.target)
-        if entries.mount_line(target) != record.mount:
-            raise report.error(errno.ENODEV, f"{record.mount[0]} is not mounted as it was", target)
+        record.require_mounted()
         with recovery.guard(target):
             if record.access == APPEND:
                 self._add_rows(record, target)

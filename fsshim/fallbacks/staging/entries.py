@@ -15,6 +15,7 @@ from typing import Any, Iterator
 
 from ... import report
 from ...filesystem import host, mounts, scratch
+from .. import transfer
 from ..versions import Version
 
 FORMAT = 1
@@ -59,6 +60,14 @@ class Record:
     bases: dict[str, Version | None] = dataclasses.field(default_factory=dict)
     order: list[str] = dataclasses.field(default_factory=list)
 
+    def is_mounted(self) -> bool:
+        """If not, the target's path leads to another filesystem now."""
+        return _mount_line(str(self.target)) == self.mount
+
+    def require_mounted(self) -> None:
+        if not self.is_mounted():
+            raise report.error(errno.ENODEV, f"{self.mount[0]} is not mounted as it was", self.target)
+
 
 class Entry:
     def __init__(self, folder: str) -> None:
@@ -69,7 +78,7 @@ class Entry:
     def create(self, target: str, access: str, **fields: Any) -> Record:
         posix.mkdir(self.folder, 0o700)
         posix.mkdir(self.data, 0o700)
-        record = Record(target, mount_line(target), os.path.basename(target), access, host.boot(), **fields)
+        record = Record(target, _mount_line(target), os.path.basename(target), access, host.boot(), **fields)
         record.writers.append(own_token(self.table))
         self.save(record)
         return record
@@ -155,11 +164,6 @@ def all_folders(root: str) -> list[str]:
         return []
 
 
-def mount_line(target: str) -> list[str]:
-    mount = mounts.mount_of(target)
-    return [mount.point, mount.type, mount.source]
-
-
 def stamp(local: str) -> list[int]:
     found = posix.stat(local)
     return [found.st_size, found.st_mtime_ns]
@@ -170,6 +174,16 @@ def backdate(local: str, mtime_ns: int | None = None) -> list[int]:
     mtime_ns = min(mtime_ns or posix.stat(local).st_mtime_ns, time.time_ns() - _CLOCK_TICK_NS)
     posix.utime(local, ns=(mtime_ns, mtime_ns))
     return [posix.stat(local).st_size, mtime_ns]
+
+
+def fetch(pieces: dict[str, transfer.Piece], target: str) -> None:
+    """Write each piece of `target`, or of the files that go with it, to the start of a local path."""
+    total = transfer.length(list(pieces.values()))
+    require_room(total, target)
+    with transfer.Progress(f"fetching {target}", total) as progress:
+        for local, piece in pieces.items():
+            with transfer.closing(posix.open(local, os.O_WRONLY | os.O_CREAT, 0o600)) as descriptor:
+                transfer.pour(piece, descriptor, progress)
 
 
 def require_room(size: int, target: str) -> None:
@@ -190,6 +204,11 @@ def own_token(table: str) -> str:
         host.HostLock(table).acquire(token)
         _tokens.setdefault(key, token)
     return _tokens[key]
+
+
+def _mount_line(target: str) -> list[str]:
+    mount = mounts.mount_of(target)
+    return [mount.point, mount.type, mount.source]
 
 
 def _index_path(parent: str, target: str) -> str:

@@ -176,23 +176,29 @@ def _tend_all(force: bool = False) -> None:
 
 def _at_exit() -> bool:
     for watch in list(watches.values()):
-        copy = watch.copy
-        with copy.locked() as record:
-            if record is None:
-                continue
-            if copy.is_whole(record) or (watch.is_writer and not copy.is_written_by_library()):
-                _publish_unattended(copy, record)
-                record = copy.read() or record
-            token = entries.own_token(copy.table)
-            if token in record.writers and not copy.is_written_by_library():
-                record.writers.remove(token)
-                copy.save(record)
-            has_heirs = watch.has_strangers or lifecycle.children_started > watch.children_before
-            if not retire(copy, record) and watch.is_writer and has_heirs and copy.is_written(record):
-                _leave_a_finisher(copy)
-    for error in failures.values():
-        report.alarm(str(error))
+        with watch.copy.locked() as record:
+            try:
+                if record:
+                    _finish(watch, record)
+            except OSError as error:  # the other files still get their turn
+                failures.setdefault(str(record and record.target), error)
+    for failure in failures.values():
+        report.alarm(str(failure))
     return not failures
+
+
+def _finish(watch: Watch, record: Record) -> None:
+    copy = watch.copy
+    if copy.is_whole(record) or (watch.is_writer and not copy.is_written_by_library()):
+        _publish_unattended(copy, record)
+        record = copy.read() or record
+    token = entries.own_token(copy.table)
+    if token in record.writers and not copy.is_written_by_library():
+        record.writers.remove(token)
+        copy.save(record)
+    has_heirs = watch.has_strangers or lifecycle.children_started > watch.children_before
+    if not retire(copy, record) and watch.is_writer and has_heirs and copy.is_written(record):
+        _leave_a_finisher(copy)
 
 
 def _leave_a_finisher(copy: Copy) -> None:

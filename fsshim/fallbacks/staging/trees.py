@@ -31,22 +31,23 @@ class StagedFolder(Entry):
     def fetch(self, name: str) -> None:
         """Bring a file or a tree, if it exists. From then on, nothing that others change is overwritten."""
         self._checked = True
-        recovery.settle(os.path.join(self.target, name), inside=True)
-        names = list(_names_below(self.target, name))
-        files = {name: posix.stat(os.path.join(self.target, name)) for name in names if not name.endswith("/")}
-        total = sum(found.st_size for found in files.values())
-        entries.require_room(total, os.path.join(self.target, name))
-        with transfer.Progress(f"fetching {os.path.join(self.target, name)}", total) as progress:
-            for below in names:
-                local = os.path.join(self.data, below)
-                os.makedirs(os.path.dirname(local), exist_ok=True)
-                if below in files:
-                    found = files[below]
-                    with transfer.closing(posix.open(local, os.O_WRONLY | os.O_CREAT, found.st_mode | 0o600)) as to:
-                        transfer.pour(transfer.Piece(os.path.join(self.target, below), 0, found.st_size), to, progress)
-                    self._fetched[below] = entries.backdate(local, found.st_mtime_ns)
-                    base = versions.Version(found.st_size, found.st_mtime_ns)
-                    self._record.bases[below] = versions.with_checksum(base, local)
+        source = os.path.join(self.target, name)
+        recovery.settle(source, inside=True)
+        names = _names_below(self.target, name)
+        files = {below: found for below, found in names.items() if not below.endswith("/")}
+        for below in names:
+            os.makedirs(os.path.dirname(os.path.join(self.data, below)), exist_ok=True)
+        pieces = {
+            os.path.join(self.data, below): transfer.Piece(os.path.join(self.target, below), 0, found.st_size)
+            for below, found in files.items()
+        }
+        entries.fetch(pieces, source)
+        for local, (below, found) in zip(pieces, files.items()):
+            posix.chmod(local, stat.S_IMODE(found.st_mode) | 0o600)
+            self._fetched[below] = entries.backdate(local, found.st_mtime_ns)
+            self._record.bases[below] = versions.with_checksum(
+                versions.Version(found.st_size, found.st_mtime_ns), local
+            )
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -97,8 +98,7 @@ class StagedFolder(Entry):
 
 def publish_entry(entry: Entry, record: Record) -> None:
     target = str(record.target)
-    if entries.mount_line(target) != record.mount:
-        raise report.error(errno.ENODEV, f"{record.mount[0]} is not mounted as it was", target)
+    record.require_mounted()
     os.makedirs(target, exist_ok=True)
     uploads = []
     for name in sorted(name for name in record.order if name.endswith("/")):
@@ -143,17 +143,10 @@ def _has_changed(entry: Entry, record: Record, upload: publishing.Upload) -> boo
     return now.size != local.end or not versions.same_bytes(local.path, upload.target, local.end)
 
 
-def _names_below(top: str, name: str) -> Iterator[str]:
+def _names_below(top: str, name: str) -> dict[str, os.stat_result]:
     """`name` and all below it, relative to `top`. Folders end in a slash, and come before their contents."""
-    try:
-        is_folder = stat.S_ISDIR(posix.stat(os.path.join(top, name)).st_mode)
-    except FileNotFoundError:
-        return
-    if name:
-        yield f"{name}/" if is_folder else name
-    for child in sorted(posix.listdir(os.path.join(top, name))) if is_folder else ():
-        if not hidden.is_hidden(child):
-            yield from _names_below(top, os.path.join(name, child))
+    found = {os.path.relpath(path, top): status for path, status in hidden.visible_below(os.path.join(top, name))}
+    return {below + "/" * stat.S_ISDIR(status.st_mode): status for below, status in found.items() if below != "."}
 
 
 def _stamp(top: str, name: str) -> list[int]:

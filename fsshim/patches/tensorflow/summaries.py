@@ -12,7 +12,7 @@ from typing import Any
 from ... import report
 from ...fallbacks import lifecycle
 from ...fallbacks.staging import attaching
-from ...filesystem import descriptors, kinds, mounts
+from ...filesystem import launching
 from ...patcher import Patcher
 
 _is_applied = False
@@ -23,14 +23,12 @@ def apply(module: Any, patcher: Patcher) -> None:
 
 
 def _before_child() -> None:
-    for mount in list(mounts.table().values()) if _is_applied and lifecycle.children_started else ():
-        if not mount.local and kinds.kind_of(mount).name == "rclone":
-            for path in descriptors.own_users(mount.point):
-                if ".tfevents." in os.path.basename(path):
-                    try:
-                        attaching.take_over(path)
-                    except OSError as error:  # no reason for the child not to start
-                        report.warn(f"{path} may take no more events once a child process starts: {error}")
+    for path in launching.uploads_that_a_child_would_end() if _is_applied and lifecycle.children_started else ():
+        if ".tfevents." in os.path.basename(path):
+            try:
+                attaching.take_over(path)
+            except OSError as error:  # no reason for the child not to start
+                report.warn(f"{path} may take no more events once a child process starts: {error}")
 
 
 lifecycle.deferred_hooks.append(_before_child)
