@@ -8,6 +8,7 @@ import pytest
 
 from support.hdf5 import datasets, names
 from support.trees import copies_in
+from support.waiting import eventually
 
 TRY = """
     import sys
@@ -66,6 +67,39 @@ def test_reading_a_read_only_mount_where_flock_fails(mount, jobs):
     path = nolocks.path / "file.h5"
     assert jobs.run(TRY, path, shim=False).stdout == "failed\n"
     assert jobs.run(TRY, path).stdout == f"{path} 7\n"
+    assert copies_in(jobs.scratch) == []
+
+
+@pytest.mark.parametrize("written_since", [False, True])
+def test_a_flush_that_was_put_off_arrives_unless_the_file_has_moved_on(written_since, mount, jobs):
+    hdfs = mount("hdfs", latency=0.002)
+    code = f"""
+        import sys
+        import numpy, tables
+
+        file = tables.open_file(sys.argv[1], "w")
+        file.create_array("/", "x", [1])
+        file.flush()
+        file.root.x[0] = 2
+        file.flush()
+        if {written_since}:
+            file.create_array("/", "y", numpy.zeros(1 << 16))
+        print("flushed")
+        input()
+        import subprocess
+        subprocess.run("true")
+        print("forced")
+        input()
+    """
+    job = jobs.start(code, hdfs.path / "file.h5")
+    job.expect("flushed")
+    if not written_since:
+        assert eventually(lambda: sum(change.target == "file.h5" for change in hdfs.log) == 2)
+    job.send()
+    job.expect("forced")
+    assert datasets(hdfs.backing / "file.h5") == {"x": [1 if written_since else 2]}
+    job.send()
+    job.finish()
     assert copies_in(jobs.scratch) == []
 
 

@@ -15,16 +15,9 @@ from ... import report
 from ...filesystem import host, scratch
 from .. import locks, publishing, recovery, transfer, versions
 from ..staging import entries, leftovers, pending
-from ..staging.copies import Copy
+from ..staging.copies import Copy, Snapshot
 from ..staging.entries import REPLICA, Record
 from . import files
-
-
-class _Snapshot(Copy):
-    """The same entry, with another file to publish."""
-
-    def local(self, record: Record) -> str:
-        return os.path.join(self.data, "snapshot")
 
 
 class Replica:
@@ -119,7 +112,7 @@ class Replica:
             if is_still and files.make_whole(self.path):
                 self._send(self._copy, record)
             elif is_still:  # a reader keeps commits in the WAL
-                snapshot = _Snapshot(self._copy.folder)
+                snapshot = Snapshot(self._copy.folder)
                 try:
                     is_still = files.back_up(self.path, snapshot.local(record))
                     if is_still:

@@ -9,7 +9,7 @@ import stat
 import time
 
 from ... import report
-from ...filesystem import host, probe
+from ...filesystem import host, probe, scratch
 from .. import locks, publishing, recovery, transfer, versions
 from ..transfer import Piece
 from . import entries
@@ -190,6 +190,23 @@ class Copy(Entry):
         count = min(size - before, end - record.synced[0])
         arrived = count > 0 and versions.same_bytes(target, self.local(record), count, (before, record.synced[0]))
         return count if arrived else 0
+
+
+class Snapshot(Copy):
+    """The same entry, with another file to publish."""
+
+    def local(self, record: Record) -> str:
+        return os.path.join(self.folder, "snapshot")
+
+    def take(self, record: Record, stamp: list[int]) -> bool:
+        """Duplicate the copy, unless it has been written since it had `stamp`."""
+        live = super().local(record)
+        # With room to spare, or the writer could be the one to run out.
+        if entries.stamp(live) != stamp or 2 * stamp[0] > scratch.free_bytes():
+            return False
+        entries.fetch({self.local(record): Piece(live, 0, stamp[0])}, str(record.target))
+        entries.backdate(self.local(record), stamp[1])
+        return entries.stamp(live) == stamp
 
 
 def _version_after_writing(target: str, size: int) -> versions.Version:

@@ -53,8 +53,8 @@ class StagedFile:
     def flush(self, snapshot: Callable[[], ContextManager[object]] | None) -> None:
         """Publish `local`, which is consistent now; or, if that would take too much of the running time, soon.
 
-        The timer then enters `snapshot()`, which must make `local` consistent and keep it so. Without one, the
-        data waits for a later flush or the close.
+        The timer then enters `snapshot()`, which must make `local` consistent and keep it so. Without one, it
+        publishes only if the library has written nothing since.
         """
         if self._is_ours() and self._writing:
             with self._copy.locked() as record:
@@ -67,6 +67,7 @@ class StagedFile:
                         self._copy.save(record)
                     is_due = pending.is_due(self._copy, record)
                     watch.snapshot = None if is_due else snapshot
+                    watch.flushed = None if is_due or snapshot else entries.backdate(self.local)
                     if is_due:
                         pending.publish(self._copy, record)
 
@@ -104,7 +105,7 @@ class StagedFile:
         self._closed = True
         watch = pending.watches.get(self._copy.folder)
         if watch and self._writing:
-            watch.snapshot = None
+            watch.snapshot = watch.flushed = None
         self._pin.close()
         return True
 

@@ -13,7 +13,7 @@ from ... import report
 from ...filesystem import launching
 from .. import lifecycle
 from . import entries
-from .copies import Conflict, Copy
+from .copies import Conflict, Copy, Snapshot
 from .entries import KEPT, TORN, UPDATE, Record
 
 # Rows wait this long, and in proportion for a larger file, so that the traffic has a ceiling.
@@ -31,6 +31,8 @@ class Watch:
         self.is_writer = False
         # Holds a library still while the timer publishes a flush that was put off.
         self.snapshot: Callable[[], ContextManager[object]] | None = None
+        # For a library that cannot be held still: the copy's stamp at that flush.
+        self.flushed: list[int] | None = None
         self.children_before = lifecycle.children_started
         # Descriptors that are not ours to close write it, so more can arrive after the exit hook.
         self.has_strangers = False
@@ -79,7 +81,7 @@ def publish(copy: Copy, record: Record) -> None:
         with contextlib.suppress(OSError):
             copy.save(record)
         error.filename = error.filename or record.target
-        where = f"{record.target} was not published; its data is kept in {copy.local(record)}"
+        where = f"{record.target} was not published; its data is kept in {Copy(copy.folder).local(record)}"
         report.explained(error, f"{where}, and `{report.command('recover')}` publishes it")
         raise
     if not record.state:
@@ -151,11 +153,23 @@ def _tend(watch: Watch, force: bool) -> None:
             return
         written = copy.is_written(record)
         due = force or is_due(copy, record)
+        if due and watch.flushed:
+            stamp, watch.flushed = watch.flushed, None
+            return _publish_as_flushed(Snapshot(copy.folder), record, stamp)
         is_closed = record.access != entries.APPEND and not written and record.target not in failures
         if (due or is_closed) and copy.is_whole(record) and copy.is_dirty(record, thorough=force or not written):
             _publish_unattended(copy, record)
         elif due or is_closed:  # until then, a log that is reopened finds its copy and its last publish
             retire(copy, record)
+
+
+def _publish_as_flushed(snapshot: Snapshot, record: Record, stamp: list[int]) -> None:
+    try:
+        if stamp != record.synced and snapshot.take(record, stamp):
+            _publish_unattended(snapshot, record)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            posix.unlink(snapshot.local(record))
 
 
 def _publish_unattended(copy: Copy, record: Record) -> None:
