@@ -4,6 +4,7 @@ import errno
 
 import pytest
 
+from support.lockers import two_hosts
 from support.trees import contents, copies_in
 from support.waiting import eventually
 
@@ -63,9 +64,9 @@ def test_processes_that_share_a_log_lose_no_rows(profile, own_scratch, mount, jo
         assert [row for row in rows(m) if row.startswith(f"{n}-")] == [f"{n}-{row}" for row in range(60)]
 
 
-def test_two_hosts_merge_their_rows(mount, jobs):
-    first = mount("s3")
-    second = mount("s3", backing=first.backing)
+@pytest.mark.parametrize("cached", [0, 60])
+def test_two_hosts_merge_their_rows(cached, mount, jobs):
+    first, second = two_hosts(mount, "s3", attr_timeout=cached, entry_timeout=min(cached, 1))
     code = """
     with open("log", "a") as log:
         for row in range(20):

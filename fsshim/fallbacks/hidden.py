@@ -12,6 +12,7 @@ import time
 from typing import Callable, Iterator
 
 from ..filesystem import host, mounts, probe
+from . import deleting
 
 WORK_FOLDER = mounts.HIDDEN_PREFIX
 LOCK_PREFIX = mounts.HIDDEN_PREFIX + "-lock-"
@@ -59,7 +60,7 @@ def discard(path: str) -> None:
         posix.close(posix.open(path, os.O_WRONLY | os.O_TRUNC))
         return
     with contextlib.suppress(FileNotFoundError):
-        posix.unlink(path)
+        deleting.delete(path)
     tidy(os.path.dirname(path))
 
 

@@ -11,13 +11,13 @@ from typing import Callable, Iterator
 
 from .. import report
 from ..filesystem import descriptors, mounts, probe
-from . import hidden, recovery, steps, versions, view
+from . import deleting, hidden, recovery, steps, versions, view
 from .records import FILE, FOLDER, LINK, Step
 from .staging import attaching, streams
 
 _BUSY = (errno.EACCES, errno.EBUSY, errno.ETXTBSY)
 _BUSY_SECONDS = 5.0
-_OTHER_WRITER_SECONDS = 1.0
+_OTHER_USER_SECONDS = 1.0
 
 
 def rename(source: str, target: str, native: Callable[[], None] | None = None) -> None:
@@ -42,11 +42,11 @@ def rename(source: str, target: str, native: Callable[[], None] | None = None) -
             report.explained(error, f"{mount} can neither rename nor delete; write to the final name instead")
             raise
         report.fallback(mount, "rename", f"{report.lacking(lacks)}; copying and deleting instead")
-        if probe.missing(target, "rename") or "rename-directory" in lacks:
-            attaching.take_over(source)
-            attaching.take_over(target)  # libfuse needs a rename to delete a file that is open
-            _refuse_if_written_elsewhere(source)
-        _with_copies(source, target, lambda: _move(source, target))
+        copies = bool(probe.missing(target, "rename")) or "rename-directory" in lacks
+        for path in (source, target) if copies else ():
+            attaching.take_over(path)
+            attaching.take_over_readers(path)
+        _with_copies(source, target, lambda: _move(source, target, copies))
     streams.follow(source, target)
 
 
@@ -105,21 +105,23 @@ def _needed(source: str, target: str) -> list[str]:
     return [*needed, "replace"] if versions.version_of(target) else needed
 
 
-def _refuse_if_written_elsewhere(source: str) -> None:
+def _refuse_if_used_elsewhere(source: str) -> None:
     """Another process's descriptor cannot follow a copy, and its writes would vanish with the original."""
-    deadline = time.monotonic() + _OTHER_WRITER_SECONDS
-    while process := next(descriptors.other_writers(source), None):
+    deadline = time.monotonic() + _OTHER_USER_SECONDS
+    while users := [
+        user for user, writes in descriptors.other_users(source) if writes or deleting.needs_closing(source)
+    ]:
         if time.monotonic() > deadline:
-            raise report.error(
-                errno.EBUSY, f"process {process} is writing it, so it cannot be moved by copying", source
-            )
+            raise report.error(errno.EBUSY, f"process {users[0]} has it open, so it cannot be moved by copying", source)
         time.sleep(0.05)
 
 
-def _move(source: str, target: str) -> None:
+def _move(source: str, target: str, copies: bool) -> None:
     with recovery.guard(source, target):
         if not _check_rules(source, target):
             return
+        if copies:
+            _refuse_if_used_elsewhere(source)
         if not mounts.is_folder(source):
             steps.move([_step(source, target, posix.lstat(source), versions.version_of(target))], [source, target])
         elif probe.missing(target, "rename", "rename-directory"):

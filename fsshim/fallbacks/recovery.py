@@ -9,7 +9,7 @@ from typing import Iterator, NamedTuple
 
 from .. import report
 from ..filesystem import host
-from . import hidden, locks, records, steps, versions
+from . import deleting, hidden, locks, records, steps, versions
 from .records import FILE, FOLDER, WRITE, Record, Step
 
 FINISHED = "finished"
@@ -175,7 +175,7 @@ def _roll_back(record: Record, dry_run: bool) -> Outcome:
         if now.size == 0:
             details.append(f"removed the empty {step.target}")
             if not dry_run:
-                posix.unlink(step.target)
+                deleting.delete(step.target)
         elif _is_half_written(step, now):
             partial = aside(step.target, "partial")
             details.append(f"the half-written {step.target} is now {partial}")

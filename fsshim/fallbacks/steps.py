@@ -12,7 +12,7 @@ from typing import Any, Callable, Iterator, Sequence
 
 from .. import report
 from ..filesystem import host, mounts, probe
-from . import hidden, locks, records, transfer, versions
+from . import deleting, hidden, locks, records, transfer, versions
 from .records import FILE, FOLDER, LINK, Step
 
 # Small files wait on the mount's latency, not on its bandwidth.
@@ -110,7 +110,7 @@ def _copy(step: Step, progress: transfer.Progress) -> None:
     # A new file, as after a rename: old readers keep the old bytes, and a link's target is not written through.
     if (step.old or step.kind == LINK) and not probe.missing(step.target, "unlink"):
         with contextlib.suppress(FileNotFoundError):
-            posix.unlink(step.target)
+            deleting.delete(step.target) if step.kind == LINK else deleting.make_way(step.target)
     if step.kind == LINK:
         posix.symlink(posix.readlink(source), step.target)
         return
@@ -127,7 +127,7 @@ def _remove_source(step: Step) -> None:
         elif is_spare(source):
             hidden.discard(source)
         else:
-            posix.unlink(source)
+            deleting.delete(source)
 
 
 def _undo(steps: list[Step]) -> bool:
@@ -141,7 +141,7 @@ def _undo(steps: list[Step]) -> bool:
         for step in reversed(steps):
             if not step.old or (step.kind == records.WRITE and not versions.matches(step.target, step.old)):
                 with contextlib.suppress(FileNotFoundError):
-                    posix.rmdir(step.target) if step.kind == FOLDER else posix.unlink(step.target)
+                    posix.rmdir(step.target) if step.kind == FOLDER else deleting.delete(step.target)
     except OSError:
         return False
     return True

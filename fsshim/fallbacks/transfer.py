@@ -14,7 +14,7 @@ from typing import Any, Iterator, NamedTuple, Sequence
 
 from .. import report
 from ..filesystem import mounts, probe
-from . import locks
+from . import deleting, locks
 
 # The most that FUSE passes to its daemon in one request.
 _CHUNK = 1 << 20
@@ -88,7 +88,7 @@ def clear_the_way(target: str) -> None:
     """Where a file cannot be truncated, delete it instead."""
     if posix.access(target, os.F_OK) and probe.missing(target, "overwrite", "unlink") == ["overwrite"]:
         report.fallback(mounts.mount_of(target).point, "overwrite", "cannot overwrite; the old file is deleted first")
-        posix.unlink(target)
+        deleting.delete(target)
 
 
 def pour(piece: Piece, descriptor: int, progress: Progress) -> None:

@@ -6,13 +6,12 @@ import contextlib
 import errno
 import os
 import posix
-import time
 from stat import ST_SIZE
 from typing import Any, Callable, Iterator
 
 from .. import report
-from ..filesystem import descriptors, kinds, mounts, probe, scratch
-from . import hidden, holds, recovery
+from ..filesystem import kinds, mounts, probe, scratch
+from . import deleting, hidden, holds, recovery
 from .staging import attaching, entries, pending, streams
 from .staging.copies import Copy
 
@@ -95,14 +94,12 @@ def unlink(target: str, native: Callable[[], None]) -> None:
             attaching.take_over(target)
     try:
         _unlink(target, native)
-    except PermissionError as error:
-        # libfuse needs a rename to delete a file that is open.
-        is_open = any(target in descriptors.own_users(target, writers) for writers in (True, False))
-        if error.errno != errno.EPERM or not is_open or probe.missing(target, "rename", "unlink") != ["rename"]:
+    except OSError as error:
+        if not deleting.may_be_open(target, error):
             raise
-        with attaching.attach(target, os.O_WRONLY, entries.STREAM):
-            time.sleep(0.05)  # for the close to reach it
-        _unlink(target, native)
+        attaching.take_over(target)
+        attaching.take_over_readers(target)
+        _unlink(target, lambda: deleting.delete(target, native))
 
 
 def _unlink(target: str, native: Callable[[], None]) -> None:

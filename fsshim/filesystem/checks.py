@@ -175,10 +175,20 @@ def rename_directory(path: str) -> None:
 
 
 def unlink(path: str) -> None:
+    store(path)
+    for pause in (0.005, 0.05, 0.25, 0.75):  # libfuse may have yet to hear of the close
+        with contextlib.suppress(OSError):
+            return os.unlink(path)
+        time.sleep(pause)
     try:
-        os.unlink(store(path))
+        os.unlink(path)
     except PermissionError as error:  # of a file just made, as under a bucket policy that denies deletes
         raise Unsupported(f"errno {error.errno}, {error.strerror}") from error
+
+
+def unlink_open(path: str) -> None:
+    with open(store(path), "rb"):
+        os.unlink(path)
 
 
 def hard_link(path: str) -> None:
@@ -288,6 +298,7 @@ CHECKS: dict[str, Callable[[str], str | None]] = {
     "replace": replace,
     "rename-directory": rename_directory,
     "unlink": unlink,
+    "unlink-open": unlink_open,
     "hard-link": hard_link,
     "symlink": symlink,
     "chmod": chmod,

@@ -45,18 +45,27 @@ def is_deleted(descriptor: int) -> bool:
     return posix.readlink(f"/proc/self/fd/{descriptor}") != mounts.descriptor_path(descriptor)
 
 
-def other_writers(path: str) -> Iterator[str]:
-    """The ids of other processes, as far as they are in view, that can write `path` or a file below it."""
-    for process in posix.listdir("/proc") if sys.platform == "linux" else ():
-        if not process.isdigit() or process == posix.readlink("/proc/self"):
-            continue
+def other_users(path: str) -> Iterator[tuple[str, bool]]:
+    """The other processes in view that have `path` or a file below it open: each one's id, and whether it writes."""
+    for process in _processes():
         with contextlib.suppress(OSError):
-            for entry in list(posix.scandir(f"/proc/{process}/fd")):
+            for entry in list(posix.scandir(f"/proc/{process}/fd")) if process != posix.readlink("/proc/self") else ():
                 with contextlib.suppress(OSError):
                     name = posix.readlink(entry.path)
                     if mounts.is_within(name, path) and not name.endswith(mounts.DELETED):
-                        if entry.stat(follow_symlinks=False).st_mode & 0o200:
-                            yield process
+                        is_writer = bool(entry.stat(follow_symlinks=False).st_mode & 0o200)
+                        if is_writer or not mounts.is_folder(name):
+                            yield process, is_writer
+
+
+def is_mapped(path: str) -> bool:
+    """By any process that is in view."""
+    line_end = b" " + os.fsencode(path).replace(b"\n", b"\\012") + b"\n"
+    for process in _processes():
+        with contextlib.suppress(OSError):
+            if line_end in mounts.read_file(f"/proc/{process}/maps"):
+                return True
+    return False
 
 
 def redirect(descriptor: int, to: int) -> None:
@@ -78,3 +87,7 @@ def tag_of(descriptor: int) -> int:
 def set_tag(descriptor: int, tag: int) -> None:
     if sys.platform != "darwin":
         fcntl.fcntl(descriptor, _F_SETSIG, tag)
+
+
+def _processes() -> list[str]:
+    return list(filter(str.isdigit, posix.listdir("/proc"))) if sys.platform == "linux" else []

@@ -152,6 +152,17 @@ def is_folder(path: str) -> bool:
         return False
 
 
+def refresh(path: str) -> None:
+    """Make the kernel ask the mount about a name again, as it does before any exclusive create.
+
+    A folder can never be linked, so the call has no other effect.
+    """
+    try:
+        posix.link("/", path)
+    except OSError:
+        pass
+
+
 def assumptions(path: str) -> dict[str, bool]:
     """What FSSHIM_ASSUME says about a real path. The longest prefix has the last word."""
     assumed: dict[str, bool] = {}

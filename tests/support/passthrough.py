@@ -159,6 +159,9 @@ class Passthrough:
 
     def unlink(self, request, parent, name):
         refuse(self.profile.unlink)
+        if self.profile.unlink_open:
+            node = self.nodes.find(os.lstat(self._path(parent, name)))
+            refuse(self.profile.unlink_open, node and node.handles)
         with self._changing(request, "unlink", (parent, name)):
             os.unlink(self._path(parent, name))
 
@@ -252,6 +255,7 @@ class Passthrough:
 
     def release(self, request, number, info):
         fd = info[0].fh
+        time.sleep(self.profile.release_delay)
         self.handles.pop(fd).node.handles.remove(fd)
         os.close(fd)
 

@@ -31,6 +31,7 @@ class Profile:
     rename_onto_open: int | None = None  # open through this mount
     rename_full_directory: int | None = None
     unlink: int | None = None
+    unlink_open: int | None = None  # as under libfuse, which deletes an open file by renaming it
     link: int | None = None  # recent kernels turn ENOSYS into EPERM
     symlink: int | None = None
 
@@ -48,6 +49,7 @@ class Profile:
     fsname: str = "testfs"  # the source in the mount table
     subtype: str | None = None  # the type there is fuse.<subtype>
     latency: float = 0  # seconds for each request, lookups included
+    release_delay: float = 0  # seconds for which a closed file still counts as open
     entry_timeout: float = 0
     attr_timeout: float = 0
     negative_timeout: float = 0

@@ -9,7 +9,7 @@ import posix
 import time
 
 from ...filesystem import kinds, mounts
-from .. import hidden
+from .. import deleting, hidden
 from . import liveness
 
 SHARED = "shared"
@@ -92,7 +92,7 @@ class LockFolder:
     def remove(self, name: str) -> bool:
         """Return whether it was there."""
         try:
-            (posix.rmdir if name.endswith(AS_FOLDER) else posix.unlink)(f"{self.path}/{name}")
+            (posix.rmdir if name.endswith(AS_FOLDER) else deleting.delete)(f"{self.path}/{name}")
         except OSError as error:
             if error.errno not in GONE:
                 raise

@@ -93,6 +93,8 @@ class Lock:
                 here.acquire(name, before)
         if granted and self._lease:
             _heartbeat.start()
+        if granted and before is None and not mount.local:
+            mounts.refresh(self.path)  # the last holder may have been on another host
         return granted
 
     def release(self) -> None:

@@ -5,12 +5,11 @@ from __future__ import annotations
 import _io
 import contextlib
 import os
-import posix
 import sqlite3
 from typing import Iterator
 from urllib.parse import quote, urlencode
 
-from .. import versions
+from .. import deleting, versions
 
 _JOURNALS = ("-journal", "-wal")
 _HEADER_BYTES = 100
@@ -78,7 +77,7 @@ def journals_of(path: str) -> list[str]:
 def remove(path: str, journals_only: bool = False) -> None:
     for suffix in (*_JOURNALS, "-shm", *([] if journals_only else [""])):
         with contextlib.suppress(FileNotFoundError):
-            posix.unlink(path + suffix)
+            deleting.delete(path + suffix)
 
 
 def uri(path: str, query: dict[str, str]) -> str:

@@ -13,7 +13,7 @@ from typing import Iterator
 
 from ... import report
 from ...filesystem import descriptors, host, mounts, probe
-from .. import publishing, recovery, transfer, versions
+from .. import deleting, publishing, recovery, transfer, versions
 from . import entries, leftovers, pending, streams
 from .copies import Copy
 from .entries import APPEND, STREAM, Record
@@ -87,6 +87,15 @@ def take_over(path: str, access: str = STREAM, expendable: bool = False) -> None
                 copy.save(record)
 
 
+def take_over_readers(path: str) -> None:
+    """Likewise those that only read, where a file has to be closed before it can be deleted."""
+    readers = [target for target in descriptors.own_users(path, writers=False) if os.path.isfile(target)]
+    for target in readers if readers and deleting.needs_closing(path) else ():
+        # If there is no room or no right, the delete fails and says why.
+        with contextlib.suppress(OSError), attach(target, os.O_WRONLY, STREAM) as (copy, record):
+            _redirect_readers(copy, record)
+
+
 def finish_uploads(path: str) -> None:
     """Take over where a file exists only once it is closed. Until then it can be neither read nor moved."""
     if not probe.known_to_work(path, "read-while-writing") and descriptors.own_users(path):
@@ -123,14 +132,14 @@ def _create(copy: Copy, target: str, flags: int, access: str, permissions: int) 
             _divert(copy, record, writers)
         elif base and not (flags & os.O_TRUNC and base.size):
             copy.fetch(record)
-        for reader in [] if created else descriptors.own_users(target, writers=False).get(target, []):
-            _redirect(copy, record, [reader], os.O_RDONLY, posix.lseek(reader, 0, os.SEEK_CUR))
+        if not created:
+            _redirect_readers(copy, record)
         copy.index(target)
     except BaseException as error:
         leftovers.discard(copy)
         if created:
             with contextlib.suppress(OSError):
-                posix.unlink(target)
+                deleting.delete(target)
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise entries.no_room(target) from error
         raise
@@ -186,6 +195,11 @@ def _divert(copy: Copy, record: Record, writers: list[int]) -> None:
             for writer in writers:  # so that their writes raise, and do not vanish with the copy
                 descriptors.redirect(writer, dead_end)
         raise
+
+
+def _redirect_readers(copy: Copy, record: Record) -> None:
+    for reader in descriptors.own_users(str(record.target), writers=False).get(str(record.target), []):
+        _redirect(copy, record, [reader], os.O_RDONLY, posix.lseek(reader, 0, os.SEEK_CUR))
 
 
 def _redirect(copy: Copy, record: Record, duplicates: list[int], flags: int, position: int) -> None:

@@ -11,7 +11,7 @@ from typing import Callable, ContextManager
 
 from ... import report
 from ...filesystem import mounts, probe
-from .. import recovery
+from .. import deleting, recovery
 from . import attaching, entries, pending
 from .copies import Copy
 from .trees import StagedFolder
@@ -89,7 +89,7 @@ class StagedFile:
                         self._copy.set_aside(record, entries.TORN)
                     if record.target and record.base == (0, None, None):
                         with contextlib.suppress(OSError):
-                            posix.unlink(record.target)
+                            deleting.delete(record.target)
 
     def _retire(self) -> None:
         with self._copy.locked() as record:

@@ -11,7 +11,7 @@ from typing import Any, Callable, Iterator
 
 from ... import report
 from ...filesystem import mounts
-from .. import hidden, publishing, recovery, transfer, versions
+from .. import deleting, hidden, publishing, recovery, transfer, versions
 from . import entries
 from .copies import Conflict, conflict_error
 from .entries import KEPT, TORN, UPDATE, Entry, Record
@@ -83,7 +83,7 @@ class StagedFolder(Entry):
             self.remove(record)
         for name, base in deleted.items():
             if versions.matches(os.path.join(self.target, name), base, thorough=True):
-                posix.unlink(os.path.join(self.target, name))
+                deleting.delete(os.path.join(self.target, name))
 
     def abandon(self, keep: bool = False) -> None:
         """Publish nothing. With `keep`, what was written stays in scratch for a while."""
