@@ -249,6 +249,21 @@ def _exclusion(call: Callable[[int, int], object], path: str) -> str | None:
     descriptor = create(path, A)
     if not _lock(call, descriptor, fcntl.LOCK_EX):
         raise Unsupported("refuses a lock that nobody holds")
+    # Then it needs no rival, whose open rclone would hold up for five seconds.
+    kept_by_kernel = _is_kept_by_kernel(descriptor)
+    if not kept_by_kernel and _rival_gets_it(call, path):
+        raise Unsupported("grants a lock that is already held")
+    _lock(call, descriptor, fcntl.LOCK_UN)
+    return "kept by the kernel" if kept_by_kernel else None
+
+
+def _is_kept_by_kernel(descriptor: int) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/self/fdinfo/{descriptor}") as description:
+        return "lock:" in description.read()
+    return False
+
+
+def _rival_gets_it(call: Callable[[int, int], object], path: str) -> bool:
     rival = os.fork()
     if rival == 0:
         granted = False
@@ -256,15 +271,7 @@ def _exclusion(call: Callable[[int, int], object], path: str) -> str | None:
             granted = _lock(call, os.open(path, os.O_RDONLY), fcntl.LOCK_SH)
         finally:
             os._exit(granted)
-    if os.waitpid(rival, 0)[1]:
-        raise Unsupported("grants a lock that is already held")
-    try:
-        with open(f"/proc/self/fdinfo/{descriptor}") as description:
-            kept_by_kernel = "lock:" in description.read()
-    except OSError:
-        kept_by_kernel = False
-    _lock(call, descriptor, fcntl.LOCK_UN)
-    return "kept by the kernel" if kept_by_kernel else None
+    return bool(os.waitpid(rival, 0)[1])
 
 
 def flock_any_mode(path: str) -> None:

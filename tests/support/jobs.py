@@ -76,6 +76,7 @@ class Jobs:
             FSSHIM_SCRATCH=self.scratch_of(host),
             PATH=f"{executable.parent}{os.pathsep}{os.environ['PATH']}",
             PYTHONUNBUFFERED="1",
+            OPENBLAS_NUM_THREADS="1",  # idle ones spin, which slows the other tests
         )
         variables.update(env or {})
         job = Job(
