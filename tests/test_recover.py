@@ -26,7 +26,7 @@ def test_a_dry_run_changes_nothing_and_a_second_run_finds_nothing(mount, jobs):
     before = contents(m.backing)
     assert "would be finished" in jobs.cli("recover", m.path, "--dry-run").stdout
     assert "would be finished" in jobs.cli("recover", "--dry-run").stdout
-    assert contents(m.backing) == {name: data for name, data in before.items() if "-lock-" not in name}
+    assert contents(m.backing) == before
     assert "finished" in jobs.cli("recover", m.path / "file").stdout
     jobs.cli("recover", m.path)
     assert contents(m.backing) == {"file": NEW}
@@ -44,13 +44,14 @@ def test_recovery_can_itself_be_killed_and_repeated(mount, jobs):
     assert step > 3 and contents(m.backing) == {"file": NEW}
 
 
-@pytest.mark.parametrize("how", ["command", "restarted job"])
+@pytest.mark.parametrize("how", ["command", "command on the file", "restarted job"])
 def test_another_host_recovers_with_the_first_one_gone(how, mount, jobs):
     first = mount("s3")
     second = mount("s3", backing=first.backing)
-    kill_in_mid_copy(first, jobs, host="a", env=SHORT_LEASE)
-    if how == "command":
-        jobs.cli("recover", second.path, host="b", env=SHORT_LEASE)
+    kill_in_mid_copy(first, jobs, host="a", env={"FSSHIM_LEASE": "4"})  # it has not run out when recovery starts
+    if how.startswith("command"):
+        path = second.path / "file" if how.endswith("file") else second.path
+        assert "finished" in jobs.cli("recover", path, host="b", env=SHORT_LEASE).stdout
     else:
         jobs.run(IN_MOUNT + "assert open('file', 'rb').read() == b'n' * (3 << 20)", second.path, host="b")
     assert contents(first.backing) == {"file": NEW}

@@ -39,8 +39,9 @@ def make_way(path: str) -> None:
     try:
         delete(path, seconds=_BRIEF_SECONDS)
     except OSError as error:
-        # Whoever has it mapped would see their memory change.
-        if not may_be_open(path, error) or os.path.islink(path) or descriptors.is_mapped(path):
+        if not may_be_open(path, error) or os.path.islink(path) or probe.missing(path, "overwrite"):
+            raise
+        if descriptors.is_mapped(path):  # somebody's memory would change
             raise
         remark = "cannot delete a file that is open; overwriting it, so its readers see it change"
         report.fallback(mounts.mount_of(path).point, "open target", remark)

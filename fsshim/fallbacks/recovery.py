@@ -101,7 +101,7 @@ def recover(record: Record, wait: bool = True, dry_run: bool = False) -> Outcome
     name = record.locks[-1]
     try:
         records.check_paths(record)
-        with locks.holding(record.locks, wait):
+        with locks.holding(record.locks, wait, dry_run):
             if records.read(record.path) != record:
                 return None
             if record.steps and record.steps[0].kind == WRITE:

@@ -40,10 +40,9 @@ def _in_folders(folders: list[str], scope: str, dry_run: bool) -> Iterator[Outco
     inside = [folder for folder in folders if mounts.is_within(folder, scope)]
     started = time.monotonic()
     spares = {folder: _spares_in(folder) for folder in inside}
-    # Start watching every other host's locks now, so that all their leases run out together.
     lock_folders = [path for folder in inside for path in _lock_folders_in(folder)]
-    for path in lock_folders:
-        claims.FolderLease(path, "", 0).clear_if_dead(dry_run=True)
+    above = [folder for folder in folders if folder not in inside]
+    _watch_other_hosts([*lock_folders, *_locks_of_records(above, scope)])
     for folder in folders:
         for path in records.paths_in(folder):
             outcome = _recover(path, None if folder in inside else scope, dry_run)
@@ -53,10 +52,29 @@ def _in_folders(folders: list[str], scope: str, dry_run: bool) -> Iterator[Outco
         yield from _remove_spares(folder, spares[folder], started, dry_run)
     if not dry_run:
         for path in lock_folders:
-            claims.FolderLease(path, "", 0).clear_if_dead()
+            claims.FolderLease(path).clear_if_dead()
         for folder in inside:
             hidden.tidy(os.path.join(folder, hidden.WORK_FOLDER))
             _remove_dead_probes(folder)
+
+
+def _locks_of_records(folders: list[str], about: str) -> Iterator[str]:
+    for path in (path for folder in folders for path in records.paths_in(folder)):
+        with contextlib.suppress(records.Untrusted, OSError):
+            record = records.read(path)
+            if record and record.touches(about):
+                yield from (claims.folder_for(name, choice.PUBLISH) for name in record.locks)
+
+
+def _watch_other_hosts(lock_folders: list[str]) -> None:
+    """Until each claim has been renewed, or silent for its lease. All the leases run out together."""
+    leases = [claims.FolderLease(path) for path in lock_folders]
+    doubtful = {lease: names for lease in leases if (names := lease.in_doubt())}
+    if doubtful:
+        report.warn("watching the locks of other hosts, for one lease at most, to see whether they are alive")
+    while doubtful:
+        time.sleep(0.1)
+        doubtful = {lease: same for lease, names in doubtful.items() if (same := names & lease.in_doubt())}
 
 
 def _recover(path: str, about: str | None, dry_run: bool) -> Outcome | None:
@@ -89,7 +107,7 @@ def _remove_spares(folder: str, before: dict[str, int], seen_at: float, dry_run:
             report.warn(f"watching another host's upload in {folder} for {wait:.0f} s, to see whether it is alive")
             time.sleep(wait)
     now = _spares_in(folder)
-    is_locked = bool(foreign) and _has_live_publisher(folder, dry_run)
+    is_locked = bool(foreign) and _has_live_publisher(folder)
     for path in spares:
         token = os.path.basename(path).split(".")[2]
         growing = any(token in name and before.get(name) != size for name, size in now.items())
@@ -102,12 +120,10 @@ def _remove_spares(folder: str, before: dict[str, int], seen_at: float, dry_run:
                 yield Outcome(recovery.ROLLED_BACK, path, "an upload that never finished")
 
 
-def _has_live_publisher(folder: str, dry_run: bool) -> bool:
+def _has_live_publisher(folder: str) -> bool:
     """An upload can stall for longer than a lease while its lock is still being renewed."""
     paths = [path for path in _lock_folders_in(folder) if path.endswith(f".{choice.PUBLISH}")]
-    for path in paths:
-        claims.FolderLease(path, "", 0).clear_if_dead(dry_run)
-    return any(map(mounts.is_folder, paths))
+    return any(claims.FolderLease(path).has_live_claims() for path in paths)
 
 
 def _remove_dead_probes(folder: str) -> None:

@@ -25,7 +25,7 @@ _COLLISIONS = 8
 
 
 class FolderLease:
-    def __init__(self, folder: str, token: str, lease: float) -> None:
+    def __init__(self, folder: str, token: str = "", lease: float = 0) -> None:
         self._folder = LockFolder(folder)
         self._token, self._lease = token, lease
         self._name: str | None = None
@@ -94,13 +94,19 @@ class FolderLease:
         if self._name and posix.access(os.path.join(folder, self._name), os.F_OK):
             self._folder.path = folder
 
-    def clear_if_dead(self, dry_run: bool = False) -> None:
-        """Tidy up after dead holders. A dry run only starts the watch on those of other hosts."""
+    def has_live_claims(self) -> bool:
+        """Changes nothing."""
+        claims = map(liveness.parse, filter(liveness.is_claim, self._folder.names()))
+        return any(claim is None or not claim.is_dead() for claim in claims)
+
+    def in_doubt(self) -> set[str]:
+        """The claims of other hosts that have not been watched for a whole lease. Looking starts the watch."""
+        claims = filter(None, map(liveness.parse, self._folder.names()))
+        return {claim.name for claim in claims if claim.host != host.identity() and not claim.is_dead()}
+
+    def clear_if_dead(self) -> None:
         names = self._folder.names()
-        if dry_run:
-            for claim in filter(None, map(liveness.parse, names)):
-                claim.is_dead()
-        elif not self._rivals(names, shared=False):
+        if not self._rivals(names, shared=False):
             time.sleep(0 if any(map(liveness.is_claim, names)) else _VACANCY_SECONDS)
             self._folder.clear()
 

@@ -234,13 +234,17 @@ class Lock:
 
 
 @contextlib.contextmanager
-def holding(paths: Iterable[str], wait: bool = True) -> Iterator[None]:
-    """Hold the PUBLISH locks on `paths`. Everybody takes them in one order."""
+def holding(paths: Iterable[str], wait: bool = True, dry_run: bool = False) -> Iterator[None]:
+    """Hold the PUBLISH locks on `paths`. Everybody takes them in one order. A dry run only looks at lock files."""
     with contextlib.ExitStack() as stack:
         for path in sorted(set(paths)):
             stack.enter_context(host.not_reentered(path))
             lock = Lock(path, choice.PUBLISH)
-            if not lock.acquire(wait=wait, patient=True):
+            is_taken = False
+            if dry_run and lock.plan.backend == choice.FILES:
+                lock.plan = lock.plan._replace(backend=None)
+                is_taken = claims.FolderLease(claims.folder_for(path, choice.PUBLISH)).has_live_claims()
+            if is_taken or not lock.acquire(wait=wait, patient=True):
                 raise report.error(errno.EAGAIN, "another process is writing it", path)
             stack.callback(lock.release)
         yield
