@@ -29,6 +29,10 @@ class _StandIn:
         self.__call__, self.__wrapped__ = replacement, original
         self.__module__, self.__doc__ = module, original.__doc__
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.__wrapped__)  # for inspect
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
 
@@ -66,7 +70,19 @@ class Patcher:
         """Route a library's function or method through `wrapper(wrapped, instance, args, kwargs)`."""
         import wrapt  # slow to import, so not before a heavy library is
 
-        self.set(owner, name, wrapt.FunctionWrapper(vars(owner)[name], wrapper, lambda: self._active))
+        class Wrapper(wrapt.FunctionWrapper):  # type: ignore[misc,type-arg,unused-ignore]
+            """Copied and pickled by name, as a function is."""
+
+            def __copy__(self) -> Any:
+                return self
+
+            def __deepcopy__(self, _: object) -> Any:
+                return self
+
+            def __reduce_ex__(self, _: object) -> Any:
+                return self.__wrapped__.__qualname__
+
+        self.set(owner, name, Wrapper(vars(owner)[name], wrapper, lambda: self._active))
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         """Give an existing attribute of a module or class another value."""

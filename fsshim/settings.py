@@ -185,7 +185,8 @@ def _assume(text: str) -> tuple[tuple[str, dict[str, bool]], ...]:
     for rule in filter(str.strip, text.split(";")):
         path, _, words = rule.rpartition("=")
         assumed = {word[3:] if word[:3] == "no-" else word: word[:3] != "no-" for word in _words(words)}
-        if not path.strip() or not assumed or assumed.keys() - CAPABILITIES.keys():
+        # A path may hold "=", but "=no-" is a rule that lacks its ";".
+        if not path.strip() or "=no-" in path.lower() or not assumed or assumed.keys() - CAPABILITIES.keys():
             raise ValueError("PATH=no-NAME,NAME,... with ';' between paths; the names are " + ", ".join(CAPABILITIES))
         rules.append((_folder(path), assumed))
     return tuple(sorted(rules, key=lambda rule: len(rule[0])))

@@ -1,5 +1,6 @@
 """`fsshim doctor`, and the progress of a long publish."""
 
+import errno
 import json
 import time
 
@@ -27,6 +28,7 @@ def test_a_deficient_mount_needs_fsshim_on(mount, jobs):
     [
         ("s3-nodelete", {}, "delete"),
         ("azureml", {"FSSHIM_DISABLE": "os"}, "FSSHIM_DISABLE"),
+        ("hdfs", {"FSSHIM_DISABLE": "h5py"}, "h5py patch"),
         ("healthy", {"FSSHIM_LOCKS": "redis://:hunter2@127.0.0.1:1/0"}, "127.0.0.1:1"),
     ],
 )
@@ -37,6 +39,13 @@ def test_what_fsshim_cannot_cover_fails_the_prologue(profile, env, problem, moun
     assert "hunter2" not in done.stdout + done.stderr
 
 
+def test_a_full_mount_fails_the_prologue(mount, jobs):
+    m = mount("hdfs")
+    m.fail(errno.ENOSPC, kinds="write", repeat=True)
+    done = jobs.cli("doctor", m.path, check=False)
+    assert done.returncode == 1 and "No space left" in done.stdout
+
+
 @pytest.mark.parametrize("on_terminal", [False, True])
 def test_a_long_publish_shows_progress(on_terminal, mount, jobs):
     m = mount("hdfs")
@@ -44,8 +53,6 @@ def test_a_long_publish_shows_progress(on_terminal, mount, jobs):
         import os, pty, sys
         if sys.argv[2] == "True":
             screen, terminal = pty.openpty()
-            import fcntl, struct, termios
-            fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 200, 0, 0))
             os.dup2(terminal, 2)
         with open(sys.argv[1], "a+b") as file:
             file.truncate(20 << 20)

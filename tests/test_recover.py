@@ -161,6 +161,32 @@ def test_a_restarted_job_carries_on_its_log(mount, jobs):
     assert contents(m.backing) == {"log": b"1234"}
 
 
+def test_run_passes_each_signal_on_once(jobs):
+    child = """
+        import signal
+        numbers = {signal.SIGINT, signal.SIGXCPU, signal.SIGRTMIN, signal.SIGTERM}
+        assert not signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+        print("ready")
+        while (number := signal.sigwait(numbers)) != signal.SIGTERM:
+            print(int(number))
+    """
+    code = """
+        import os, pty, signal, sys
+        runner, terminal = pty.fork()
+        if not runner:
+            os.execvp("python", ["python", "-m", "fsshim", "run", "--", "python", sys.argv[1]])
+        screen = open(terminal)
+        screen.readline()
+        for number in None, signal.SIGINT, signal.SIGXCPU, signal.SIGRTMIN:
+            os.kill(runner, number) if number else os.write(terminal, b"\\x03")
+            print(screen.readline().replace("^C", "").strip())
+        os.kill(runner, signal.SIGTERM)
+        print(os.waitpid(runner, 0)[1])
+    """
+    printed = jobs.run(code, jobs.script(child), shim=False, timeout=30).stdout.split()
+    assert list(map(int, printed)) == [signal.SIGINT, signal.SIGINT, signal.SIGXCPU, signal.SIGRTMIN, 0]
+
+
 @pytest.mark.parametrize("command, status", [(["sh", "-c", "exit 7"], 7), (["no such program"], 127), ([], 2)])
 def test_run_returns_the_status(command, status, jobs):
     assert jobs.cli("run", "--", *command, shim=False, check=False).returncode == status

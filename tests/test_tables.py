@@ -103,6 +103,29 @@ def test_a_flush_that_was_put_off_arrives_unless_the_file_has_moved_on(written_s
     assert copies_in(jobs.scratch) == []
 
 
+def test_a_leafs_flush_arrives_and_fsync_forces_one(mount, jobs):
+    hdfs = mount("hdfs", latency=0.002)
+    code = """
+        import os, sys
+        import tables
+
+        file = tables.open_file(sys.argv[1], "w")
+        rows = file.create_earray("/", "x", obj=[1])
+        rows.flush()
+        input()
+        for row in 2, 3:
+            rows.append([row])
+            rows.flush()
+        os.fsync(file.fileno())
+        os.kill(os.getpid(), 9)
+    """
+    job = jobs.start(code, hdfs.path / "file.h5")
+    assert eventually(lambda: any(change.target == "file.h5" for change in hdfs.log))
+    job.send()
+    assert job.wait() == -9
+    assert datasets(hdfs.backing / "file.h5") == {"x": [1, 2, 3]}
+
+
 @pytest.mark.parametrize("is_full", [False, True])
 def test_flush_a_second_writer_and_a_file_that_is_never_closed(mount, jobs, is_full):
     hdfs = mount("hdfs")

@@ -70,7 +70,7 @@ def uninstall() -> None:
 
 
 def status() -> dict[str, Any]:
-    variables = settings.current().as_variables()
+    variables = (settings.current() if _way else settings.read({}, _complain)).as_variables()
     variables["FSSHIM_LOCKS"] = settings.without_password(variables["FSSHIM_LOCKS"])
     return {
         "active": _way is not None,

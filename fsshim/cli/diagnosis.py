@@ -21,6 +21,12 @@ _LIBRARIES = {
     **dict.fromkeys(("tensorflow", "tensorflow-cpu", "tensorflow-gpu", "tensorflow-aarch64"), "tensorflow"),
     **{name: name.lower() for name in ("h5py", "netCDF4", "tables", "safetensors")},
 }
+# a library's patch -> what it makes up for
+_NEEDS = {
+    **dict.fromkeys(("h5py", "netcdf4", "tables", "sqlite3"), (*probe.IN_PLACE, "flock", "fcntl")),
+    "tensorflow": (*probe.RENAMING, "append"),
+    "safetensors": (*probe.RENAMING, "truncate"),
+}
 # These write from native code that has no patch.
 _UNPATCHED = ("lmdb", "tensorstore", "duckdb", "rocksdict", "plyvel", "rasterio")
 # variable -> its default
@@ -112,7 +118,18 @@ def _examine(found: dict[str, Any], lacks: list[str], status: dict[str, Any]) ->
             problems.append(f"{point} {report.lacking(list(hazard.capabilities))}, which fsshim cannot make up for")
         elif hazard.patch in settings.current().disable:
             problems.append(f"{point} needs the {hazard.patch} patch, which FSSHIM_DISABLE leaves out")
+    for patch, needs in _NEEDS.items():
+        is_installed = patch == "sqlite3" or any(_version_of(name) for name, its in _LIBRARIES.items() if its == patch)
+        if patch in settings.current().disable and set(needs) & set(lacks) and is_installed:
+            problems.append(f"{point} needs the {patch} patch, which FSSHIM_DISABLE leaves out")
     not_fixed = [hazard.not_fixed for hazard in hazards if hazard.not_fixed]
+    unlink = found["capabilities"]["unlink"]
+    if not os.access(found["path"], os.X_OK if os.path.isdir(found["path"]) else os.R_OK):
+        problems.append(f"{found['path']} is closed to this user")
+    elif not os.access(found["path"], os.W_OK):
+        not_fixed.append("this user can only read here")
+    elif unlink["supported"] is None and unlink["source"] == "probed":
+        problems.append(f"{found['path']} could not be tested: {unlink['detail']}")
     if not found["mount"]["local"]:
         problems += _lock_problems(found)
         if not all(lock["across_hosts"] for lock in found["locks"].values()):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import signal
 import subprocess
@@ -10,7 +11,8 @@ import sys
 
 from .. import activation, report
 
-_FORWARDED = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM")
+_FORWARDED = "TERM INT HUP QUIT USR1 USR2 ALRM VTALRM PROF XCPU ABRT PWR URG".split()
+_FROM_THE_KERNEL = 0x80  # si_code
 _NOT_FOUND, _NOT_EXECUTABLE, _SIGNALLED = 127, 126, 128
 
 
@@ -23,38 +25,39 @@ def run(arguments: argparse.Namespace) -> int:
     if not command:
         raise ValueError("give a command, as in: fsshim run -- python train.py")
     environment = {**os.environ, **activation.variables_for_children(any_python=True)}
-    early: list[int] = []
-    child = None
-
-    def forward(number: int, frame: object) -> None:
-        if child is None:
-            early.append(number)
-        elif not _came_from_terminal(number):
-            child.send_signal(number)
-
-    for number in [getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)]:
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup, which the child inherits
-            signal.signal(number, forward)
     try:
-        child = subprocess.Popen(command, env=environment, close_fds=False)
+        status = _supervise(command, environment) if os.name == "posix" else subprocess.call(command, env=environment)
     except OSError as error:
         print(f"fsshim: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
         return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
-    for number in early:
-        child.send_signal(number)
-    status = child.wait()
     # A shell or a launcher in between turns a death by signal into an ordinary failure.
     if status and os.name == "posix":
         _recover()
     return status if status >= 0 else _SIGNALLED - status
 
 
-def _came_from_terminal(number: int) -> bool:
-    """Ctrl-C reaches the whole foreground group, and a second one would cut the child's clean-up short."""
-    try:
-        return number in (signal.SIGINT, signal.SIGQUIT) and os.tcgetpgrp(0) == os.getpgrp()
-    except (OSError, AttributeError):
-        return False
+def _supervise(command: list[str], environment: dict[str, str]) -> int:
+    named = [getattr(signal, f"SIG{name}") for name in _FORWARDED if hasattr(signal, f"SIG{name}")]
+    real_time = range(getattr(signal, "SIGRTMIN", 1), getattr(signal, "SIGRTMAX", 0) + 1)
+    # One that is ignored, as under nohup, stays so for the child too.
+    awaited = {number for number in (*named, *real_time) if signal.getsignal(number) != signal.SIG_IGN}
+    awaited.add(signal.SIGCHLD)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    # All but Ctrl-C stay blocked afterwards, so that a second one does not cut the recovery short.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    unblock = functools.partial(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+    child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=unblock)
+    while child.poll() is None:
+        if hasattr(signal, "sigwaitinfo"):
+            number, code = signal.sigwaitinfo(awaited)[:2]
+        else:
+            number, code = signal.sigwait(awaited), 0
+        # Ctrl-C reaches the whole foreground group, and a second one would cut the child's clean-up short.
+        is_from_terminal = code == _FROM_THE_KERNEL and number in (signal.SIGINT, signal.SIGQUIT)
+        if number != signal.SIGCHLD and not is_from_terminal:
+            child.send_signal(number)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+    return child.returncode
 
 
 def _recover() -> None:

@@ -167,11 +167,11 @@ class OpenFile:
         path = os.path.dirname(self.staged.local) if self.staged else self.target
         return bool(descriptors.own_users(path, writers=self.writing))
 
-    def flush(self, snapshot: Callable[[], ContextManager[object]] | None = None) -> None:
+    def flush(self, snapshot: Callable[[], ContextManager[object]] | None = None, is_minor: bool = False) -> None:
         """The library has flushed it. See StagedFile.flush."""
         if isinstance(self.staged, StagedFile) and self.writing:
             self._require_room()
-            self.staged.flush(snapshot)
+            self.staged.flush(snapshot, is_minor)
 
     @contextlib.contextmanager
     def closing(self) -> Iterator[None]:

@@ -22,16 +22,16 @@ def is_hidden(name: str) -> bool:
     return name == WORK_FOLDER or name.startswith((LOCK_PREFIX, mounts.PROBE_PREFIX))
 
 
-def visible_below(path: str) -> Iterator[tuple[str, os.stat_result]]:
-    """`path` and the user's files below it, folders first. Links are followed, and dangling ones left out."""
+def visible_below(path: str, follow: bool = True) -> Iterator[tuple[str, os.stat_result]]:
+    """`path` and the user's files below it, folders first. If links are followed, dangling ones are left out."""
     try:
-        found = posix.stat(path)
+        found = posix.stat(path, follow_symlinks=follow)
     except FileNotFoundError:
         return
     yield path, found
     for child in sorted(posix.listdir(path)) if stat.S_ISDIR(found.st_mode) else ():
         if not is_hidden(child):
-            yield from visible_below(os.path.join(path, child))
+            yield from visible_below(os.path.join(path, child), follow)
 
 
 def name_for(target: str) -> str:

@@ -62,12 +62,13 @@ class Progress:
                 report.warn(f"{self._name}: {self._done / 2**20:.0f} of {self._total / 2**20:.0f} MiB so far")
 
     def _new_bar(self) -> Any:
-        with contextlib.suppress(ImportError, AttributeError, ValueError):
+        with contextlib.suppress(ImportError, AttributeError, OSError, ValueError):
             if sys.stderr.isatty() and not report.is_quiet():
                 from tqdm import tqdm
 
                 label = f"fsshim: {self._name}"
-                return tqdm(desc=label, total=self._total, initial=self._done, unit="B", unit_scale=True)
+                size = {} if all(os.get_terminal_size(sys.stderr.fileno())) else {"ncols": 160, "nrows": 24}
+                return tqdm(desc=label, total=self._total, initial=self._done, unit="B", unit_scale=True, **size)
         return None
 
 

@@ -64,6 +64,8 @@ def save(path: str, value: Any) -> None:
 
 def remove_tree(path: str) -> None:
     with contextlib.suppress(FileNotFoundError):
+        if not posix.access(path, os.R_OK | os.W_OK):
+            posix.chmod(path, 0o700)
         for entry in list(posix.scandir(path)):
             if entry.is_dir(follow_symlinks=False):
                 remove_tree(entry.path)

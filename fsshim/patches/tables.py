@@ -38,6 +38,7 @@ def apply(tables: Any, patcher: Patcher) -> None:
 
     patcher.wrap(tables.File, "__init__", init)
     patcher.wrap(tables.File, "flush", _flush)
+    patcher.wrap(tables.Leaf, "flush", _flush_leaf)
     patcher.wrap(tables.File, "close", _close)
 
 
@@ -69,9 +70,21 @@ def _open(
 
 
 def _flush(wrapped: Any, file: Any, args: Any, kwargs: Any) -> None:
+    opened = _files.pop(file, None)  # so that each leaf's flush does not count
+    try:
+        wrapped(*args, **kwargs)
+    finally:
+        if opened:
+            _files[file] = opened
+    if opened:
+        opened.flush()
+
+
+def _flush_leaf(wrapped: Any, leaf: Any, args: Any, kwargs: Any) -> None:
+    """It flushes the whole file. PyTables calls it too, on the way to a close."""
     wrapped(*args, **kwargs)
-    if file in _files:
-        _files[file].flush()
+    if _files and leaf._v_file in _files:
+        _files[leaf._v_file].flush(is_minor=True)
 
 
 def _close(wrapped: Any, file: Any, args: Any, kwargs: Any) -> None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
+import re
 from typing import Iterator
 
 from ... import report, settings
@@ -18,8 +20,10 @@ def stage(path: settings.AnyPath) -> Iterator[str]:
     if os.name != "posix":
         yield name
         return
+    import posix
+
     from ...filesystem import mounts, probe
-    from .. import locks, view
+    from .. import links, locks, view
     from .trees import StagedFolder
 
     settings.current()  # raises for a bad one
@@ -39,15 +43,27 @@ def stage(path: settings.AnyPath) -> Iterator[str]:
         raise report.error(errno.EAGAIN, "another writer has it open", name)
     try:
         view.bring_mount_up_to_date(target)
-        parent, leaf = (target, "") if is_folder else os.path.split(target)
+        parent, leaf = (target, "") if target == mount.point else os.path.split(target)
         staged = StagedFolder(parent)
         try:
-            staged.fetch(leaf)
-            yield os.path.join(staged.data, leaf) if leaf else staged.data
+            for member in [leaf, *_companions(parent, leaf)]:
+                staged.fetch(member)
+            if not os.access(parent, os.W_OK):
+                os.chmod(staged.data, 0o500)  # so that the block fails at once, as it would have
+            yield os.path.join(staged.data, leaf).rstrip("/") + "/" * name.endswith("/")
             lock.confirm()
         except BaseException:
             staged.abandon(keep=True)
             raise
-        staged.publish()
+        for link, text in staged.publish().items():
+            source = os.path.join(os.path.dirname(link), text)
+            links.link("symlink", source, link, functools.partial(posix.symlink, text, link))
     finally:
         lock.release()
+
+
+def _companions(folder: str, leaf: str) -> list[str]:
+    """The files that libraries keep beside the name that they are given."""
+    pattern = re.compile(re.escape(leaf) + r"(\.(?!conflict-|recovered-|partial-).+|-journal|-wal|-shm|-lock)")
+    names = filter(pattern.fullmatch, os.listdir(folder) if leaf else ())
+    return [name for name in names if os.path.isfile(os.path.join(folder, name))]

@@ -18,6 +18,7 @@ from .trees import StagedFolder
 
 # Stands in for a measurement until the first publish, so that a flush just before the close is not a second copy.
 _GUESSED_BYTES_PER_SECOND = 50 << 20
+_NEW_SECONDS = 1.0
 
 
 class StagedFile:
@@ -50,11 +51,11 @@ class StagedFile:
         with attaching.existing(target) as found:
             return cls(target, *found, writing=False) if found else None
 
-    def flush(self, snapshot: Callable[[], ContextManager[object]] | None) -> None:
+    def flush(self, snapshot: Callable[[], ContextManager[object]] | None, is_minor: bool = False) -> None:
         """Publish `local`, which is consistent now; or, if that would take too much of the running time, soon.
 
         The timer then enters `snapshot()`, which must make `local` consistent and keep it so. Without one, it
-        publishes only if the library has written nothing since.
+        publishes only if the library has written nothing since. A flush that `is_minor` waits while the file is new.
         """
         if self._is_ours() and self._writing:
             with self._copy.locked() as record:
@@ -65,7 +66,8 @@ class StagedFile:
                     if not record.published_at and size > _GUESSED_BYTES_PER_SECOND / 50:
                         record.published_at, record.publish_seconds = self._opened_at, size / _GUESSED_BYTES_PER_SECOND
                         self._copy.save(record)
-                    is_due = pending.is_due(self._copy, record)
+                    is_new = time.monotonic() < self._opened_at + _NEW_SECONDS
+                    is_due = pending.is_due(self._copy, record) and not (is_minor and is_new)
                     watch.snapshot = None if is_due else snapshot
                     watch.flushed = None if is_due or snapshot else entries.backdate(self.local)
                     if is_due:

@@ -113,6 +113,9 @@ def closed(copy: Copy, may_defer: bool = False) -> None:
 
 def sync(copy: Copy, rows_too: bool = True) -> None:
     """fsync, and the end of a lock: what was written so far must be on the mount."""
+    found = watches.get(copy.folder)
+    if found and (found.snapshot or found.flushed):
+        _tend(found, force=True)
     with copy.locked() as record:
         if record:
             raise_failure(record.target)

@@ -7,7 +7,7 @@ import errno
 import os
 import posix
 import stat
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, List, Union
 
 from ... import report
 from ...filesystem import mounts
@@ -15,6 +15,9 @@ from .. import deleting, hidden, publishing, recovery, transfer, versions
 from . import entries
 from .copies import Conflict, conflict_error
 from .entries import KEPT, TORN, UPDATE, Entry, Record
+
+# A file's size and time, a link's text, or None for a folder.
+Stamp = Union[List[int], str, None]
 
 
 class StagedFolder(Entry):
@@ -25,29 +28,36 @@ class StagedFolder(Entry):
         self.target = target
         with _blaming_scratch(target), self.locked():
             self._record = self.create(target, UPDATE, is_tree=True)
-        self._fetched: dict[str, list[int]] = {}
+        self._fetched: dict[str, Stamp] = {}
         self._checked = False
 
     def fetch(self, name: str) -> None:
         """Bring a file or a tree, if it exists. From then on, nothing that others change is overwritten."""
         self._checked = True
-        source = os.path.join(self.target, name)
+        source, copy = os.path.realpath(os.path.join(self.target, name)), os.path.join(self.data, name).rstrip("/")
         recovery.settle(source, inside=True)
-        names = _names_below(self.target, name)
-        files = {below: found for below, found in names.items() if not below.endswith("/")}
-        for below in names:
-            os.makedirs(os.path.dirname(os.path.join(self.data, below)), exist_ok=True)
-        pieces = {
-            os.path.join(self.data, below): transfer.Piece(os.path.join(self.target, below), 0, found.st_size)
-            for below, found in files.items()
-        }
+        found = {copy + path[len(source) :]: (path, status) for path, status in hidden.visible_below(source, False)}
+        pieces = {}
+        for local, (path, status) in found.items():
+            if stat.S_ISDIR(status.st_mode):
+                os.makedirs(local, exist_ok=True)
+            elif stat.S_ISLNK(status.st_mode):
+                # One that leads out of the tree must still lead to the same place.
+                text = posix.readlink(path)
+                leads_to = os.path.join(os.path.dirname(path), text)
+                posix.symlink(text if mounts.is_within(os.path.normpath(leads_to), source) else leads_to, local)
+            elif stat.S_ISREG(status.st_mode):
+                pieces[local] = transfer.Piece(path, 0, status.st_size)
         entries.fetch(pieces, source)
-        for local, (below, found) in zip(pieces, files.items()):
-            posix.chmod(local, stat.S_IMODE(found.st_mode) | 0o600)
-            self._fetched[below] = entries.backdate(local, found.st_mtime_ns)
-            self._record.bases[below] = versions.with_checksum(
-                versions.Version(found.st_size, found.st_mtime_ns), local
-            )
+        for local, (path, status) in found.items():
+            if local in pieces:
+                entries.backdate(local, status.st_mtime_ns)
+                base = versions.with_checksum(versions.Version(status.st_size, status.st_mtime_ns), local)
+                self._record.bases[os.path.relpath(local, self.data)] = base
+            if local in pieces or (stat.S_ISDIR(status.st_mode) and local != self.data):
+                mode = stat.S_IMODE(status.st_mode) | (0o600 if local in pieces else 0o700)
+                posix.chmod(local, mode if posix.access(path, os.W_OK) else mode & ~0o222)
+        self._fetched.update(_stamps(self.data, copy))
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -59,18 +69,26 @@ class StagedFolder(Entry):
             self.abandon()
             raise
 
-    def publish(self, order: Callable[[str], Any] = str) -> None:
-        """Publish what is new or changed, sorted by `order` of each relative name, and remove the local copy."""
-        record = self._record
-        names = list(_names_below(self.data, ""))
-        changed = [name for name in names if name.endswith("/") or _stamp(self.data, name) != self._fetched.get(name)]
-        record.order = sorted(changed, key=order)
-        deleted = {name: record.bases[name] for name in self._fetched.keys() - names}
+    def publish(self, order: Callable[[str], Any] = str) -> dict[str, str]:
+        """Publish what is new or changed, sorted by `order` of each relative name, and remove the local copy.
+
+        Links are left to the caller: the result has the path and text of each that is to be made.
+        """
+        record, now = self._record, _stamps(self.data, self.data)
+        changed = {name: stamp for name, stamp in now.items() if stamp is None or stamp != self._fetched.get(name)}
+        links = {name: text for name, text in changed.items() if isinstance(text, str)}
+        # A link is in the way of whatever has its name now. So is a file of a folder, and a folder of a file.
+        replaced = [name for name in changed if name in self._fetched and _kinds_clash(self._fetched[name], now[name])]
+        gone = {name: record.bases.get(name) for name in [*self._fetched.keys() - now.keys(), *replaced]}
+        record.order = sorted((name + "/" * (now[name] is None) for name in changed if name not in links), key=order)
         if self._checked:
-            record.bases = {name: record.bases.get(name) for name in changed if not name.endswith("/")}
+            files = [name for name in record.order if not name.endswith("/")]
+            record.bases = {name: None if name in gone else record.bases.get(name) for name in files}
+        in_the_way = [name for name in gone if any(mounts.is_within(name, top) for top in replaced if top not in links)]
         with self.locked():
             try:
                 self.save(record)  # with an order it is whole, and recovery can publish it
+                self._delete({name: gone.pop(name) for name in in_the_way})
                 publish_entry(self, record)
             except Conflict:
                 self.remove(record)
@@ -81,19 +99,27 @@ class StagedFolder(Entry):
                 report.explained(error, f"{where}, and `{report.command('recover')}` publishes them")
                 raise
             self.remove(record)
-        for name, base in deleted.items():
-            if versions.matches(os.path.join(self.target, name), base, thorough=True):
-                deleting.delete(os.path.join(self.target, name))
+        self._delete(gone)
+        return {os.path.join(self.target, name): text.replace(self.data, self.target) for name, text in links.items()}
 
     def abandon(self, keep: bool = False) -> None:
         """Publish nothing. With `keep`, what was written stays in scratch for a while."""
         with self.locked():
-            names = [name for name in _names_below(self.data, "") if not name.endswith("/")]
-            if keep and any(_stamp(self.data, name) != self._fetched.get(name) for name in names):
+            if keep and any(stamp != self._fetched.get(name) for name, stamp in _stamps(self.data, self.data).items()):
                 self.set_aside(self._record, TORN)
                 report.warn(f"nothing was published to {self.target}; the unfinished files are in {self.data}")
             else:
                 self.remove(self._record)
+
+    def _delete(self, bases: dict[str, versions.Version | None]) -> None:
+        """Delete what was fetched, unless somebody has changed it or added to it."""
+        for name in sorted(bases, reverse=True):
+            path = os.path.join(self.target, name)
+            if self._fetched[name] is None:
+                with contextlib.suppress(OSError):
+                    hidden.remove_folder(path)
+            elif os.path.islink(path) if bases[name] is None else versions.matches(path, bases[name], thorough=True):
+                deleting.delete(path)
 
 
 def publish_entry(entry: Entry, record: Record) -> None:
@@ -143,11 +169,16 @@ def _has_changed(entry: Entry, record: Record, upload: publishing.Upload) -> boo
     return now.size != local.end or not versions.same_bytes(local.path, upload.target, local.end)
 
 
-def _names_below(top: str, name: str) -> dict[str, os.stat_result]:
-    """`name` and all below it, relative to `top`. Folders end in a slash, and come before their contents."""
-    found = {os.path.relpath(path, top): status for path, status in hidden.visible_below(os.path.join(top, name))}
-    return {below + "/" * stat.S_ISDIR(status.st_mode): status for below, status in found.items() if below != "."}
+def _stamps(top: str, path: str) -> dict[str, Stamp]:
+    """Of a local path and all below it, by name relative to `top`."""
+    stamps: dict[str, Stamp] = {}
+    for below, found in hidden.visible_below(path, follow=False):
+        if stat.S_ISREG(found.st_mode):
+            stamps[os.path.relpath(below, top)] = [found.st_size, found.st_mtime_ns]
+        elif stat.S_ISLNK(found.st_mode) or (stat.S_ISDIR(found.st_mode) and below != top):
+            stamps[os.path.relpath(below, top)] = posix.readlink(below) if stat.S_ISLNK(found.st_mode) else None
+    return stamps
 
 
-def _stamp(top: str, name: str) -> list[int]:
-    return entries.stamp(os.path.join(top, name))
+def _kinds_clash(old: Stamp, new: Stamp) -> bool:
+    return type(old) is not type(new) or isinstance(old, str)
