@@ -1,5 +1,6 @@
 """Holders on other hosts that die, stop or have another time of day, and a protocol that is cut short."""
 
+import errno
 import shutil
 import signal
 import time
@@ -88,6 +89,16 @@ def test_a_contender_that_stalls_does_not_join_its_successor(mount, jobs):
     assert slow.result() == "busy"
     quick.do("lock(file, UN)")
     assert names_in(here.backing) == ["f"]
+
+
+def test_a_lock_folder_that_vanishes_as_it_is_made_is_made_again(mount, jobs):
+    here, there = two_hosts(mount, "nolocks-37")
+    holder, rival = Locker(jobs, here.path / "f", host="a"), Locker(jobs, there.path / "f", host="b")
+    assert holder.can_lock()
+    with here.fail(errno.ENOENT, kinds="mkdir", path=".fsshim-lock-*") as fault:
+        holder.do("lock(file, EX)")
+        assert fault.fired
+    assert not rival.can_lock()
 
 
 def test_a_claim_that_is_renewed_as_it_is_broken_stands(mount, jobs):

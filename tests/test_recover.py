@@ -1,5 +1,6 @@
 """`fsshim recover` and `fsshim run`. test_nothing_lost.py has the kills at every step."""
 
+import errno
 import json
 import os
 import signal
@@ -108,6 +109,7 @@ def record(source="spare", target="file", **changes):
         (record(source="../secret"), "outside"),
         (record(target="/etc/file"), "outside"),
         (record(source="link/secret"), "outside"),
+        (record(source="link"), "outside"),
     ],
 )
 def test_a_record_that_cannot_be_trusted_is_reported_and_left(text, reason, mount, jobs):
@@ -149,6 +151,26 @@ def test_run_recovers_after_its_child_is_killed(number, mount, jobs):
     runner.terminate() if number == signal.SIGTERM else os.kill(child, number)
     assert runner.wait() == 128 + number
     assert contents(m.backing) == {"log": b"123"} and copies_in(jobs.scratch) == []
+
+
+def test_a_restarted_job_can_make_the_folder_that_was_being_moved(mount, jobs):
+    m = mount("azureml")
+    code = "os.makedirs('tmp', exist_ok=True); open('tmp/w', 'w').close(); os.rename('tmp', sys.argv[2])"
+    jobs.run(
+        IN_MOUNT + code, m.path, "one", check=False, on_start=lambda job: m.kill(job, kinds="create", path="one/w")
+    )
+    jobs.run(IN_MOUNT + code, m.path, "two")
+    assert contents(m.backing) == {"one": None, "one/w": b"", "two": None, "two/w": b""}
+
+
+def test_of_several_failed_publishes_the_newest_gets_the_name(mount, jobs):
+    m = mount("s3")
+    (m.backing / "file").write_text("0")
+    with m.fail(errno.ENOSPC, kinds="write", path="*.part", repeat=True):
+        for version in "12":
+            jobs.run(IN_MOUNT + f"with open('file', 'r+') as file: file.write({version!r})", m.path, check=False)
+    jobs.cli("recover")
+    assert (m.backing / "file").read_text() == "2" and sorted(contents(m.backing).values()) == [b"1", b"2"]
 
 
 def test_a_restarted_job_carries_on_its_log(mount, jobs):

@@ -1,6 +1,7 @@
 """Several processes and hosts on one SQLite database, and processes that are killed."""
 
 import shutil
+import signal
 import sqlite3
 from contextlib import closing
 
@@ -55,6 +56,7 @@ def test_a_second_writer_waits_or_is_refused_and_an_idle_one_is_no_obstacle(jobs
     assert ask(first, "BEGIN", "INSERT INTO t (x) VALUES (4)") == "None"
     assert ask(hasty, "INSERT INTO t (x) VALUES (0)") == LOCKED
     assert ask(hasty, "SELECT x FROM t ORDER BY x DESC") == "(3,)"
+    assert ask(hasty, "PRAGMA foreign_keys=ON") == "None" and ask(hasty, "PRAGMA user_version") == "(0,)"
     patient.send("INSERT INTO t (x) SELECT max(x) + 1 FROM t")
     ask(first, "COMMIT")
     assert patient.expect("answer") == "answer None"
@@ -207,3 +209,34 @@ def test_a_journal_that_another_program_left_is_honoured(jobs, mount, journal):
     job.finish()
     assert [path.name for path in m.backing.iterdir()] == ["a.db"]
     assert rows(m.backing / "a.db") == [1, 2, 3]
+
+
+def test_a_writer_that_lost_its_lease_does_not_roll_back_over_the_next_one(jobs, mount):
+    first = mount("azureml")
+    second = mount("azureml", backing=first.backing)
+    create(first.backing / "a.db", values=[1, 2])
+    stopped = jobs.start(SHELL, first.path / "a.db", 100, host="a", env={"FSSHIM_LEASE": 2})
+    assert ask(stopped, "BEGIN", SPILL) == "None"
+    stopped.send_signal(signal.SIGSTOP)
+    heir = jobs.start(SHELL, second.path / "a.db", 100, host="b")
+    assert ask(heir, "UPDATE t SET x = 10 * x") == "None"
+    heir.finish()
+    stopped.send_signal(signal.SIGCONT)
+    assert "lost its lock" in ask(stopped, "COMMIT")
+    stopped.finish(check=False)
+    assert rows(first.backing / "a.db") == [10, 20]
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "memory = sqlite3.connect(':memory:'); db.backup(memory); memory.executescript(INSERT); memory.backup(db)",
+        "db.execute(INSERT); db.isolation_level = None",
+    ],
+)
+def test_a_commit_that_passes_the_connection_by_is_published(statement, jobs, mount):
+    m = mount("s3")
+    create(m.backing / "a.db")
+    code = "import sqlite3, sys; db = sqlite3.connect(sys.argv[1]); INSERT = 'INSERT INTO t (x) VALUES (1)'\n"
+    jobs.start(f"{code}{statement}; input()", m.path / "a.db")
+    assert rows(m.backing / "a.db", wait_for=[1]) == [1]

@@ -24,6 +24,8 @@ EX_IOERR = 74
 exit_hooks: list[Callable[[], bool | None]] = []
 # Each publishes what was put off.
 deferred_hooks: list[Callable[[], None]] = []
+# Each publishes what is still open, since no exit hook will run.
+exec_hooks: list[Callable[[], None]] = []
 close_hooks: dict[int, set[Callable[[], None]]] = {}
 children_started = 0
 exiting = False
@@ -82,6 +84,11 @@ def run_close_hooks(hooks: set[Callable[[], None]]) -> None:
 
 def publish_deferred() -> None:
     for hook in deferred_hooks:
+        hook()
+
+
+def before_exec() -> None:
+    for hook in (*deferred_hooks, *exec_hooks):
         hook()
 
 

@@ -14,11 +14,11 @@ from . import versions, view
 from .staging import attaching, entries, handles, opening, pending, streams
 
 
-def change(capability: str, target: str, on: Callable[[str | None], None]) -> None:
+def change(capability: str, target: str, on: Callable[[str | None], None], is_touch: bool = False) -> None:
     """Set metadata. `on(path)` makes the call on a path, and `on(None)` as the caller wrote it."""
     with view.locked_copies(target) as copies:
-        if capability == "utime":
-            view.publish_all(copies)  # or publishing would undo it
+        if capability == "utime":  # publishing would undo it, which does not matter to a log that is only touched
+            view.publish_all([found for found in copies if not is_touch or found[1].access != entries.APPEND])
         current = [copy.is_current(record) for copy, record in copies]
         unless_unsupported(capability, target, lambda: on(target if copies else None))
         for (copy, record), was_current in zip(copies, current):
@@ -52,9 +52,8 @@ def truncate(file: int | None, target: str, length: int, native: Callable[[], No
                 return
             attaching.take_over(target, entries.UPDATE)
         copy = opening.copy_behind(file)
-        if copy:
-            opening.escalate(copy, entries.UPDATE)
-        return native()
+        with opening.updating(copy) if copy else contextlib.nullcontext():
+            return native()
     if not probe.missing(target, *needed) and not entries.indexed_folder(target):
         return native()
     if length < 0 or not versions.version_of(target):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import os
 import posix
 import stat
@@ -105,28 +106,33 @@ def _needed(source: str, target: str) -> list[str]:
     return [*needed, "replace"] if versions.version_of(target) else needed
 
 
-def _refuse_if_used_elsewhere(source: str) -> None:
-    """Another process's descriptor cannot follow a copy, and its writes would vanish with the original."""
+def _await_other_users(source: str) -> None:
+    """A descriptor that was not taken over cannot follow a copy, and its writes would vanish with the original."""
     deadline = time.monotonic() + _OTHER_USER_SECONDS
-    while users := [
-        user for user, writes in descriptors.other_users(source) if writes or deleting.needs_closing(source)
-    ]:
+    while True:
+        users = [user for user, writes in descriptors.other_users(source) if writes or deleting.needs_closing(source)]
+        users += [str(os.getpid())] if descriptors.own_users(source) else []
+        if not users:
+            return
         if time.monotonic() > deadline:
             raise report.error(errno.EBUSY, f"process {users[0]} has it open, so it cannot be moved by copying", source)
-        time.sleep(0.05)
+        time.sleep(0.01)
 
 
 def _move(source: str, target: str, copies: bool) -> None:
     with recovery.guard(source, target):
         if not _check_rules(source, target):
             return
+        wait = functools.partial(_await_other_users, source)
         if copies:
-            _refuse_if_used_elsewhere(source)
+            wait()
         if not mounts.is_folder(source):
-            steps.move([_step(source, target, posix.lstat(source), versions.version_of(target))], [source, target])
+            steps.move(
+                [_step(source, target, posix.lstat(source), versions.version_of(target))], [source, target], wait
+            )
         elif probe.missing(target, "rename", "rename-directory"):
             top = Step(FOLDER, source, target, None, versions.version_of(target))
-            steps.move([top, *_steps_below(source, target)], [source, target])
+            steps.move([top, *_steps_below(source, target)], [source, target], wait)
         else:
             hidden.remove_folder(target)  # it is empty
             posix.rename(source, target)

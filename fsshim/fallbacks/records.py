@@ -132,6 +132,13 @@ def check_paths(record: Record) -> None:
             parent = os.path.dirname(parent)
         if mounts.real_path(parent) != parent:
             raise Untrusted("it points outside its folder, through a link")
+    for step in record.steps:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            mode = posix.lstat(step.source or step.target).st_mode
+            if not {LINK: stat.S_ISLNK, FOLDER: stat.S_ISDIR}.get(step.kind, stat.S_ISREG)(mode):
+                raise Untrusted(
+                    "it points outside its folder, through a link" if stat.S_ISLNK(mode) else "it is damaged"
+                )
     if author != os.geteuid():
         for name in names:
             if posix.access(name, os.F_OK, follow_symlinks=False) and posix.lstat(name).st_uid != author:

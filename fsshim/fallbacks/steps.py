@@ -19,14 +19,14 @@ from .records import FILE, FOLDER, LINK, Step
 _THREADS = 16
 
 
-def move(steps: list[Step], locked: list[str]) -> None:
-    """Carry out `steps`. The caller holds the guard on `locked`."""
+def move(steps: list[Step], locked: list[str], await_writers: Callable[[], None] | None = None) -> None:
+    """Carry out `steps`. The caller holds the guard on `locked`. `await_writers` is for sources that jobs may write."""
     if len(steps) == 1 and steps[0].kind != FOLDER and _is_atomic(steps[0]):
         locks.confirm(locked)
         posix.rename(str(steps[0].source), steps[0].target)
         return
     with recorded(steps, locked):
-        carry_out(steps)
+        carry_out(steps, await_writers)
 
 
 @contextlib.contextmanager
@@ -54,7 +54,7 @@ def recorded(steps: list[Step], locked: list[str]) -> Iterator[None]:
         records.remove(record.path)
 
 
-def carry_out(steps: list[Step]) -> None:
+def carry_out(steps: list[Step], await_writers: Callable[[], None] | None = None) -> None:
     """Safe to repeat after an interruption: no source goes before its target is whole."""
     folders = [step for step in steps if step.kind == FOLDER]
     files = [step for step in steps if step.kind in (FILE, LINK)]
@@ -69,6 +69,9 @@ def carry_out(steps: list[Step]) -> None:
         total = sum(step.new.size for step in files if step.new)
         with transfer.Progress(f"copying to {steps[0].target}", total) as progress:
             each(lambda step: _copy(step, progress), files)
+            if await_writers:  # one may have opened a source just before the record was there to stop it
+                await_writers()
+                each(lambda step: _copy_if_changed(step, progress), files)
         each(_remove_source, files)
     for level in reversed(levels):
         each(_remove_source, level)
@@ -116,6 +119,11 @@ def _copy(step: Step, progress: transfer.Progress) -> None:
         return
     transfer.send([transfer.Piece(source, 0, found.st_size)], step.target, stat.S_IMODE(found.st_mode), progress)
     transfer.copy_metadata(found, step.target, times=not is_spare(source))
+
+
+def _copy_if_changed(step: Step, progress: transfer.Progress) -> None:
+    if not versions.matches(str(step.source), step.new):
+        _copy(step._replace(old=versions.version_of(step.target)), progress)
 
 
 def _remove_source(step: Step) -> None:

@@ -38,7 +38,7 @@ def stat(target: str, native: Callable[[], os.stat_result], found: os.stat_resul
 
 def listdir(folder: str, native: Callable[[], list[Any]]) -> list[Any]:
     names = native()
-    if hidden.WORK_FOLDER in map(os.fsdecode, names) and _settle_inside(folder):
+    if hidden.WORK_FOLDER in map(os.fsdecode, names) and settle_quietly(folder):
         names = native()
     return [name for name in names if not hidden.is_hidden(os.fsdecode(name))]
 
@@ -47,7 +47,7 @@ class Listing:
     """os.scandir's iterator."""
 
     def __init__(self, folder: str, native: Callable[[], Any]) -> None:
-        _settle_inside(folder)
+        settle_quietly(folder)
         self._folder, self._entries = folder, native()
 
     def __iter__(self) -> Listing:
@@ -126,7 +126,7 @@ def rmdir(folder: str, native: Callable[[], None]) -> None:
         if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
             raise
         holds.sweep()
-        _settle_inside(folder)
+        settle_quietly(folder)
         try:
             hidden.remove_folder(folder)
         except OSError:
@@ -174,7 +174,7 @@ def retarget(copy: Copy, record: entries.Record, target: str | None) -> None:
         copy.index(target)
 
 
-def _settle_inside(folder: str) -> bool:
+def settle_quietly(folder: str) -> bool:
     with contextlib.suppress(OSError):
         return recovery.settle(folder, inside=True)
     return False

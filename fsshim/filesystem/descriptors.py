@@ -12,6 +12,7 @@ from typing import Iterator
 from . import mounts
 
 _F_SETSIG, _F_GETSIG = 10, 11
+_MAP_FIXED = 0x10
 _O_PATH = getattr(os, "O_PATH", 0)
 
 
@@ -38,6 +39,13 @@ def file_used_by(descriptor: int, writing: bool = True) -> str | None:
     return None
 
 
+def appends(descriptor: int) -> bool:
+    """True too if another thread has closed it."""
+    with contextlib.suppress(OSError):
+        return bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND)
+    return True
+
+
 def is_deleted(descriptor: int) -> bool:
     """Object stores make up link counts, so on Linux the kernel's own view is asked."""
     if sys.platform == "darwin":
@@ -60,12 +68,37 @@ def other_users(path: str) -> Iterator[tuple[str, bool]]:
 
 def is_mapped(path: str) -> bool:
     """By any process that is in view."""
-    line_end = b" " + os.fsencode(path).replace(b"\n", b"\\012") + b"\n"
-    for process in _processes():
-        with contextlib.suppress(OSError):
-            if line_end in mounts.read_file(f"/proc/{process}/maps"):
-                return True
-    return False
+    return any(_mappings(process, path) for process in _processes())
+
+
+def writable_mappings(path: str) -> list[bytes]:
+    """This process's, as lines for `remap`."""
+    return [line for line in _mappings("self", path) if line.split()[1] == b"rw-s"]
+
+
+def remap(mapping: bytes, to: int) -> None:
+    """Make the same addresses stand for the same part of another file."""
+    import ctypes
+    import mmap
+
+    addresses, _, offset = mapping.split()[:3]
+    start, end = (int(address, 16) for address in addresses.split(b"-"))
+    call = ctypes.CDLL(None, use_errno=True).mmap
+    call.restype, call.argtypes = (
+        ctypes.c_void_p,
+        [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long],
+    )
+    protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+    if call(start, end - start, protection, flags, to, int(offset, 16)) != start:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def disable(found: list[int]) -> None:
+    """Keep the numbers taken, and make every write fail."""
+    dead_end = posix.open(os.devnull, os.O_RDONLY)
+    for descriptor in found:
+        redirect(descriptor, dead_end)
+    posix.close(dead_end)
 
 
 def redirect(descriptor: int, to: int) -> None:
@@ -91,3 +124,10 @@ def set_tag(descriptor: int, tag: int) -> None:
 
 def _processes() -> list[str]:
     return list(filter(str.isdigit, posix.listdir("/proc"))) if sys.platform == "linux" else []
+
+
+def _mappings(process: str, path: str) -> list[bytes]:
+    line_end = b" " + os.fsencode(path).replace(b"\n", b"\\012")
+    with contextlib.suppress(OSError):
+        return [line for line in mounts.read_file(f"/proc/{process}/maps").split(b"\n") if line.endswith(line_end)]
+    return []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import itertools
 import json
 import os
@@ -29,6 +30,8 @@ def probe(path: str, names: list[str]) -> dict[str, Answer]:
         try:
             return _in_another_process(path, names)
         except (OSError, ValueError) as problem:
+            if isinstance(problem, OSError) and problem.errno is None:
+                raise  # the job's own, from a signal handler
             report.debug(f"the probe of {path} failed: {problem}")
             if isinstance(problem, TimeoutError):
                 report.fallback(mount.point, "probe", "did not answer the probe in time; calls stay native")
@@ -83,10 +86,10 @@ def _in_another_process(path: str, names: list[str]) -> dict[str, Answer]:
         text = b""
         while not text.endswith(b"\n"):
             if not waiting.poll(_PROBE_SECONDS * 1000):
-                raise TimeoutError
+                raise TimeoutError(errno.ETIMEDOUT, "it took too long")
             chunk = posix.read(reading, 1 << 16)
             if not chunk:
-                raise ChildProcessError("it gave no answer")
+                raise ChildProcessError(errno.ECHILD, "it gave no answer")
             text += chunk
         return {name: (works, remark) for name, (works, remark) in json.loads(text).items()}
     finally:

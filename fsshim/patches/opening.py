@@ -50,7 +50,7 @@ def _open(original: Function) -> Function:
             is_ordinary = False
         if is_ordinary:
             return original(file, mode, buffering, encoding, errors, newline, closefd, opener)
-        target = locate(file)
+        target = _locate_file(file)
         if not (fallbacks.load() if target else type(file) is int and is_staged(file)):
             return original(file, mode, buffering, encoding, errors, newline, closefd, opener)
         return fallbacks.staging.handles.open_file(
@@ -64,7 +64,7 @@ def _os_open(original: Function) -> Function:
     def open(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
         target = None
         if type(path) is not int and isinstance(flags, int):
-            target = locate(path, dir_fd, not flags & (os.O_NOFOLLOW | os.O_EXCL))
+            target = _locate_file(path, dir_fd, not flags & (os.O_NOFOLLOW | os.O_EXCL))
         if target and fallbacks.load():
             with report.naming(path):
                 descriptor = fallbacks.staging.opening.open_descriptor(target, flags, mode)
@@ -85,3 +85,9 @@ def _close(original: Function) -> Function:
                 lifecycle.run_close_hooks(hooks)
 
     return close
+
+
+def _locate_file(path: Any, dir_fd: int | None = None, follow: bool = True) -> str | None:
+    """A name that ends in a slash is never a file's, and the kernel says so."""
+    target = locate(path, dir_fd, follow)
+    return None if target and type(path) is not int and os.fsdecode(path).endswith("/") else target

@@ -24,6 +24,7 @@ def apply(module: Any, patcher: Patcher) -> None:
         (_link, "link"),
         (_symlink, "symlink"),
         (_remove, "unlink remove rmdir"),
+        (_make_folder, "mkdir"),
         (_stat, "stat lstat"),
         (_list, "listdir scandir"),
         (_change, "chmod fchmod utime setxattr removexattr"),
@@ -85,6 +86,19 @@ def _remove(original: Function) -> Function:
     return remove
 
 
+def _make_folder(original: Function) -> Function:
+    def mkdir(path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> None:
+        try:
+            return original(path, mode, dir_fd=dir_fd)
+        except FileExistsError:  # it may be the source of a move that was interrupted
+            target = _name(path, dir_fd)
+            if not target or not fallbacks.view.settle_quietly(target):
+                raise
+        original(path, mode, dir_fd=dir_fd)
+
+    return mkdir
+
+
 def _stat(original: Function) -> Function:
     follows = original.__name__ == "stat"
 
@@ -133,7 +147,9 @@ def _change(original: Function) -> Function:
             rest = {name: value for name, value in options.items() if name != first}
             (posix.chmod if first == "fd" else original)(path, *args[1:], **rest)
 
-        fallbacks.metadata.change(capability, target, on)
+        fallbacks.metadata.change(
+            capability, target, on, is_touch=not any((*args[1:], *map(options.get, ("times", "ns"))))
+        )
 
     return change
 

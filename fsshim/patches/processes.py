@@ -29,7 +29,7 @@ def _spawn(original: Function) -> Function:
 
 def _exec(original: Function) -> Function:
     def execute(*args: Any, **options: Any) -> Any:
-        lifecycle.publish_deferred()
+        lifecycle.before_exec()
         return original(*args, **options)
 
     return execute

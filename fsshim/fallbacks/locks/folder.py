@@ -45,7 +45,8 @@ class LockFolder:
         except OSError as error:
             if error.errno not in (*NO_ROOM_FOR_A_CLAIM, errno.ENOENT):
                 raise
-            if posix.access(self.path, os.F_OK):  # a full or read-only mount need not say that it exists
+            # A full or read-only mount need not say that it exists. ENOENT can mean that a rival cleared it at once.
+            if posix.access(os.path.dirname(self.path) if error.errno == errno.ENOENT else self.path, os.F_OK):
                 return False
             raise Unwritable(*error.args) from error
         return True

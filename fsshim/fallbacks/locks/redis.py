@@ -111,4 +111,6 @@ def _client(url: str) -> Any:
     """Its pool of connections looks after threads and forks."""
     import redis
 
-    return redis.Redis.from_url(url, socket_timeout=_TIMEOUT_SECONDS, socket_connect_timeout=_TIMEOUT_SECONDS)
+    client = redis.Redis.from_url(url, socket_timeout=_TIMEOUT_SECONDS, socket_connect_timeout=_TIMEOUT_SECONDS)
+    client.connection_pool.connection_kwargs["decode_responses"] = False  # whatever the URL says
+    return client

@@ -13,7 +13,7 @@ from typing import Any, Callable
 
 from ... import report, settings
 from ...filesystem import kinds, mounts, probe, scratch
-from .. import locks, versions, view
+from .. import deleting, locks, versions, view
 from . import connections, files, sessions
 
 _NEEDED = (*probe.LIKE_A_DISK, "fsync", "unlink", "mmap")
@@ -33,7 +33,8 @@ def connect(
         can_create = mode == "rwc" and posix.access(os.path.dirname(target), os.W_OK)
         if not (os.path.isfile(target) if os.path.lexists(target) else can_create) or _is_set(query, "immutable"):
             return None
-        lacks = probe.missing(target, *_NEEDED)
+        # Another process may have the journal open just as it is to be deleted.
+        lacks = probe.missing(target, *_NEEDED) or (["rename"] if deleting.needs_closing(target) else [])
         if not lacks and (_is_set(query, "nolock") or query.get("vfs") in ("unix-none", "unix-dotfile")):
             return None  # the program has seen to locking itself
         plan = locks.plan(target, locks.FCNTL)

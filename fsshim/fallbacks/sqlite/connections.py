@@ -11,6 +11,9 @@ from typing import Any, Callable, ContextManager, Iterator
 from . import sessions
 
 _QUERY = re.compile(r"(?:\s|--[^\n]*\n|/\*(?:[^*]|\*(?!/))*\*/)*(?:(with)|select|values|explain)\b", re.IGNORECASE)
+_PRAGMA = re.compile(r"\s*pragma\s+(?:\w+\.)?(\w+)\s*([=(]?)", re.IGNORECASE)
+_STORED_SETTINGS = "application_id auto_vacuum default_cache_size journal_mode schema_version user_version".split()
+_UPKEEP = ("incremental_vacuum", "optimize", "wal_checkpoint")
 _CHANGE = re.compile(r"\b(?:insert|update|delete|replace)\b", re.IGNORECASE)
 
 
@@ -58,6 +61,7 @@ class Connection(sqlite3.Connection):
         if session.process != os.getpid():
             return None if isinstance(session, sessions.ReplicaSession) else super().close()
         with as_sqlite_errors(), session.mutex:
+            session.before_close()
             super().close()
             session.close(self)
 
@@ -140,6 +144,8 @@ def _call(connection: Any, writes: bool = False, ends: bool = False) -> Iterator
 
 
 def _may_write(sql: object) -> bool:
+    if pragma := _PRAGMA.match(str(sql)):
+        return pragma[1].lower() in (*_UPKEEP, *(_STORED_SETTINGS if pragma[2] else ()))
     query = _QUERY.match(str(sql))
     return not query or bool(query[1] and _CHANGE.search(str(sql)))
 

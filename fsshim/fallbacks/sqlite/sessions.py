@@ -12,7 +12,7 @@ import weakref
 from typing import Any, Callable, Iterator, TypeVar
 
 from ... import report
-from ...filesystem import host
+from ...filesystem import descriptors, host
 from .. import lifecycle, locks
 from ..staging import pending
 from ..staging.copies import Conflict
@@ -24,6 +24,7 @@ _TIME_SHARE = 10
 _AVERAGED_SECONDS = 10.0
 # Publishing holds up a statement that is writing, so commits wait this long for a gap between them.
 _PATIENCE_SECONDS = 2.0
+_LOOK_SECONDS = 1.0
 
 
 class Session:
@@ -43,6 +44,9 @@ class Session:
 
     def leave(self, connection: sqlite3.Connection, ended: bool) -> None:
         """It has returned."""
+
+    def before_close(self) -> None:
+        """SQLite may be about to roll a transaction back."""
 
     def close(self, connection: sqlite3.Connection) -> None:
         self.connections.discard(connection)
@@ -71,9 +75,26 @@ class HostSession(Session):
             raise files.locked_error()
 
     def enter(self, connection: sqlite3.Connection, writes: bool, ends: bool) -> None:
-        self._turn.confirm()
+        self._confirm()
+
+    def _confirm(self) -> None:
+        try:
+            self._turn.confirm()
+        except OSError:
+            # A rollback would put our old pages over what the next holder has committed.
+            for suffix in ("", "-journal", "-wal"):
+                descriptors.disable(descriptors.own_users(self.target + suffix).get(self.target + suffix, []))
+            raise
+
+    def before_close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._confirm()
+
+    def finish(self) -> None:
+        self.before_close()
 
     def tend(self, force: bool = False) -> None:
+        self.before_close()  # a connection that is dropped closes unseen
         if not self.connections and not self._turn.is_awaited:
             self._turn.end()
             _sessions.discard(self)
@@ -91,7 +112,7 @@ class ReplicaSession(Session):
         self._is_writing = False
         self._writers: weakref.WeakSet[sqlite3.Connection] = weakref.WeakSet()
         self._unpublished_since: float | None = None
-        self._publish_at = self._yield_at = self._publish_seconds = 0.0
+        self._publish_at = self._yield_at = self._publish_seconds = self._look_at = 0.0
 
     def serves(self, target: str) -> bool:
         return self.replica.target == target and os.path.lexists(target)
@@ -125,6 +146,8 @@ class ReplicaSession(Session):
             if force or not self._is_writing or not self.replica.is_busy():  # a finalizer may still be closing one
                 self._close()
             return
+        if force or time.monotonic() > self._look_at:
+            self._notice_unseen_commits()
         if self._is_writing and (force or self._is_due()):
             may_stop = not self._writers and not self.replica.is_busy()
             if (may_stop or self._unpublished_since) and self._publish() and may_stop:
@@ -142,6 +165,17 @@ class ReplicaSession(Session):
         self.tend(force=True)
         if self._unpublished_since:
             raise self._left_behind()
+
+    def _notice_unseen_commits(self) -> None:
+        """A cursor made by hand, another connection's backup and setting `isolation_level` all pass us by."""
+        self._look_at = time.monotonic() + _LOOK_SECONDS
+        for writer in [writer for writer in self._writers if id(writer) not in self._active]:
+            if not _in_transaction(writer):
+                self._writers.discard(writer)
+                self._unpublished_since = self._unpublished_since or time.monotonic()
+        if not self._is_writing and not self._turn.is_awaited and self.replica.has_news():
+            if self._turn.take(lambda: 0.0) and not self._is_writing and self.replica.start_writing():
+                self._is_writing, self._unpublished_since = True, time.monotonic()
 
     def _is_due(self) -> bool:
         now = time.monotonic()
@@ -190,7 +224,6 @@ class ReplicaSession(Session):
     def _close(self) -> None:
         _sessions.discard(self)
         try:
-            # A cursor made by hand, or another connection's backup, writes without our seeing it.
             if self._is_writing or self.replica.has_news():
                 self._unpublished_since = time.monotonic()
                 if not self._turn.take(lambda: 5.0) or not self._publish():

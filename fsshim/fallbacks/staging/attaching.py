@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import fcntl
 import os
 import posix
 import stat
-import time
 from typing import Iterator
 
 from ... import report
 from ...filesystem import descriptors, host, mounts, probe
-from .. import deleting, publishing, recovery, transfer, versions
-from . import entries, leftovers, pending, streams
+from .. import deleting, publishing, recovery, versions
+from . import diverting, entries, leftovers, pending
 from .copies import Copy
 from .entries import APPEND, STREAM, Record
-
-_FINISHING_SECONDS = 10.0
 
 # Logs that another host has added to, while handles here still append to the older copy: folder -> target.
 _outdated: dict[str, str] = {}
@@ -80,7 +76,7 @@ def attach(target: str, flags: int, access: str, permissions: int = 0o666) -> It
 def take_over(path: str, access: str = STREAM, expendable: bool = False) -> None:
     """Move this process's descriptors that write `path`, or files below it, onto copies."""
     for target, writers in descriptors.own_users(path).items():
-        appends = all(fcntl.fcntl(writer, fcntl.F_GETFL) & os.O_APPEND for writer in writers)
+        appends = all(map(descriptors.appends, writers))
         with attach(target, os.O_WRONLY, APPEND if appends and access == STREAM else access) as (copy, record):
             if expendable and not record.published_at:
                 record.expendable = True
@@ -93,7 +89,7 @@ def take_over_readers(path: str) -> None:
     for target in readers if readers and deleting.needs_closing(path) else ():
         # If there is no room or no right, the delete fails and says why.
         with contextlib.suppress(OSError), attach(target, os.O_WRONLY, STREAM) as (copy, record):
-            _redirect_readers(copy, record)
+            diverting.readers(copy, record)
 
 
 def finish_uploads(path: str) -> None:
@@ -124,16 +120,14 @@ def _is_usable(copy: Copy, record: Record) -> bool:
 
 def _create(copy: Copy, target: str, flags: int, access: str, permissions: int) -> Record:
     base, created = _claim_name(target, flags, permissions)
-    writers = [] if created or not base else descriptors.own_users(target).get(target, [])
     try:
         record = copy.create(target, access, base=base, permissions=permissions, expendable=bool(flags & os.O_TRUNC))
         posix.close(posix.open(copy.local(record), os.O_WRONLY | os.O_CREAT, permissions | 0o600))
-        if writers:
-            _divert(copy, record, writers)
-        elif base and not (flags & os.O_TRUNC and base.size):
+        had_writers = bool(base) and not created and diverting.writers(copy, record)
+        if base and not had_writers and not (flags & os.O_TRUNC and base.size):
             copy.fetch(record)
         if not created:
-            _redirect_readers(copy, record)
+            diverting.readers(copy, record)
         copy.index(target)
     except BaseException as error:
         leftovers.discard(copy)
@@ -143,7 +137,7 @@ def _create(copy: Copy, target: str, flags: int, access: str, permissions: int) 
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise entries.no_room(target) from error
         raise
-    pending.watch(copy, record, writing=True).has_strangers = bool(writers)
+    pending.watch(copy, record, writing=True).has_strangers = had_writers
     lacks = probe.missing(target, *probe.LIKE_A_DISK)
     if lacks:
         remark = f"{report.lacking(lacks)}; files that need it are written locally and then copied"
@@ -172,49 +166,3 @@ def _claim_name(target: str, flags: int, permissions: int) -> tuple[versions.Ver
     if found.st_size:  # an empty one may be a lock file, which nobody writes
         publishing.require_overwrite(target)
     return versions.Version(found.st_size, found.st_mtime_ns), False
-
-
-def _divert(copy: Copy, record: Record, writers: list[int]) -> None:
-    """Some mounts show a file only once its writers have closed it, so they move first and the fetch follows."""
-    target = str(record.target)
-    states = {
-        writer: (fcntl.fcntl(writer, fcntl.F_GETFL) & os.O_APPEND, posix.lseek(writer, 0, os.SEEK_CUR))
-        for writer in writers
-    }
-    size = max(map(streams.written_size, writers))
-    entries.require_room(size, target)
-    posix.truncate(copy.local(record), size)
-    # Descriptors in the same state are taken for duplicates, which share one position.
-    for appends, position in set(states.values()):
-        alike = [writer for writer in writers if states[writer] == (appends, position)]
-        _redirect(copy, record, alike, os.O_RDWR | appends, position)
-    try:
-        _fetch_when_finished(copy, record, size)
-    except BaseException:
-        with transfer.closing(posix.open(os.devnull, os.O_RDONLY)) as dead_end:
-            for writer in writers:  # so that their writes raise, and do not vanish with the copy
-                descriptors.redirect(writer, dead_end)
-        raise
-
-
-def _redirect_readers(copy: Copy, record: Record) -> None:
-    for reader in descriptors.own_users(str(record.target), writers=False).get(str(record.target), []):
-        _redirect(copy, record, [reader], os.O_RDONLY, posix.lseek(reader, 0, os.SEEK_CUR))
-
-
-def _redirect(copy: Copy, record: Record, duplicates: list[int], flags: int, position: int) -> None:
-    with transfer.closing(copy.open(record, flags)) as replacement:
-        posix.lseek(replacement, position, os.SEEK_SET)
-        for descriptor in duplicates:
-            descriptors.redirect(descriptor, replacement)
-
-
-def _fetch_when_finished(copy: Copy, record: Record, size: int) -> None:
-    deadline = time.monotonic() + _FINISHING_SECONDS
-    while True:
-        try:
-            return copy.fetch(record, size)
-        except OSError as error:
-            if error.errno not in (errno.EIO, errno.EPERM, errno.ENOENT) or time.monotonic() > deadline:
-                raise
-            time.sleep(0.02)

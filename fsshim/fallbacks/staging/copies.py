@@ -19,7 +19,8 @@ from .entries import APPEND, UPDATE, Entry, Record
 # whether it was closed from C, duplicated, mapped or passed to a child.
 _PIN_RANGE = 1 << 56
 _READERS = 1 << 62
-_WRITERS = _READERS + _PIN_RANGE
+_APPENDERS = _READERS + _PIN_RANGE
+_UPDATERS = _APPENDERS + _PIN_RANGE
 
 
 class Conflict(OSError):
@@ -38,7 +39,8 @@ class Copy(Entry):
     def open(self, record: Record, flags: int) -> int:
         reading = flags & os.O_ACCMODE == os.O_RDONLY
         descriptor = posix.open(self.local(record), flags & ~(os.O_CREAT | os.O_EXCL))
-        pin = (_READERS if reading else _WRITERS) + int.from_bytes(os.urandom(7), "big")
+        kind = _READERS if reading else _APPENDERS if flags & os.O_APPEND else _UPDATERS
+        pin = kind + int.from_bytes(os.urandom(7), "big")
         host.lock_byte(descriptor, pin, shared=reading)
         return descriptor
 
@@ -52,7 +54,11 @@ class Copy(Entry):
         return host.is_held(f"writing {self.folder}", self.table)
 
     def is_written(self, record: Record) -> bool:
-        return host.is_locked(self.local(record), _WRITERS, _PIN_RANGE) or self.is_written_by_library()
+        return host.is_locked(self.local(record), _APPENDERS, 2 * _PIN_RANGE) or self.is_written_by_library()
+
+    def is_updated(self, record: Record) -> bool:
+        """Whether it has a writer that can do more than append."""
+        return host.is_locked(self.local(record), _UPDATERS, _PIN_RANGE) or self.is_written_by_library()
 
     def is_open(self, record: Record) -> bool:
         is_read = host.is_locked(self.local(record), _READERS, _PIN_RANGE)
@@ -60,7 +66,7 @@ class Copy(Entry):
 
     def is_only_user(self, descriptor: int) -> bool:
         """A description's own pin does not show to itself."""
-        is_pinned = host.is_locked_by_other(descriptor, _READERS, 2 * _PIN_RANGE)
+        is_pinned = host.is_locked_by_other(descriptor, _READERS, 3 * _PIN_RANGE)
         return not is_pinned and not self.is_written_by_library()
 
     def is_dirty(self, record: Record, thorough: bool = True) -> bool:
@@ -83,17 +89,26 @@ class Copy(Entry):
             return False
         if record.access != UPDATE:
             return True
-        return not self.is_written(record) and not self.lost_a_writer(record) and record.boot == host.boot()
+        return not self.is_updated(record) and not self.lost_a_writer(record) and record.boot == host.boot()
 
     def escalate(self, record: Record, access: str) -> None:
         order = (APPEND, entries.STREAM, UPDATE)
         if order.index(access) > order.index(record.access):
+            if record.access == APPEND and access == UPDATE:
+                self.publish(record)  # or a kill during the update would cost rows that were complete
             if record.access == APPEND and not self.is_dirty(record):
                 record.synced = entries.backdate(self.local(record))
             record.access = access
             # Whoever died before now left nothing half done.
             record.writers = [token for token in record.writers if host.is_held(token, self.table)]
             self.save(record)
+
+    def relax(self, record: Record) -> None:
+        """Once the mount has an update, a log that is still open goes back to being only appended to."""
+        if record.access != APPEND and record.checksum is None and record.name != entries.REPLICA:
+            if record.synced and not self.is_updated(record) and not self.is_dirty(record):
+                record.access = APPEND
+                self.save(record)
 
     def fetch(self, record: Record, size: int | None = None) -> None:
         """Fill the copy from the mount. With `size`, only that much, as others are already writing beyond it."""

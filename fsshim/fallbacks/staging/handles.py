@@ -13,8 +13,8 @@ import weakref
 from typing import Any, Callable
 
 from ... import report
-from ...filesystem import mounts, probe
-from .. import lifecycle
+from ...filesystem import descriptors, mounts, probe
+from .. import lifecycle, versions
 from . import attaching, opening, pending, streams
 from .copies import Copy
 from .entries import STREAM, UPDATE
@@ -33,6 +33,8 @@ class Handle(io.FileIO):
     # io asks for the descriptor while it builds the layers above, and that is no reason to make a copy.
     _is_built = False
     _lent = False
+    # The size and checksum of a log when its descriptor was lent. Only a mapping can change those bytes.
+    _lent_rows: tuple[int, int] | None = None
     # It started empty and was never synced, so the mount holds nothing that a spare would have to protect.
     _is_expendable = False
     _is_updating = False
@@ -42,7 +44,8 @@ class Handle(io.FileIO):
         if self._displaced or self._sealed or pending.failures:
             self._prepare_write()
         try:
-            written = super().write(data)
+            with streams.guards[super().fileno()]:
+                written = super().write(data)
         except OSError as error:
             # rclone and Mountpoint end the upload when a duplicate is closed: by a child, or by numpy.
             has_ended = error.errno == errno.EBADF or (error.errno == errno.EIO and self._lent)
@@ -73,7 +76,8 @@ class Handle(io.FileIO):
             if size == self._size():
                 return size
             if size >= 0:
-                self._stage(UPDATE)
+                with opening.updating(self._stage(None)):
+                    return super().truncate(size)
         return super().truncate(size)
 
     def read(self, size: int | None = -1) -> bytes:
@@ -93,20 +97,26 @@ class Handle(io.FileIO):
         if self._is_built and not self._lent and not self.closed:
             if self.readable():
                 opening.may_be_mapped(self._stage(STREAM if "a" not in self.mode else None), os.O_RDWR)
+                if "a" in self.mode and (size := self._size()) and not descriptors.is_deleted(super().fileno()):
+                    self._lent_rows = size, versions.checksum(mounts.descriptor_path(super().fileno()), size)
             self._lent = True
         return super().fileno()
 
     def close(self) -> None:
         if self.closed:
             return
-        descriptor, copy = super().fileno(), self._staged()
+        descriptor = super().fileno()
         _handles.pop(descriptor, None)
         streams.names.pop(descriptor, None)
         streams.ends.pop(descriptor, None)
         hooks = lifecycle.close_hooks.pop(descriptor, set()) if self.closefd else set()
         try:
-            super().close()
+            with streams.guards[descriptor]:
+                copy = self._staged()
+                super().close()
             if copy:
+                if self._lent_rows:
+                    opening.check_rows(copy, *self._lent_rows)
                 pending.closed(copy, may_defer=True)
         except OSError as error:
             if self._abandoned:  # nobody is there to catch it
@@ -201,7 +211,7 @@ def after_fsync(descriptor: int) -> None:
 
 def _adopt(raw: Handle, target: str | None, is_fresh: bool) -> None:
     descriptor = io.FileIO.fileno(raw)
-    if is_fresh and descriptor in lifecycle.close_hooks:
+    if is_fresh and raw.closefd and descriptor in lifecycle.close_hooks:
         opening.return_to_mount(descriptor)
     staged = attaching.target_of(mounts.descriptor_path(descriptor))
     raw._target = (staged[1] if staged else mounts.descriptor_path(descriptor)) or str(target)

@@ -25,7 +25,7 @@ _BUSY_SECONDS = 0.5
 
 def recover(dry_run: bool = False, only_appends: bool = False) -> Iterator[Outcome]:
     for root in scratch.existing_roots():
-        for folder in sorted(entries.all_folders(root), key=_modified):
+        for folder in sorted(entries.all_folders(root), key=_turn):
             copy = Copy(folder)
             glimpse = copy.read()
             if glimpse and glimpse.name == entries.REPLICA:
@@ -145,6 +145,12 @@ def _is_whole(copy: Copy, record: Record) -> bool:
     if record.state:
         return record.state == KEPT
     return bool(record.order) and record.boot == host.boot() if record.is_tree else copy.is_whole(record)
+
+
+def _turn(folder: str) -> float:
+    """Of several versions the newest gets the name, and goes first. Rows follow, the oldest first."""
+    record = Copy(folder).read()
+    return _modified(folder) if record and record.access == APPEND else -_modified(folder)
 
 
 def _modified(folder: str) -> float:

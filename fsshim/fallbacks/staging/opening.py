@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
+import errno
 import fcntl
 import functools
 import os
 import posix
 import stat
+from typing import Iterator
 
 from ...filesystem import descriptors, mounts, probe
 from .. import lifecycle, recovery, transfer, versions
-from . import attaching, entries, pending, streams
+from . import attaching, diverting, entries, pending, streams
 from .copies import Copy
 from .entries import APPEND, STREAM, UPDATE
 
@@ -25,8 +28,23 @@ def open_descriptor(target: str, flags: int, permissions: int, supervised: bool 
     """
     if flags & _SPECIAL:
         return None
-    if flags & os.O_ACCMODE == os.O_RDONLY:
-        return _open_for_reading(target, flags)
+    is_reader = flags & os.O_ACCMODE == os.O_RDONLY
+    try:
+        return (
+            _open_for_reading(target, flags) if is_reader else _open_for_writing(target, flags, permissions, supervised)
+        )
+    except OSError as error:
+        # A signal handler has interrupted our own work on this file. Reading and appending need no lock.
+        only_adds = flags & os.O_APPEND and not flags & (os.O_TRUNC | os.O_EXCL)
+        folder = entries.indexed_folder(target) if error.errno == errno.EDEADLK and (is_reader or only_adds) else None
+        record = Copy(folder).read() if folder else None
+        if not folder or not record:
+            raise
+        with pending.retiring(Copy(folder)):
+            return Copy(folder).open(record, flags)
+
+
+def _open_for_writing(target: str, flags: int, permissions: int, supervised: bool) -> int | None:
     recovery.settle(target)
     if probe.known_to_work(target, *probe.LIKE_A_DISK, "overwrite") and not entries.indexed_folder(target):
         return None
@@ -68,6 +86,26 @@ def escalate(copy: Copy, access: str) -> None:
     with copy.locked() as record:
         if record:
             copy.escalate(record, access)
+
+
+@contextlib.contextmanager
+def updating(copy: Copy) -> Iterator[None]:
+    """For a change in place through a descriptor that may be one for appending."""
+    with copy.locked() as record:
+        if record:
+            copy.escalate(record, UPDATE)
+        yield
+
+
+def check_rows(copy: Copy, size: int, checksum: int) -> None:
+    """If the start of a log has changed, publishing its new rows is not enough."""
+    with contextlib.suppress(FileNotFoundError):
+        record = copy.read()
+        if record and record.access == APPEND and versions.checksum(copy.local(record), size) != checksum:
+            with copy.locked() as record:
+                if record:
+                    record.access, record.synced = UPDATE, None
+                    copy.save(record)
 
 
 def may_be_mapped(copy: Copy, flags: int) -> None:
@@ -142,7 +180,11 @@ def _open_for_reading(target: str, flags: int) -> int | None:
     with attaching.existing(target) as found:
         if found:
             return found[0].open(found[1], flags)
-    return None if flags & os.O_CREAT else recovery.open_whole(target, flags)
+    if flags & os.O_CREAT:
+        return None
+    descriptor = recovery.open_whole(target, flags)
+    diverting.reading_threads[descriptor] = _thread.get_ident()
+    return descriptor
 
 
 def _has_copy(target: str) -> bool:

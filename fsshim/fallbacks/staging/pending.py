@@ -10,7 +10,7 @@ import time
 from typing import Callable, ContextManager
 
 from ... import report
-from ...filesystem import launching
+from ...filesystem import host, launching
 from .. import lifecycle
 from . import entries
 from .copies import Conflict, Copy, Snapshot
@@ -125,18 +125,25 @@ def sync(copy: Copy, rows_too: bool = True) -> None:
 
 def retire(copy: Copy, record: Record) -> bool:
     """Drop a copy that nobody has open and that has nothing more to give. Return whether it is out of use."""
-    if not record.state:
-        if copy.is_open(record):
-            return False
-        if not copy.is_dirty(record):
-            copy.remove(record)
-        elif copy.is_whole(record):
-            return False
-        else:
-            copy.set_aside(record, TORN)
-            report.warn(f"a writer of {record.target} died; its unfinished copy is {copy.local(record)}")
+    with retiring(copy):
+        if not record.state:
+            if copy.is_open(record):
+                copy.relax(record)
+                return False
+            if not copy.is_dirty(record):
+                copy.remove(record)
+            elif copy.is_whole(record):
+                return False
+            else:
+                copy.set_aside(record, TORN)
+                report.warn(f"a writer of {record.target} died; its unfinished copy is {copy.local(record)}")
     watches.pop(copy.folder, None)
     return True
+
+
+def retiring(copy: Copy) -> ContextManager[None]:
+    """Keeps a signal handler from opening a copy that has just been found unused."""
+    return host.not_reentered(f"retiring {copy.folder}")
 
 
 def _tend(watch: Watch, force: bool) -> None:
@@ -239,6 +246,11 @@ def finish_for_others(folder: str) -> None:
     _tend(watch, force=True)
 
 
+def _before_exec() -> None:
+    for watch in [watch for watch in list(watches.values()) if watch.is_writer]:
+        sync(watch.copy)
+
+
 def _forget_parent() -> None:
     watches.clear()
     failures.clear()
@@ -246,5 +258,6 @@ def _forget_parent() -> None:
 
 _timer = lifecycle.Ticker(0.25, _tend_all, lambda: watches)
 lifecycle.deferred_hooks.append(lambda: _tend_all(force=True))
+lifecycle.exec_hooks.append(_before_exec)
 lifecycle.exit_hooks.append(_at_exit)
 os.register_at_fork(after_in_child=_forget_parent)

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import _thread
+import collections
+import contextlib
 import os
 import posix
+from typing import Iterator
 
 from ...filesystem import descriptors, mounts, probe
 
@@ -11,6 +15,18 @@ from ...filesystem import descriptors, mounts, probe
 names: dict[int, str] = {}
 # Where the data ends, for those that have been moved away from there.
 ends: dict[int, int] = {}
+# By number. Held, with no other lock taken inside, to write or close a descriptor, and to move it onto a copy.
+guards: dict[int, _thread.RLock] = collections.defaultdict(_thread.RLock)
+
+
+@contextlib.contextmanager
+def held_still(target: str) -> Iterator[list[int]]:
+    """Yield the descriptors that write `target`, and keep other threads from using or closing them."""
+    with contextlib.ExitStack() as stack:
+        found = descriptors.own_users(target).get(target, [])
+        for descriptor in found:
+            stack.enter_context(guards[descriptor])
+        yield [descriptor for descriptor in found if descriptors.file_used_by(descriptor) == target]
 
 
 def of(target: str) -> list[int]:
@@ -33,3 +49,6 @@ def written_size(descriptor: int) -> int:
     if not probe.missing(mounts.descriptor_path(descriptor), "random-write"):
         return size
     return max(size, ends.get(descriptor, posix.lseek(descriptor, 0, os.SEEK_CUR)))
+
+
+os.register_at_fork(after_in_child=guards.clear)

@@ -1,0 +1,112 @@
+"""One file in several hands at once: threads, signal handlers, mappings and other processes."""
+
+import pytest
+
+from support.trees import contents
+from support.waiting import eventually
+
+APPEND = """
+    import mmap, os, pathlib, signal, sys, threading
+    local = os.path.abspath("local")
+    os.chdir(sys.argv[1])
+    def append(row):
+        with open("log", "a") as log:
+            log.write(f"{row}\\n")
+"""
+
+
+def rows(m):
+    return contents(m.backing).get("log", b"").decode().split()
+
+
+@pytest.mark.parametrize("profile", ["hdfs", "s3"])
+def test_threads_that_append_and_read_disturb_neither_each_other_nor_other_files(profile, mount, jobs):
+    m = mount(profile)
+    code = """
+    from concurrent.futures import ThreadPoolExecutor
+    def work(row):
+        append(row)
+        assert str(row) in pathlib.Path("log").read_text().split()
+        with open(local, "a") as other:
+            other.write("x")
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(200)))
+    """
+    jobs.run(APPEND + code, m.path)
+    assert sorted(map(int, rows(m))) == list(range(200))
+    assert (jobs.cwd / "local").read_text() == "x" * 200
+
+
+def test_a_signal_handler_can_append_while_the_log_is_being_published(mount, jobs):
+    m = mount("s3")
+    code = """
+    signal.signal(signal.SIGTERM, lambda *_: append("preempted"))
+    append("first")
+    """
+    with m.pause(kinds="write", path="log") as publishing:
+        job = jobs.start(APPEND + code, m.path)
+        publishing.wait()
+        job.terminate()
+    job.finish()
+    assert rows(m) == ["first", "preempted"]
+
+
+def test_rows_survive_another_process_that_dies_with_the_log_open_for_updating(mount, jobs):
+    m = mount("s3")
+    appender = jobs.start(APPEND + "    append(1); append(2); print('two'); input(); append(3)", m.path)
+    appender.expect("two")
+    jobs.run(APPEND + "    log = open('log', 'r+'); os.kill(os.getpid(), 9)", m.path, check=False)
+    appender.send()
+    appender.finish()
+    assert rows(m) == ["1", "2", "3"]
+
+
+def test_an_open_log_goes_on_arriving_after_it_is_truncated(mount, jobs):
+    m = mount("s3")
+    code = """
+    log = open("log", "a", buffering=1)
+    log.write("old\\n")
+    os.truncate("log", 0)
+    log.write("new\\n")
+    input()
+    """
+    jobs.start(APPEND + code, m.path)
+    assert eventually(lambda: (m.backing / "log").exists() and (m.backing / "log").read_text() == "new\n")
+
+
+def test_touching_a_log_does_not_send_it_again(mount, jobs):
+    m = mount("s3")
+    jobs.run(APPEND + "    for row in range(100): pathlib.Path('log').touch(); append(f'{row:999}')", m.path)
+    assert len(rows(m)) == 100 and m.bytes_written <= 20 * 100_000
+
+
+def test_a_row_written_as_its_log_is_moved_arrives(mount, jobs):
+    m = mount("azureml")
+    (m.backing / "log").write_text("1\n")
+    with m.pause(kinds="flush", path="old") as copied:
+        mover = jobs.start(APPEND + "    os.rename('log', 'old')", m.path)
+        copied.wait()
+        jobs.run(APPEND + "    append(2)", m.path, shim=False)
+    mover.finish()
+    assert contents(m.backing) == {"old": b"1\n2\n"}
+
+
+@pytest.mark.parametrize("profile, mode", [("azureml", "r+b"), ("s3", "r+b"), ("s3", "a+b")])
+def test_writes_through_a_mapping_arrive(profile, mode, mount, jobs):
+    m = mount(profile)
+    (m.backing / "log").write_text("....")
+    code = f"""
+    with open("log", {mode!r}) as file, mmap.mmap(file.fileno(), 0) as mapped:
+        mapped[:2] = b"AA"
+        os.rename("log", "moved")
+        mapped[2:] = b"BB"
+    """
+    jobs.run(APPEND + code, m.path)
+    assert contents(m.backing) == {"moved": b"AABB"}
+
+
+def test_an_update_arrives_before_exec(mount, jobs):
+    m = mount("s3")
+    (m.backing / "log").write_text("old")
+    jobs.run(APPEND + "    file = open('log', 'r+b', 0); file.write(b'N'); os.execvp('true', ['true'])", m.path)
+    assert rows(m) == ["Nld"]
