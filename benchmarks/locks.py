@@ -48,7 +48,7 @@ def main(bench):
             code = JOB.format(setup=setup, cycles=CYCLES)
             jobs[name] = bench.jobs.start(code, mount.path / name, shim=name.startswith("portalocker"))
             jobs[name].expect("ready")
-        times = medians({name: functools.partial(milliseconds, job) for name, job in jobs.items()})
+        times = medians({name: functools.partial(milliseconds, job) for name, job in jobs.items()}, rounds=12)
         counts = {name: requests(mount, job) for name, job in jobs.items()}
         for call, what in (("portalocker.lock", "on an open file"), ("portalocker.Lock", "which opens the file")):
             figures = {"fsshim": times[call], **{name: times[name] for name in ("SoftFileLock", "flufl.lock")}}

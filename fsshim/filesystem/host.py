@@ -170,11 +170,13 @@ def new_token() -> str:
     return os.urandom(8).hex()
 
 
+@functools.lru_cache(maxsize=256)
 def pack_request(kind: int, start: int, length: int) -> bytes:
     request = Request(kind, start, length)
     return _FLOCK.pack(*[getattr(request, field) for field in _FIELDS])
 
 
+@functools.lru_cache(maxsize=256)
 def _byte_of(name: str) -> int:
     return int(digest(name)[:15], 16)
 

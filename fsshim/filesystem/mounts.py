@@ -87,14 +87,16 @@ def forget() -> None:
     _suspect_until.clear()
 
 
-def locate(path: Any, dir_fd: int | None = None, follow: bool = True, for_locks: bool = False) -> str | None:
-    """The real path of a name or descriptor that may need a fallback, else None.
+def locate(
+    path: Any, dir_fd: int | None = None, follow: bool = True, for_locks: bool = False, found: Any = None
+) -> str | None:
+    """The real path of a name or descriptor that may need a fallback, else None. `found` is its lstat, if known.
 
     Whatever is wrong with the arguments also gives None: the native call will say so in its own words.
     """
     try:
         try:
-            found = posix.fstat(path) if type(path) is int else posix.lstat(path, dir_fd=dir_fd)
+            found = found or (posix.fstat(path) if type(path) is int else posix.lstat(path, dir_fd=dir_fd))
             device = None if follow and S_ISLNK(found.st_mode) else found.st_dev
         except FileNotFoundError:
             parent = os.path.dirname(os.fsdecode(path).rstrip("/")) or "."
@@ -102,6 +104,8 @@ def locate(path: Any, dir_fd: int | None = None, follow: bool = True, for_locks:
         if device is not None and not for_locks:
             if ordinary_until.get(device, 0.0) > monotonic() or _is_listed_as_local(device):
                 return None
+        elif device is None and not for_locks and _leads_to_ordinary(path, dir_fd):
+            return None
         real = descriptor_path(path) if type(path) is int else real_path(path, dir_fd, follow and device is None)
         return real if _may_need_fallback(real, device, for_locks) else None
     except (OSError, TypeError, ValueError, OverflowError):
@@ -178,6 +182,13 @@ def read_file(path: str) -> bytes:
         return b"".join(iter(lambda: posix.read(descriptor, 1 << 16), b""))
     finally:
         posix.close(descriptor)
+
+
+def _leads_to_ordinary(link: Any, dir_fd: int | None) -> bool:
+    try:
+        return ordinary_until.get(posix.stat(link, dir_fd=dir_fd).st_dev, 0.0) > monotonic()
+    except OSError:
+        return False
 
 
 def _is_listed_as_local(device: int) -> bool:

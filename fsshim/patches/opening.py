@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from posix import stat
+from posix import lstat
+from stat import S_IFLNK
 from time import monotonic
 
 from .. import fallbacks, report
@@ -41,16 +42,17 @@ def _open(original: Function) -> Function:
         opener: Any = None,
     ) -> Any:
         # locate's usual case, spelled out: a call more would be a tenth of the cost of opening a local file.
+        found = None
         try:
             is_ordinary = type(file) is not int and (
                 (mode in _READING and ordinary_until[EVERY_DEVICE] > monotonic())
-                or ordinary_until[stat(file).st_dev] > monotonic()
+                or (ordinary_until[(found := lstat(file)).st_dev] > monotonic() and found.st_mode < S_IFLNK)
             )
         except (KeyError, OSError, TypeError, ValueError):
             is_ordinary = False
         if is_ordinary:
             return original(file, mode, buffering, encoding, errors, newline, closefd, opener)
-        target = _locate_file(file)
+        target = _locate_file(file, found=found)
         if not (fallbacks.load() if target else type(file) is int and is_staged(file)):
             return original(file, mode, buffering, encoding, errors, newline, closefd, opener)
         return fallbacks.staging.handles.open_file(
@@ -87,7 +89,7 @@ def _close(original: Function) -> Function:
     return close
 
 
-def _locate_file(path: Any, dir_fd: int | None = None, follow: bool = True) -> str | None:
+def _locate_file(path: Any, dir_fd: int | None = None, follow: bool = True, found: Any = None) -> str | None:
     """A name that ends in a slash is never a file's, and the kernel says so."""
-    target = locate(path, dir_fd, follow)
+    target = locate(path, dir_fd, follow, found=found)
     return None if target and type(path) is not int and os.fsdecode(path).endswith("/") else target
