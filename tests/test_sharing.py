@@ -105,6 +105,20 @@ def test_writes_through_a_mapping_arrive(profile, mode, mount, jobs):
     assert contents(m.backing) == {"moved": b"AABB"}
 
 
+def test_a_bare_descriptor_that_was_moved_to_a_copy_publishes_at_its_close(mount, jobs):
+    m = mount("hdfs")
+    code = """
+    descriptor = os.open("log", os.O_WRONLY | os.O_CREAT)
+    os.write(descriptor, b"ab")
+    open("log", "a").close()
+    os.write(descriptor, b"cd")
+    os.close(descriptor)
+    os.kill(os.getpid(), 9)
+    """
+    jobs.run(APPEND + code, m.path, check=False)
+    assert rows(m) == ["abcd"]
+
+
 def test_an_update_arrives_before_exec(mount, jobs):
     m = mount("s3")
     (m.backing / "log").write_text("old")

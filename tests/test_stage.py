@@ -56,12 +56,14 @@ def test_a_block_has_the_same_effect_as_on_a_disk(mount, jobs, tmp_path):
 @pytest.mark.parametrize("links", ["native", "copy"])
 def test_a_new_link_follows_the_setting_and_the_files_arrive_anyway(links, mount, jobs):
     m = mount("azureml")
+    (m.backing / "latest").write_text("old")
     code = """
         import fsshim, os, pathlib, sys
         with fsshim.stage(sys.argv[1]) as local:
+            os.unlink(f"{local}/latest")
             pathlib.Path(local, "v1").write_text("1")
             os.symlink("v1", f"{local}/latest")
     """
     done = jobs.run(code, m.path, env={"FSSHIM_LINKS": links}, check=links == "copy")
-    assert contents(m.backing) == ({"v1": b"1", "latest": b"1"} if links == "copy" else {"v1": b"1"})
+    assert contents(m.backing) == {"v1": b"1", "latest": b"1" if links == "copy" else b"old"}
     assert ("FSSHIM_LINKS=copy" in done.stderr) == (links == "native")

@@ -29,7 +29,7 @@ def link(capability: str, source: str, name: str, native: Callable[[], None]) ->
             raise OSError(errno.EEXIST, os.strerror(errno.EEXIST), name) from None
         mount = mounts.mount_of(name).point
         lack = report.lacking([capability])
-        obstacle = _obstacle(capability, source, name)
+        obstacle = obstacle_to_copying(capability, source, name)
         if obstacle:
             report.explained(error, f"{mount} {lack}; {obstacle}")
             raise
@@ -42,7 +42,7 @@ def link(capability: str, source: str, name: str, native: Callable[[], None]) ->
         _copy(source, name)
 
 
-def _obstacle(capability: str, source: str, name: str) -> str | None:
+def obstacle_to_copying(capability: str, source: str, name: str) -> str | None:
     if settings.current().links != "copy":
         return "set FSSHIM_LINKS=copy to get a copy in place of each link"
     if not posix.access(source, os.F_OK):

@@ -7,12 +7,12 @@ import errno
 import fcntl
 import os
 import posix
-import sys
+import threading
 import time
 
 from ...filesystem import descriptors
 from .. import transfer, versions
-from . import entries, streams
+from . import entries, pending, streams
 from .copies import Copy
 from .entries import Record
 
@@ -48,12 +48,14 @@ def writers(copy: Copy, record: Record) -> bool:
         except BaseException:
             descriptors.disable(found)  # so that their writes raise, and do not vanish with the copy
             raise
+        for writer in found:
+            pending.when_closed(writer, copy)
     return True
 
 
 def readers(copy: Copy, record: Record) -> None:
     """Another thread's are left with the old bytes: it could close one, and reuse its number, at any moment."""
-    is_alone = len(sys._current_frames()) == 1
+    is_alone = threading.active_count() == 1
     for reader in descriptors.own_users(str(record.target), writers=False).get(str(record.target), []):
         if is_alone or reading_threads.get(reader) == _thread.get_ident():
             _redirect(copy, record, [reader], os.O_RDONLY, posix.lseek(reader, 0, os.SEEK_CUR))

@@ -46,8 +46,13 @@ def stage(path: settings.AnyPath) -> Iterator[str]:
         parent, leaf = (target, "") if target == mount.point else os.path.split(target)
         staged = StagedFolder(parent)
         try:
-            for member in [leaf, *_companions(parent, leaf)]:
-                staged.fetch(member)
+            staged.fetch(leaf)
+            for companion in _companions(parent, leaf):
+                try:
+                    staged.fetch(companion)
+                except OSError:  # it may be somebody else's, and have gone; it is then never overwritten
+                    with contextlib.suppress(FileNotFoundError):
+                        posix.unlink(os.path.join(staged.data, companion))
             if not os.access(parent, os.W_OK):
                 os.chmod(staged.data, 0o500)  # so that the block fails at once, as it would have
             yield os.path.join(staged.data, leaf).rstrip("/") + "/" * name.endswith("/")
@@ -57,6 +62,9 @@ def stage(path: settings.AnyPath) -> Iterator[str]:
             raise
         for link, text in staged.publish().items():
             source = os.path.join(os.path.dirname(link), text)
+            if probe.missing(link, "symlink") and (obstacle := links.obstacle_to_copying("symlink", source, link)):
+                raise report.error(errno.EOPNOTSUPP, f"{mount.point} {report.lacking(['symlink'])}; {obstacle}", link)
+            staged.make_way(link)
             links.link("symlink", source, link, functools.partial(posix.symlink, text, link))
     finally:
         lock.release()

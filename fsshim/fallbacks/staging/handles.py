@@ -13,8 +13,8 @@ import weakref
 from typing import Any, Callable
 
 from ... import report
-from ...filesystem import descriptors, mounts, probe
-from .. import lifecycle, versions
+from ...filesystem import mounts, probe
+from .. import lifecycle
 from . import attaching, opening, pending, streams
 from .copies import Copy
 from .entries import STREAM, UPDATE
@@ -33,8 +33,6 @@ class Handle(io.FileIO):
     # io asks for the descriptor while it builds the layers above, and that is no reason to make a copy.
     _is_built = False
     _lent = False
-    # The size and checksum of a log when its descriptor was lent. Only a mapping can change those bytes.
-    _lent_rows: tuple[int, int] | None = None
     # It started empty and was never synced, so the mount holds nothing that a spare would have to protect.
     _is_expendable = False
     _is_updating = False
@@ -97,8 +95,6 @@ class Handle(io.FileIO):
         if self._is_built and not self._lent and not self.closed:
             if self.readable():
                 opening.may_be_mapped(self._stage(STREAM if "a" not in self.mode else None), os.O_RDWR)
-                if "a" in self.mode and (size := self._size()) and not descriptors.is_deleted(super().fileno()):
-                    self._lent_rows = size, versions.checksum(mounts.descriptor_path(super().fileno()), size)
             self._lent = True
         return super().fileno()
 
@@ -115,8 +111,9 @@ class Handle(io.FileIO):
                 copy = self._staged()
                 super().close()
             if copy:
-                if self._lent_rows:
-                    opening.check_rows(copy, *self._lent_rows)
+                hooks = {hook for hook in hooks if getattr(hook, "func", None) is not pending.closed}
+                if self._lent and self.mode == "ab+":
+                    opening.check_rows(copy)
                 pending.closed(copy, may_defer=True)
         except OSError as error:
             if self._abandoned:  # nobody is there to catch it

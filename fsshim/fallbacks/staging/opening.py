@@ -6,14 +6,13 @@ import _thread
 import contextlib
 import errno
 import fcntl
-import functools
 import os
 import posix
 import stat
 from typing import Iterator
 
 from ...filesystem import descriptors, mounts, probe
-from .. import lifecycle, recovery, transfer, versions
+from .. import recovery, transfer, versions
 from . import attaching, diverting, entries, pending, streams
 from .copies import Copy
 from .entries import APPEND, STREAM, UPDATE
@@ -67,7 +66,7 @@ def _open_for_writing(target: str, flags: int, permissions: int, supervised: boo
         descriptor = copy.open(record, flags)
     if not supervised:
         may_be_mapped(copy, flags)
-        lifecycle.when_closed(descriptor, functools.partial(pending.closed, copy, True))
+        pending.when_closed(descriptor, copy)
     return descriptor
 
 
@@ -97,15 +96,15 @@ def updating(copy: Copy) -> Iterator[None]:
         yield
 
 
-def check_rows(copy: Copy, size: int, checksum: int) -> None:
-    """If the start of a log has changed, publishing its new rows is not enough."""
-    with contextlib.suppress(FileNotFoundError):
-        record = copy.read()
-        if record and record.access == APPEND and versions.checksum(copy.local(record), size) != checksum:
-            with copy.locked() as record:
-                if record:
-                    record.access, record.synced = UPDATE, None
-                    copy.save(record)
+def check_rows(copy: Copy) -> None:
+    """If a mapping has changed what a log had already published, publishing its new rows is not enough."""
+    with copy.locked() as record:
+        if record and record.access == APPEND and record.base and record.synced and not record.diverged:
+            size, _, checksum = record.base
+            is_comparable = checksum is not None and size == record.synced[0]
+            if is_comparable and checksum != versions.checksum(copy.local(record), size):
+                record.access, record.synced = UPDATE, None
+                copy.save(record)
 
 
 def may_be_mapped(copy: Copy, flags: int) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
 import posix
 import time
@@ -109,6 +110,11 @@ def closed(copy: Copy, may_defer: bool = False) -> None:
     except OSError as error:
         if error.errno != errno.EDEADLK:  # a finalizer ran in the middle of our own work; the timer follows up
             raise
+
+
+def when_closed(descriptor: int, copy: Copy) -> None:
+    """For a descriptor that may have no Handle to call `closed`."""
+    lifecycle.when_closed(descriptor, functools.partial(closed, copy, True))
 
 
 def sync(copy: Copy, rows_too: bool = True) -> None:

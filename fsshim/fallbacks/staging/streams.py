@@ -5,11 +5,15 @@ from __future__ import annotations
 import _thread
 import collections
 import contextlib
+import errno
 import os
 import posix
 from typing import Iterator
 
+from ... import report
 from ...filesystem import descriptors, mounts, probe
+
+_GUARD_SECONDS = 10.0
 
 # Those that were opened from Python. A close from C goes unseen, so an entry is checked before it counts.
 names: dict[int, str] = {}
@@ -25,7 +29,10 @@ def held_still(target: str) -> Iterator[list[int]]:
     with contextlib.ExitStack() as stack:
         found = descriptors.own_users(target).get(target, [])
         for descriptor in found:
-            stack.enter_context(guards[descriptor])
+            # Its holder may be in a signal handler that waits for us.
+            if not guards[descriptor].acquire(timeout=_GUARD_SECONDS):
+                raise report.error(errno.EBUSY, "another thread is in the middle of writing it", target)
+            stack.callback(guards[descriptor].release)
         yield [descriptor for descriptor in found if descriptors.file_used_by(descriptor) == target]
 
 

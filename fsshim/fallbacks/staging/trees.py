@@ -30,6 +30,7 @@ class StagedFolder(Entry):
             self._record = self.create(target, UPDATE, is_tree=True)
         self._fetched: dict[str, Stamp] = {}
         self._checked = False
+        self._replaced: dict[str, versions.Version | None] = {}
 
     def fetch(self, name: str) -> None:
         """Bring a file or a tree, if it exists. From then on, nothing that others change is overwritten."""
@@ -99,8 +100,16 @@ class StagedFolder(Entry):
                 report.explained(error, f"{where}, and `{report.command('recover')}` publishes them")
                 raise
             self.remove(record)
+        self._replaced = {
+            name: gone.pop(name) for name in list(gone) if any(mounts.is_within(name, top) for top in links)
+        }
         self._delete(gone)
         return {os.path.join(self.target, name): text.replace(self.data, self.target) for name, text in links.items()}
+
+    def make_way(self, link: str) -> None:
+        """Delete what had the place of a link that `publish` returned."""
+        top = os.path.relpath(link, self.target)
+        self._delete({name: base for name, base in self._replaced.items() if mounts.is_within(name, top)})
 
     def abandon(self, keep: bool = False) -> None:
         """Publish nothing. With `keep`, what was written stays in scratch for a while."""
