@@ -199,14 +199,14 @@ def test_run_passes_each_signal_on_once(jobs):
             os.execvp("python", ["python", "-m", "fsshim", "run", "--", "python", sys.argv[1]])
         screen = open(terminal)
         screen.readline()
-        for number in None, signal.SIGINT, signal.SIGXCPU, signal.SIGRTMIN:
+        for number in None, signal.SIGXCPU, signal.SIGINT, signal.SIGRTMIN:
             os.kill(runner, number) if number else os.write(terminal, b"\\x03")
             print(screen.readline().replace("^C", "").strip())
         os.kill(runner, signal.SIGTERM)
         print(os.waitpid(runner, 0)[1])
     """
     printed = jobs.run(code, jobs.script(child), shim=False, timeout=30).stdout.split()
-    assert list(map(int, printed)) == [signal.SIGINT, signal.SIGINT, signal.SIGXCPU, signal.SIGRTMIN, 0]
+    assert list(map(int, printed)) == [signal.SIGINT, signal.SIGXCPU, signal.SIGINT, signal.SIGRTMIN, 0]
 
 
 @pytest.mark.parametrize("command, status", [(["sh", "-c", "exit 7"], 7), (["no such program"], 127), ([], 2)])

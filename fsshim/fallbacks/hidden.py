@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
+import itertools
 import os
 import posix
 import stat
 import time
 from typing import Callable, Iterator
 
-from ..filesystem import host, mounts, probe
+from ..filesystem import host, kinds, mounts, probe
 from . import deleting
 
 WORK_FOLDER = mounts.HIDDEN_PREFIX
@@ -43,13 +44,17 @@ def name_for(target: str) -> str:
 
 def write(path: str, writer: Callable[[], None]) -> None:
     """Run `writer`, which creates `path` in a work folder that other processes remove when it is empty."""
-    for attempts_left in reversed(range(20)):
+    # rclone makes the real file only when it uploads, and calls a folder that has gone by then an I/O error.
+    uploads_again = 3 if kinds.kind_of(mounts.mount_of(path)).any_close_ends_upload else 0
+    for attempt in itertools.count():
         try:
             with contextlib.suppress(FileExistsError):
                 make_shared_folder(os.path.dirname(path))
             return writer()
-        except (FileNotFoundError, PermissionError):
-            if not attempts_left or not posix.access(os.path.dirname(os.path.dirname(path)), os.W_OK):
+        except OSError as error:
+            is_race = isinstance(error, (FileNotFoundError, PermissionError))
+            retries = 20 if is_race else uploads_again if error.errno == errno.EIO else 0
+            if attempt >= retries or not posix.access(os.path.dirname(os.path.dirname(path)), os.W_OK):
                 raise
             time.sleep(0.005)
 
