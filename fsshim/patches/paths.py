@@ -147,9 +147,8 @@ def _change(original: Function) -> Function:
             rest = {name: value for name, value in options.items() if name != first}
             (posix.chmod if first == "fd" else original)(path, *args[1:], **rest)
 
-        fallbacks.metadata.change(
-            capability, target, on, is_touch=not any((*args[1:], *map(options.get, ("times", "ns"))))
-        )
+        gives_times = any((*args[1:], options.get("times"), options.get("ns")))
+        fallbacks.metadata.change(capability, target, on, is_touch=not gives_times)
 
     return change
 

@@ -29,9 +29,9 @@ def open_descriptor(target: str, flags: int, permissions: int, supervised: bool 
         return None
     is_reader = flags & os.O_ACCMODE == os.O_RDONLY
     try:
-        return (
-            _open_for_reading(target, flags) if is_reader else _open_for_writing(target, flags, permissions, supervised)
-        )
+        if is_reader:
+            return _open_for_reading(target, flags)
+        return _open_for_writing(target, flags, permissions, supervised)
     except OSError as error:
         # A signal handler has interrupted our own work on this file. Reading and appending need no lock.
         only_adds = flags & os.O_APPEND and not flags & (os.O_TRUNC | os.O_EXCL)
