@@ -196,6 +196,7 @@ def test_run_passes_each_signal_on_once(jobs):
         import os, pty, signal, sys
         runner, terminal = pty.fork()
         if not runner:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell starts background jobs with it ignored
             os.execvp("python", ["python", "-m", "fsshim", "run", "--", "python", sys.argv[1]])
         screen = open(terminal)
         screen.readline()
