@@ -5,20 +5,9 @@ import errno
 import pytest
 
 from support.lockers import two_hosts
+from support.logs import APPEND, rows
 from support.trees import contents, copies_in
 from support.waiting import eventually
-
-APPEND = """
-    import os, sys
-    os.chdir(sys.argv[1])
-    def append(row):
-        with open("log", "a") as log:
-            log.write(row + "\\n")
-"""
-
-
-def rows(m):
-    return contents(m.backing).get("log", b"").decode().split()
 
 
 @pytest.mark.parametrize("profile", ["s3", "databricks", "alluxio", "rclone"])

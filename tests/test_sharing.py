@@ -2,21 +2,16 @@
 
 import pytest
 
+from support import logs
+from support.logs import rows
 from support.trees import contents
 from support.waiting import eventually
 
-APPEND = """
-    import mmap, os, pathlib, signal, sys, threading
+PRELUDE = """
+    import mmap, os, pathlib, signal
     local = os.path.abspath("local")
-    os.chdir(sys.argv[1])
-    def append(row):
-        with open("log", "a") as log:
-            log.write(f"{row}\\n")
 """
-
-
-def rows(m):
-    return contents(m.backing).get("log", b"").decode().split()
+APPEND = PRELUDE + logs.APPEND
 
 
 @pytest.mark.parametrize("profile", ["hdfs", "s3"])

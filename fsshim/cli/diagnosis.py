@@ -117,11 +117,10 @@ def _examine(found: dict[str, Any], lacks: list[str], status: dict[str, Any]) ->
         if hazard.patch is None:
             problems.append(f"{point} {report.lacking(list(hazard.capabilities))}, which fsshim cannot make up for")
         elif hazard.patch in settings.current().disable:
-            problems.append(f"{point} needs the {hazard.patch} patch, which FSSHIM_DISABLE leaves out")
+            problems.append(_left_out(point, hazard.patch))
     for patch, needs in _NEEDS.items():
-        is_installed = patch == "sqlite3" or any(_version_of(name) for name, its in _LIBRARIES.items() if its == patch)
-        if patch in settings.current().disable and set(needs) & set(lacks) and is_installed:
-            problems.append(f"{point} needs the {patch} patch, which FSSHIM_DISABLE leaves out")
+        if patch in settings.current().disable and set(needs) & set(lacks) and _has_library_for(patch):
+            problems.append(_left_out(point, patch))
     not_fixed = [hazard.not_fixed for hazard in hazards if hazard.not_fixed]
     unlink = found["capabilities"]["unlink"]
     if not os.access(found["path"], os.X_OK if os.path.isdir(found["path"]) else os.R_OK):
@@ -146,6 +145,14 @@ def _examine(found: dict[str, Any], lacks: list[str], status: dict[str, Any]) ->
         "advice": [text for text in dict.fromkeys(advice) if text],
         "problems": problems,
     }
+
+
+def _left_out(point: str, patch: str) -> str:
+    return f"{point} needs the {patch} patch, which FSSHIM_DISABLE leaves out"
+
+
+def _has_library_for(patch: str) -> bool:
+    return patch == "sqlite3" or any(_version_of(name) for name, its in _LIBRARIES.items() if its == patch)
 
 
 def _lock_problems(found: dict[str, Any]) -> list[str]:

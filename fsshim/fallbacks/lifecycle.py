@@ -88,7 +88,8 @@ def publish_deferred() -> None:
 
 
 def before_exec() -> None:
-    for hook in (*deferred_hooks, *exec_hooks):
+    publish_deferred()
+    for hook in exec_hooks:
         hook()
 
 

@@ -111,8 +111,9 @@ def _await_other_users(source: str) -> None:
     deadline = time.monotonic() + _OTHER_USER_SECONDS
     while True:
         users = [user for user, writes in descriptors.other_users(source) if writes or deleting.needs_closing(source)]
-        is_read = any(map(os.path.isfile, descriptors.own_users(source, writers=False)))
-        if descriptors.own_users(source) or (is_read and deleting.needs_closing(source)):
+        if descriptors.own_users(source) or (
+            descriptors.own_files_being_read(source) and deleting.needs_closing(source)
+        ):
             users.append(str(os.getpid()))
         if not users:
             return

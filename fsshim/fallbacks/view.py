@@ -28,8 +28,7 @@ def stat(target: str, native: Callable[[], os.stat_result], found: os.stat_resul
         found = None
     found = found or native()
     with contextlib.suppress(OSError):  # another thread closed it
-        size = max(map(streams.written_size, streams.of(target)), default=0)
-        if size and not found.st_size:
+        if not found.st_size and (size := max(map(streams.written_size, streams.of(target)), default=0)):
             fields: Any = found.__reduce__()[1]
             numbered, named = fields
             return os.stat_result((*numbered[:ST_SIZE], size, *numbered[ST_SIZE + 1 :]), named)

@@ -24,18 +24,28 @@ def own_users(path: str, writers: bool = True) -> dict[str, list[int]]:
     """This process's descriptors that write `path` or a file below it, or that only read it, by file."""
     found: dict[str, list[int]] = {}
     for descriptor in own():
-        name = file_used_by(descriptor, writers)
-        if name and mounts.is_within(name, path):
+        name = file_used_by(descriptor, writers, within=path)
+        if name:
             found.setdefault(name, []).append(descriptor)
     return found
 
 
-def file_used_by(descriptor: int, writing: bool = True) -> str | None:
-    """None if it is closed, is open for the other purpose, or its file has been deleted."""
+def own_on_file(path: str, writers: bool = True) -> list[int]:
+    return own_users(path, writers).get(path, [])
+
+
+def own_files_being_read(path: str) -> list[str]:
+    return list(filter(os.path.isfile, own_users(path, writers=False)))
+
+
+def file_used_by(descriptor: int, writing: bool = True, within: str = "/") -> str | None:
+    """None if it is closed, is open for the other purpose, or its file is elsewhere or has been deleted."""
     with contextlib.suppress(OSError):
         flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
-        if bool(flags & os.O_ACCMODE) == writing and not flags & _O_PATH and not is_deleted(descriptor):
-            return mounts.descriptor_path(descriptor)
+        if bool(flags & os.O_ACCMODE) == writing and not flags & _O_PATH:
+            name = mounts.descriptor_path(descriptor)
+            if mounts.is_within(name, within) and not is_deleted(descriptor):
+                return name
     return None
 
 

@@ -83,7 +83,7 @@ class HostSession(Session):
         except OSError:
             # A rollback would put our old pages over what the next holder has committed.
             for suffix in ("", "-journal", "-wal"):
-                descriptors.disable(descriptors.own_users(self.target + suffix).get(self.target + suffix, []))
+                descriptors.disable(descriptors.own_on_file(self.target + suffix))
             raise
 
     def before_close(self) -> None:

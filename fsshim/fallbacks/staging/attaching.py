@@ -85,7 +85,7 @@ def take_over(path: str, access: str = STREAM, expendable: bool = False) -> None
 
 def take_over_readers(path: str) -> None:
     """Likewise those that only read, where a file has to be closed before it can be deleted."""
-    readers = [target for target in descriptors.own_users(path, writers=False) if os.path.isfile(target)]
+    readers = descriptors.own_files_being_read(path)
     for target in readers if readers and deleting.needs_closing(path) else ():
         # If there is no room or no right, the delete fails and says why.
         with contextlib.suppress(OSError), attach(target, os.O_WRONLY, STREAM) as (copy, record):

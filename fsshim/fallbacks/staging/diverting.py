@@ -56,7 +56,7 @@ def writers(copy: Copy, record: Record) -> bool:
 def readers(copy: Copy, record: Record) -> None:
     """Another thread's are left with the old bytes: it could close one, and reuse its number, at any moment."""
     is_alone = threading.active_count() == 1
-    for reader in descriptors.own_users(str(record.target), writers=False).get(str(record.target), []):
+    for reader in descriptors.own_on_file(str(record.target), writers=False):
         if is_alone or reading_threads.get(reader) == _thread.get_ident():
             _redirect(copy, record, [reader], os.O_RDONLY, posix.lseek(reader, 0, os.SEEK_CUR))
 

@@ -27,7 +27,7 @@ guards: dict[int, _thread.RLock] = collections.defaultdict(_thread.RLock)
 def held_still(target: str) -> Iterator[list[int]]:
     """Yield the descriptors that write `target`, and keep other threads from using or closing them."""
     with contextlib.ExitStack() as stack:
-        found = descriptors.own_users(target).get(target, [])
+        found = descriptors.own_on_file(target)
         for descriptor in found:
             # Its holder may be in a signal handler that waits for us.
             if not guards[descriptor].acquire(timeout=_GUARD_SECONDS):
