@@ -67,3 +67,13 @@ def test_a_new_link_follows_the_setting_and_the_files_arrive_anyway(links, mount
     done = jobs.run(code, m.path, env={"FSSHIM_LINKS": links}, check=links == "copy")
     assert contents(m.backing) == {"v1": b"1", "latest": b"1" if links == "copy" else b"old"}
     assert ("FSSHIM_LINKS=copy" in done.stderr) == (links == "native")
+
+
+def test_a_companion_that_cannot_be_fetched_is_an_error(mount, jobs):
+    m = mount("s3")
+    (m.backing / "db").write_text("main")
+    (m.backing / "db-wal").write_bytes(bytes(2 << 20))
+    small_scratch = ["sh", "-c", 'mount -t tmpfs -o size=1m tmpfs "$FSSHIM_SCRATCH" && exec "$@"', "sh"]
+    code = "import fsshim, sys\nwith fsshim.stage(sys.argv[1]): print('entered')"
+    done = jobs.run(code, m.path / "db", host="a", prefix=small_scratch, check=False)
+    assert "has no room" in done.stderr and not done.stdout

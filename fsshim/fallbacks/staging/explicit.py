@@ -50,7 +50,7 @@ def stage(path: settings.AnyPath) -> Iterator[str]:
             for companion in _companions(parent, leaf):
                 try:
                     staged.fetch(companion)
-                except OSError:  # it may be somebody else's, and have gone; it is then never overwritten
+                except (FileNotFoundError, PermissionError):  # gone, or somebody else's; it is never overwritten
                     with contextlib.suppress(FileNotFoundError):
                         posix.unlink(os.path.join(staged.data, companion))
             if not os.access(parent, os.W_OK):
