@@ -3,6 +3,7 @@
 One pytest run drives everything: its jobs start the interpreters of the other environments.
 """
 
+import functools
 import hashlib
 import os
 import shutil
@@ -45,9 +46,9 @@ def conda_create(prefix, *args):
     call("micromamba", "create", "--yes", "--no-pyc", "--prefix", prefix, "--channel", "conda-forge", *args)
 
 
-def find_python38():
+def find_python(version):
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
-    for candidate in [shutil.which("python3.8"), *sorted(pyenv.glob("versions/3.8*/bin/python3.8"))]:
+    for candidate in [shutil.which(f"python{version}"), *sorted(pyenv.glob(f"versions/*/bin/python{version}"))]:
         # A pyenv shim is on PATH even when it refuses to run, and Debian ships ensurepip separately.
         check = [candidate, "-c", "import ensurepip"]
         if candidate and subprocess.run(check, capture_output=True).returncode == 0:
@@ -62,24 +63,32 @@ def create_current(prefix, requirements):
     pip_install(prefix, "--no-deps", "-r", REQUIREMENTS / "current-no-deps.txt")
 
 
-def create_old(prefix, requirements):
-    python = find_python38()
+def create_from_conda(prefix, requirements):
+    conda_create(prefix, "--file", requirements)
+
+
+def create_for_python(version, prefix, requirements):
+    python = find_python(version)
     if python:
         call(python, "-m", "venv", prefix)
         # The pip that came with early 3.8 releases cannot do an editable install from pyproject.toml.
         pip_install(prefix, "pip>=21.3")
     elif shutil.which("micromamba"):
-        conda_create(prefix, "python=3.8", "pip")
+        conda_create(prefix, f"python={version}", "pip")
     else:
-        raise BuildFailed("found neither Python 3.8 nor micromamba")
+        raise BuildFailed(f"found neither Python {version} nor micromamba")
     pip_install(prefix, "-r", requirements)
 
 
-def create_detectron2(prefix, requirements):
-    conda_create(prefix, "--file", requirements)
+def creator(requirements):
+    """The first line of a requirements file says what it is for: `# python`, `# python 3.8` or `# conda`."""
+    installer, *version = requirements.read_text().partition("\n")[0].split()[1:]
+    if installer == "conda":
+        return create_from_conda
+    return functools.partial(create_for_python, *version) if version else create_current
 
 
-CREATORS = {"current": create_current, "old": create_old, "detectron2": create_detectron2}
+NAMES = sorted(file.stem for file in REQUIREMENTS.glob("*.txt") if not file.stem.endswith("-no-deps"))
 
 
 def digest(*files):
@@ -97,13 +106,13 @@ def build(name):
     wanted = digest(*sorted(REQUIREMENTS.glob(f"{name}*.txt")))
     if not holds(prefix / "requirements.stamp", wanted):
         (prefix / "fsshim.stamp").unlink(missing_ok=True)
-        CREATORS[name](prefix, requirements)
+        creator(requirements)(prefix, requirements)
         (prefix / "requirements.stamp").write_text(wanted)
 
     # Even an editable install copies the start-up files, so a change to them needs a new one.
     start_up = sorted(file for file in (ROOT / "sitecustomize").iterdir() if file.is_file())
     wanted = digest(ROOT / "pyproject.toml", *start_up)
-    if not holds(prefix / "fsshim.stamp", wanted):
+    if (prefix / "bin" / "pip").exists() and not holds(prefix / "fsshim.stamp", wanted):  # else it only has programs
         pip_install(prefix, "--no-deps", "--editable", ROOT)
         (prefix / "fsshim.stamp").write_text(wanted)
 
@@ -128,7 +137,7 @@ def prepare(session, names):
     session.log("Preparing environments; the first time takes a few minutes")
     with ThreadPoolExecutor() as pool:
         ready = dict(zip(names, pool.map(attempt, names)))
-    if not ready["current"]:
+    if not ready.get("current", True):
         session.error("The current environment could not be built")
 
 
@@ -140,14 +149,14 @@ def run(session, module, *args):
 
 @nox.session
 def environments(session):
-    """Build the environments and run nothing."""
-    prepare(session, list(CREATORS))
+    """Build the environments that are named after --, or all, and run nothing."""
+    prepare(session, session.posargs or NAMES)
 
 
 @nox.session
 def tests(session):
     """Run the tests. Arguments after -- go to pytest."""
-    prepare(session, list(CREATORS))
+    prepare(session, NAMES)
     # Tests spend much of their time waiting, so four workers suit even two cores.
     run(session, "pytest", "--numprocesses=4", "--dist=worksteal", *session.posargs)
 

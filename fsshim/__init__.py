@@ -43,14 +43,14 @@ def status() -> dict[str, Any]:
 
 def probe(path: AnyPath) -> dict[str, Any]:
     """Test the filesystem that holds `path`. The result is what `fsshim probe --json` prints."""
-    from .fallbacks import survey
+    from .cli import survey
 
     return survey.survey(path)
 
 
 def stage(path: AnyPath) -> ContextManager[str]:
     """Yield a path on a healthy disk that stands for `path`, and publish it when the block ends."""
-    from .fallbacks.staging import explicit
+    from .sessions import explicit
 
     return explicit.stage(path)
 

@@ -10,7 +10,8 @@ from fsshim import settings
 from fsshim.activation.targets import TARGETS
 
 PACKAGE = Path(__file__).resolve().parents[1] / "fsshim"
-LAYERS = ["settings", "report", "patcher", "filesystem", "fallbacks", "patches", "activation", "cli"]
+LAYERS = "settings errors pathnames report runtime patcher filesystem locks publishing staging calls".split()
+LAYERS += ["sessions", "patches", "activation", "cli"]
 LIBRARIES = {"h5py", "keras", "netCDF4", "numpy", "portalocker", "safetensors", "tables", "tensorflow", "torch"}
 MODULES = [
     path for path in sorted(PACKAGE.rglob("*.py")) if path.relative_to(PACKAGE).with_suffix("").parts[0] in LAYERS

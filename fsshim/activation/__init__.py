@@ -51,9 +51,9 @@ def install(keywords: dict[str, Any]) -> None:
 def uninstall() -> None:
     global _way
     if _way is not None and os.name == "posix":
-        from ..fallbacks import lifecycle
+        from .. import runtime
 
-        lifecycle.publish_deferred()
+        runtime.publish_deferred()
     _way = None
     if _watcher in sys.meta_path:
         sys.meta_path.remove(_watcher)

@@ -8,10 +8,11 @@ import os
 import sys
 from typing import Any, NamedTuple
 
-from .. import __version__, activation, report, settings
-from ..fallbacks import locks, recovery, survey
-from ..fallbacks.staging import leftovers
+from .. import __version__, activation, locks, report, settings
 from ..filesystem import probe, scratch
+from ..publishing import recovery
+from ..staging import leftovers
+from . import survey
 
 FORMAT = 1
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 
-from ..fallbacks import survey
+from . import survey
 
 _SCOPES = {"fails": "fails", "host": "this host only", "cluster": "across hosts", "unknown": "unknown"}
 _STRATEGIES = {

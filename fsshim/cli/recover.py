@@ -16,7 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..fallbacks import recovery, rescue
+    from ..publishing import recovery
+    from . import rescue
 
     if arguments.path is None:
         outcomes = rescue.from_scratch(arguments.dry_run)

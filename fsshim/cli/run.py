@@ -61,7 +61,8 @@ def _supervise(command: list[str], environment: dict[str, str]) -> int:
 
 
 def _recover() -> None:
-    from ..fallbacks import recovery, rescue
+    from ..publishing import recovery
+    from . import rescue
 
     for outcome in rescue.from_scratch():
         if outcome.result != recovery.IN_PROGRESS:

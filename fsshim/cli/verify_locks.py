@@ -15,8 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..fallbacks import trial
-    from ..fallbacks.locks import choice
+    from ..locks import choice
+    from . import trial
 
     result = trial.run(os.path.expanduser(arguments.path))
     lines = [f"{arguments.path}: {result.processes} processes on {result.hosts} host{'s' * (result.hosts > 1)}"]

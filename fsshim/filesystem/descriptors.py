@@ -2,18 +2,35 @@
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
 import os
 import posix
 import sys
-from typing import Iterator
+from typing import Callable, Iterator
 
+from ..errors import ignoring
+from ..pathnames import is_within
 from . import mounts
 
 _F_SETSIG, _F_GETSIG = 10, 11
 _MAP_FIXED = 0x10
 _O_PATH = getattr(os, "O_PATH", 0)
+
+
+close_hooks: dict[int, set[Callable[[], None]]] = {}
+
+
+def when_closed(descriptor: int, hook: Callable[[], None]) -> None:
+    """A close from C goes unseen and the number is reused, so `hook` must not mind a needless call."""
+    close_hooks.setdefault(descriptor, set()).add(hook)
+
+
+def run_close_hooks(hooks: set[Callable[[], None]]) -> None:
+    if hooks:
+        try:
+            hooks.pop()()
+        finally:
+            run_close_hooks(hooks)
 
 
 def own() -> list[int]:
@@ -40,18 +57,18 @@ def own_files_being_read(path: str) -> list[str]:
 
 def file_used_by(descriptor: int, writing: bool = True, within: str = "/") -> str | None:
     """None if it is closed, is open for the other purpose, or its file is elsewhere or has been deleted."""
-    with contextlib.suppress(OSError):
+    with ignoring():
         flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
         if bool(flags & os.O_ACCMODE) == writing and not flags & _O_PATH:
             name = mounts.descriptor_path(descriptor)
-            if mounts.is_within(name, within) and not is_deleted(descriptor):
+            if is_within(name, within) and not is_deleted(descriptor):
                 return name
     return None
 
 
 def appends(descriptor: int) -> bool:
     """True too if another thread has closed it."""
-    with contextlib.suppress(OSError):
+    with ignoring():
         return bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND)
     return True
 
@@ -66,11 +83,11 @@ def is_deleted(descriptor: int) -> bool:
 def other_users(path: str) -> Iterator[tuple[str, bool]]:
     """The other processes in view that have `path` or a file below it open: each one's id, and whether it writes."""
     for process in _processes():
-        with contextlib.suppress(OSError):
+        with ignoring():
             for entry in list(posix.scandir(f"/proc/{process}/fd")) if process != posix.readlink("/proc/self") else ():
-                with contextlib.suppress(OSError):
+                with ignoring():
                     name = posix.readlink(entry.path)
-                    if mounts.is_within(name, path) and not name.endswith(mounts.DELETED):
+                    if is_within(name, path) and not name.endswith(mounts.DELETED):
                         is_writer = bool(entry.stat(follow_symlinks=False).st_mode & 0o200)
                         if is_writer or not mounts.is_folder(name):
                             yield process, is_writer
@@ -138,6 +155,6 @@ def _processes() -> list[str]:
 
 def _mappings(process: str, path: str) -> list[bytes]:
     line_end = b" " + os.fsencode(path).replace(b"\n", b"\\012")
-    with contextlib.suppress(OSError):
+    with ignoring():
         return [line for line in mounts.read_file(f"/proc/{process}/maps").split(b"\n") if line.endswith(line_end)]
     return []

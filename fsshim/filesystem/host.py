@@ -18,7 +18,7 @@ import struct
 import sys
 from typing import Iterator, NamedTuple
 
-from .. import report
+from .. import report, runtime
 from . import mounts
 
 if sys.platform == "darwin":
@@ -198,4 +198,4 @@ def _leave_to_parent() -> None:
     _entered.clear()
 
 
-os.register_at_fork(after_in_child=_leave_to_parent)
+runtime.at_fork(_leave_to_parent)

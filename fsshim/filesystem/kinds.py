@@ -7,6 +7,7 @@ import os
 import re
 from typing import Mapping, NamedTuple
 
+from ..pathnames import basename
 from . import mounts
 from .mounts import Mount
 
@@ -123,7 +124,7 @@ def _mountpoint(mount: Mount, proc: str) -> Kind:
     protocol: str | None = "listing"
     for command in _contents(f"{proc}/[0-9]*/cmdline"):
         program, *arguments = command.split("\0")
-        if os.path.basename(program) == "mount-s3" and mount.point in [word.rstrip("/") for word in arguments]:
+        if basename(program) == "mount-s3" and mount.point in [word.rstrip("/") for word in arguments]:
             flags = {word.partition("=")[0] for word in arguments}
             known.update(unlink="--allow-delete" in flags, overwrite="--allow-overwrite" in flags)
             is_fresh = re.search(r"\0--metadata-ttl[=\0](minimal|0)\0", command)

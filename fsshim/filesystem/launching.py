@@ -13,6 +13,8 @@ import sys
 from typing import TYPE_CHECKING
 
 from .. import report
+from ..errors import ignoring
+from ..pathnames import dirname, join
 from . import descriptors, kinds, mounts
 
 if TYPE_CHECKING:
@@ -54,7 +56,7 @@ def uploads_that_a_child_would_end() -> dict[str, list[int]]:
 
 def _would_end_an_upload() -> bool:
     for writer in itertools.chain(*uploads_that_a_child_would_end().values()):
-        with contextlib.suppress(OSError):
+        with ignoring():
             if posix.lseek(writer, 0, os.SEEK_CUR):
                 return True
     return False
@@ -69,12 +71,12 @@ def _on_threads(folder: str, names: set[str]) -> dict[str, Answer]:
         # The checks leave their files open, as they usually have a process to themselves.
         for found in (descriptors.own_users(folder, writers) for writers in (True, False)):
             for descriptor in itertools.chain(*found.values()):
-                with contextlib.suppress(OSError):
+                with ignoring():
                     posix.close(descriptor)
 
 
 def _in_another_process(path: str, names: list[str]) -> dict[str, Answer]:
-    program = os.path.join(os.path.dirname(os.path.abspath(__file__)), "prober.py")
+    program = join(dirname(os.path.abspath(__file__)), "prober.py")
     reading, writing = posix.pipe()
     try:
         try:

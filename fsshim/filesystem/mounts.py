@@ -9,6 +9,7 @@ from stat import S_ISDIR, S_ISLNK
 from time import monotonic
 
 from .. import settings
+from ..pathnames import dirname, is_within, join, split
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class Mount:
 
     def relative(self, path: str) -> str:
         """`path` from the filesystem's own root, which is the same wherever that is mounted."""
-        return os.path.normpath(os.path.join(self.root, path[len(self.point) :].lstrip("/")))
+        return os.path.normpath(join(self.root, path[len(self.point) :].lstrip("/")))
 
 
 def mount_of(path: str) -> Mount:
@@ -62,7 +63,7 @@ def mount_of(path: str) -> Mount:
     if found:
         return found
     for part in path.split("/"):
-        prefix = os.path.join(prefix or "/", part)
+        prefix = join(prefix or "/", part)
         while (found and found.id, prefix) in children:
             found = children[found and found.id, prefix]
     _found[path] = found = found or _mount_without_table(path)
@@ -99,7 +100,7 @@ def locate(
             found = found or (posix.fstat(path) if type(path) is int else posix.lstat(path, dir_fd=dir_fd))
             device = None if follow and S_ISLNK(found.st_mode) else found.st_dev
         except FileNotFoundError:
-            parent = os.path.dirname(os.fsdecode(path).rstrip("/")) or "."
+            parent = dirname(os.fsdecode(path).rstrip("/")) or "."
             device = posix.stat(parent, dir_fd=dir_fd).st_dev
         if device is not None and not for_locks:
             if ordinary_until.get(device, 0.0) > monotonic() or _is_listed_as_local(device):
@@ -116,7 +117,7 @@ def real_path(path: settings.AnyPath, dir_fd: int | None = None, follow: bool = 
     """Like os.path.realpath, in one walk over the mount rather than one per component. The folder must exist."""
     name = os.fsdecode(path)
     for _ in range(40):  # the kernel's own limit on links
-        parent, leaf = os.path.split(name.rstrip("/") or name)
+        parent, leaf = split(name.rstrip("/") or name)
         if leaf in ("", ".", ".."):
             parent, leaf = name, ""
         folder = posix.open(parent or "." * bool(name), getattr(os, "O_PATH", 0) | os.O_DIRECTORY, dir_fd=dir_fd)
@@ -124,11 +125,11 @@ def real_path(path: settings.AnyPath, dir_fd: int | None = None, follow: bool = 
             parent = descriptor_path(folder)
         finally:
             posix.close(folder)
-        name = os.path.join(parent, leaf) if leaf else parent
+        name = join(parent, leaf) if leaf else parent
         if not follow:
             break
         try:
-            name = os.path.join(parent, posix.readlink(name))
+            name = join(parent, posix.readlink(name))
         except OSError:
             break
     return name
@@ -142,10 +143,6 @@ def descriptor_path(descriptor: int) -> str:
         return os.fsdecode(fcntl.fcntl(descriptor, 50, bytes(1024)).rstrip(b"\0"))  # F_GETPATH
     path = posix.readlink(f"/proc/self/fd/{descriptor}")
     return path[: -len(DELETED)] if path.endswith(DELETED) and not posix.access(path, os.F_OK) else path
-
-
-def is_within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder if folder == "/" else folder + "/")
 
 
 def is_folder(path: str) -> bool:
@@ -235,10 +232,10 @@ def _may_need_fallback(path: str, device: int | None, for_locks: bool) -> bool:
 def _mount_without_table(path: str) -> Mount:
     """With no /proc, as on macOS, the system's own disks count as local and all else is probed."""
     while not posix.access(path, os.F_OK):
-        path = os.path.dirname(path)
+        path = dirname(path)
     device = posix.stat(path).st_dev
-    while path != "/" and posix.stat(os.path.dirname(path)).st_dev == device:
-        path = os.path.dirname(path)
+    while path != "/" and posix.stat(dirname(path)).st_dev == device:
+        path = dirname(path)
     system = [posix.stat(folder).st_dev for folder in ("/", "/tmp", "/dev") if posix.access(folder, os.F_OK)]
     point = path.replace("\\", "\\134").replace(" ", "\\040")
     return Mount(f"0 0 {device} / {point} rw - {'local' if device in system else 'unknown'} none rw")

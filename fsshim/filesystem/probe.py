@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import functools
 import os
@@ -12,6 +11,8 @@ import time
 from typing import Iterable, NamedTuple
 
 from .. import report
+from ..errors import ignoring
+from ..pathnames import dirname, join
 from . import host, kinds, launching, mounts, scratch
 from .mounts import Mount
 
@@ -98,7 +99,7 @@ def scope(path: str, family: str, answer: Answer | None = None) -> str:
 
 def _probed(path: str, mount: Mount, names: list[str], fresh: bool) -> dict[str, Answer]:
     identity, is_unique = _identify(mount)
-    known = {} if fresh else {**_recall(identity, os.path.dirname(path)), **_recall(identity, "")}
+    known = {} if fresh else {**_recall(identity, dirname(path)), **_recall(identity, "")}
     if all(name in known for name in names):
         return known
     # Ranks that start together wait here for the first one's answers.
@@ -119,7 +120,7 @@ def _probed(path: str, mount: Mount, names: list[str], fresh: bool) -> dict[str,
     if unsure:
         if len(_remembered) > 4096:
             _remembered.clear()
-        here = os.path.dirname(path)
+        here = dirname(path)
         _remembered[identity, here] = (time.monotonic() + _UNIDENTIFIED_SECONDS, {**_recall(identity, here), **unsure})
     return {**unsure, **stored}
 
@@ -142,7 +143,7 @@ def _identify(mount: Mount) -> tuple[str, bool]:
 
 def _load(identity: str, is_unique: bool) -> dict[str, Answer]:
     try:
-        path = os.path.join(scratch.folder("probes-v1"), identity)
+        path = join(scratch.folder("probes-v1"), identity)
         age = abs(time.time() - posix.stat(path).st_mtime)
         answers = {name: Answer(*answer) for name, answer in (scratch.load(path) or {}).items()}
     except OSError:
@@ -156,9 +157,9 @@ def _load(identity: str, is_unique: bool) -> dict[str, Answer]:
 
 
 def _store(identity: str, answers: dict[str, Answer]) -> None:
-    with contextlib.suppress(OSError):  # without scratch, each process probes for itself
+    with ignoring():  # without scratch, each process probes for itself
         folder = scratch.folder("probes-v1")
-        scratch.save(os.path.join(folder, identity), answers)
+        scratch.save(join(folder, identity), answers)
         for entry in sorted(posix.scandir(folder), key=lambda entry: entry.stat().st_mtime)[:-256]:
             posix.unlink(entry.path)
 
@@ -168,7 +169,7 @@ def _run(path: str, mount: Mount, names: list[str]) -> dict[str, Answer]:
         mode = posix.stat(path).st_mode
     except OSError:
         mode = 0
-    folder = os.path.dirname(path)
+    folder = dirname(path)
     if stat.S_ISDIR(mode) and (path == mount.point or posix.access(path, os.W_OK)):
         folder = path
     answers: dict[str, tuple[bool | None, str | None]] = dict.fromkeys(names, (None, "the folder cannot be written"))

@@ -12,6 +12,8 @@ import stat
 from typing import Any
 
 from .. import report, settings
+from ..errors import ignoring
+from ..pathnames import join
 from . import mounts
 
 _VARIABLES = ("SLURM_TMPDIR", "PBS_JOBFS", "LSF_TMPDIR", "_CONDOR_SCRATCH_DIR", "TMPDIR")
@@ -28,7 +30,7 @@ def root() -> str:
 
 
 def folder(name: str) -> str:
-    path = os.path.join(root(), name)
+    path = join(root(), name)
     with contextlib.suppress(FileExistsError):
         posix.mkdir(path, 0o700)
     return path
@@ -100,9 +102,9 @@ def _choose() -> str:
 
 
 def _private_folder_in(parent: str) -> str:
-    with contextlib.suppress(OSError):
+    with ignoring():
         parent = mounts.real_path(parent)
-    return os.path.join(parent, f"fsshim-{os.geteuid()}")
+    return join(parent, f"fsshim-{os.geteuid()}")
 
 
 def _is_healthy(path: str) -> bool:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from .. import fallbacks
-from ..fallbacks import descriptor_of, is_staged
+from .. import calls
+from ..calls import descriptor_of, is_staged
 from ..filesystem import mounts
 
 TYPE_CHECKING = False
@@ -29,7 +29,7 @@ def _flock(original: Function) -> Function:
         place = _on_a_mount(fd) if _is_one_of(operation, _OPERATIONS) else None
         if place is None:
             return original(fd, operation)
-        fallbacks.holds.call("flock", *place, int(operation), original)
+        calls.locking.call("flock", *place, int(operation), original)
 
     return flock
 
@@ -39,9 +39,9 @@ def _lockf(original: Function) -> Function:
         place = _on_a_mount(fd) if _is_one_of(cmd, _OPERATIONS - {_UNLOCK | _NON_BLOCKING}) else None
         if place is None:
             return original(fd, cmd, len, start, whence)
-        if fallbacks.holds.is_whole_file(place[0], len, start, whence):
-            return fallbacks.holds.call("fcntl", *place, int(cmd), original)
-        fallbacks.holds.call_on_range(*place, lambda: original(place[0], cmd, len, start, whence), None)
+        if calls.locking.is_whole_file(place[0], len, start, whence):
+            return calls.locking.call("fcntl", *place, int(cmd), original)
+        calls.locking.call_on_range(*place, lambda: original(place[0], cmd, len, start, whence), None)
 
     return lockf
 
@@ -61,14 +61,14 @@ def _fcntl(original: Function, module: Any, lockf: Function) -> Function:
         request = host.read_request(arguments[0])
         if request is None or request.kind not in operations:
             return original(fd, cmd, *arguments)
-        if cmd in waits and fallbacks.holds.is_whole_file(place[0], request.length, request.start, request.whence):
+        if cmd in waits and calls.locking.is_whole_file(place[0], request.length, request.start, request.whence):
             operation = operations[request.kind]
-            fallbacks.holds.call("fcntl", *place, operation if operation == _UNLOCK else operation | waits[cmd], lockf)
+            calls.locking.call("fcntl", *place, operation if operation == _UNLOCK else operation | waits[cmd], lockf)
             return bytes(arguments[0])
         granted = bytes(arguments[0])
         if cmd in tests:
             granted = host.pack_request(module.F_UNLCK, request.start, request.length)[: len(granted)]
-        return fallbacks.holds.call_on_range(*place, lambda: original(place[0], cmd, *arguments), granted)
+        return calls.locking.call_on_range(*place, lambda: original(place[0], cmd, *arguments), granted)
 
     return fcntl
 
@@ -89,4 +89,4 @@ def _on_a_mount(file: Any) -> tuple[int, str | None] | None:
         return None
     if not str(path).startswith("/") or mounts.mount_of(str(path)).local:  # else spare the mount a stat
         path = mounts.locate(descriptor, for_locks=True)
-    return (descriptor, path) if (path and fallbacks.load()) or is_staged(descriptor) else None
+    return (descriptor, path) if (path and calls.load()) or is_staged(descriptor) else None

@@ -65,7 +65,7 @@ def _init(wrapped: Any, dataset: Any, args: Any, kwargs: Any) -> None:
     target = None if isinstance(name, int) else locate(name, for_locks=True)
     if target is None:
         return wrapped(*args, **kwargs)
-    from ..fallbacks import hdf5
+    from ..sessions import hdf5
 
     given = {**dict(zip(_PARAMETERS, args)), **kwargs}
     mode = str(given.get("mode", "r")).replace("r+", "a")

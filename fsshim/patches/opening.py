@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+import sys
 from posix import lstat
 from stat import S_IFLNK
 from time import monotonic
 
-from .. import fallbacks, report
-from ..fallbacks import is_staged, lifecycle
+from .. import calls, report
+from ..calls import is_staged
 from ..filesystem.mounts import EVERY_DEVICE, locate, ordinary_until
 
 TYPE_CHECKING = False
@@ -53,11 +54,9 @@ def _open(original: Function) -> Function:
         if is_ordinary:
             return original(file, mode, buffering, encoding, errors, newline, closefd, opener)
         target = _locate_file(file, found=found)
-        if not (fallbacks.load() if target else type(file) is int and is_staged(file)):
+        if not (calls.load() if target else type(file) is int and is_staged(file)):
             return original(file, mode, buffering, encoding, errors, newline, closefd, opener)
-        return fallbacks.staging.handles.open_file(
-            target, file, mode, buffering, encoding, errors, newline, closefd, opener
-        )
+        return calls.handles.open_file(target, file, mode, buffering, encoding, errors, newline, closefd, opener)
 
     return open
 
@@ -67,9 +66,9 @@ def _os_open(original: Function) -> Function:
         target = None
         if type(path) is not int and isinstance(flags, int):
             target = _locate_file(path, dir_fd, not flags & (os.O_NOFOLLOW | os.O_EXCL))
-        if target and fallbacks.load():
+        if target and calls.load():
             with report.naming(path):
-                descriptor = fallbacks.staging.opening.open_descriptor(target, flags, mode)
+                descriptor = calls.opening.open_descriptor(target, flags, mode)
             if descriptor is not None:
                 return descriptor
         return original(path, flags, mode, dir_fd=dir_fd)
@@ -79,12 +78,13 @@ def _os_open(original: Function) -> Function:
 
 def _close(original: Function) -> Function:
     def close(fd: int) -> None:
-        hooks = lifecycle.close_hooks.pop(fd, None) if lifecycle.close_hooks else None
+        descriptors = sys.modules.get("fsshim.filesystem.descriptors")
+        hooks = getattr(descriptors, "close_hooks", {}).pop(fd, None)
         try:
             original(fd)
         finally:
             if hooks:
-                lifecycle.run_close_hooks(hooks)
+                descriptors.run_close_hooks(hooks)  # type: ignore[union-attr]
 
     return close
 

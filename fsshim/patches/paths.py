@@ -6,8 +6,8 @@ import os
 import posix
 from time import monotonic
 
-from .. import fallbacks, report
-from ..fallbacks import descriptor_of, is_staged
+from .. import calls, report
+from ..calls import descriptor_of, is_staged
 from ..filesystem import mounts
 from ..filesystem.mounts import locate, ordinary_until
 
@@ -45,7 +45,7 @@ def _rename(original: Function) -> Function:
         if not source or not target:
             return native()
         with report.naming(src, dst):
-            fallbacks.moving.rename(source, target, native)
+            calls.renaming.rename(source, target, native)
 
     return rename
 
@@ -56,7 +56,7 @@ def _link(original: Function) -> Function:
         if not name or not source:
             return original(src, dst, **options)
         with report.naming(src, dst):
-            fallbacks.links.link("hard-link", source, name, lambda: original(src, dst, **options))
+            calls.links.link("hard-link", source, name, lambda: original(src, dst, **options))
 
     return link
 
@@ -70,7 +70,7 @@ def _symlink(original: Function) -> Function:
         if not name:
             return native()
         with report.naming(src, dst):
-            fallbacks.links.link("symlink", os.path.join(os.path.dirname(name), os.fsdecode(src)), name, native)
+            calls.links.link("symlink", os.path.join(os.path.dirname(name), os.fsdecode(src)), name, native)
 
     return symlink
 
@@ -80,7 +80,7 @@ def _remove(original: Function) -> Function:
         target = _name(path, dir_fd)
         if not target:
             return original(path, dir_fd=dir_fd)
-        action = fallbacks.view.rmdir if original.__name__ == "rmdir" else fallbacks.view.unlink
+        action = calls.view.rmdir if original.__name__ == "rmdir" else calls.view.unlink
         action(target, lambda: original(path, dir_fd=dir_fd))
 
     return remove
@@ -92,7 +92,7 @@ def _make_folder(original: Function) -> Function:
             return original(path, mode, dir_fd=dir_fd)
         except FileExistsError:  # it may be the source of a move that was interrupted
             target = _name(path, dir_fd)
-            if not target or not fallbacks.view.settle_quietly(target):
+            if not target or not calls.view.settle_quietly(target):
                 raise
         original(path, mode, dir_fd=dir_fd)
 
@@ -109,13 +109,13 @@ def _stat(original: Function) -> Function:
             if ordinary_until.get(found.st_dev, 0.0) > monotonic() or type(path) is int:
                 return found
             target = locate(path, options.get("dir_fd"), options.get("follow_symlinks", follows))
-            if not target or not fallbacks.load():
+            if not target or not calls.load():
                 return found
         except FileNotFoundError:
             found, target = None, locate(path, options.get("dir_fd"), options.get("follow_symlinks", follows))
-            if not target or not fallbacks.load():
+            if not target or not calls.load():
                 raise
-        return fallbacks.view.stat(target, lambda: original(path, **options), found)
+        return calls.view.stat(target, lambda: original(path, **options), found)
 
     return stat
 
@@ -123,9 +123,9 @@ def _stat(original: Function) -> Function:
 def _list(original: Function) -> Function:
     def list_folder(path: Any = None) -> Any:
         folder = locate("." if path is None else path)
-        if not folder or not fallbacks.load():
+        if not folder or not calls.load():
             return original(path)
-        action = fallbacks.view.listdir if original.__name__ == "listdir" else fallbacks.view.Listing
+        action = calls.view.listdir if original.__name__ == "listdir" else calls.view.Listing
         return action(folder, lambda: original(path))
 
     return list_folder
@@ -148,7 +148,7 @@ def _change(original: Function) -> Function:
             (posix.chmod if first == "fd" else original)(path, *args[1:], **rest)
 
         gives_times = any((*args[1:], options.get("times"), options.get("ns")))
-        fallbacks.metadata.change(capability, target, on, is_touch=not gives_times)
+        calls.metadata.change(capability, target, on, is_touch=not gives_times)
 
     return change
 
@@ -159,9 +159,7 @@ def _list_attributes(original: Function) -> Function:
         if not target:
             return original(path, follow_symlinks=follow_symlinks)
         return (
-            fallbacks.metadata.unless_unsupported(
-                "xattr", target, lambda: original(path, follow_symlinks=follow_symlinks)
-            )
+            calls.metadata.unless_unsupported("xattr", target, lambda: original(path, follow_symlinks=follow_symlinks))
             or []
         )
 
@@ -174,7 +172,7 @@ def _sync(original: Function) -> Function:
         target = _file(descriptor)
         if not target:
             return original(fd)
-        fallbacks.metadata.fsync(descriptor, target, lambda: original(descriptor))
+        calls.metadata.fsync(descriptor, target, lambda: original(descriptor))
 
     return fsync
 
@@ -184,7 +182,7 @@ def _truncate(original: Function) -> Function:
         target = _file(path)
         if not target or not isinstance(length, int):
             return original(path, length)
-        fallbacks.metadata.truncate(path if type(path) is int else None, target, length, lambda: original(path, length))
+        calls.metadata.truncate(path if type(path) is int else None, target, length, lambda: original(path, length))
 
     return truncate
 
@@ -192,7 +190,7 @@ def _truncate(original: Function) -> Function:
 def _name(path: Any, dir_fd: int | None) -> str | None:
     """A directory entry itself. One that ends in a slash or a dot has rules of its own, left to the kernel."""
     target = None if type(path) is int else locate(path, dir_fd, follow=False)
-    if not target or not fallbacks.load():
+    if not target or not calls.load():
         return None
     name = os.fsdecode(path)
     if name.rstrip("/").rpartition("/")[2] in (".", "..") or (name.endswith("/") and os.path.isfile(target)):
@@ -203,7 +201,7 @@ def _name(path: Any, dir_fd: int | None) -> str | None:
 def _file(file: Any, dir_fd: int | None = None, follow: bool = True) -> str | None:
     """A path or a descriptor, which may be on a copy."""
     if type(file) is int and is_staged(file):
-        staged = fallbacks.staging.attaching.target_of(mounts.descriptor_path(file))
+        staged = calls.attaching.target_of(mounts.descriptor_path(file))
         return staged[1] if staged else None
     target = locate(file, dir_fd, follow)
-    return target if target and fallbacks.load() else None
+    return target if target and calls.load() else None

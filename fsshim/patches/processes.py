@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..fallbacks import lifecycle
+from .. import runtime
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,20 +16,30 @@ def apply(module: Any, patcher: Patcher) -> None:
         patcher.replace(module, name, _spawn)
     for name in ("execv", "execve"):
         patcher.replace(module, name, _exec)
+    for name in ("fork", "forkpty"):
+        patcher.replace(module, name, _fork)
     patcher.replace(module, "_exit", _exit)
 
 
 def _spawn(original: Function) -> Function:
     def spawn(*args: Any, **options: Any) -> Any:
-        lifecycle.before_child()
+        runtime.starting_child()
         return original(*args, **options)
 
     return spawn
 
 
+def _fork(original: Function) -> Function:
+    def fork() -> Any:
+        runtime.starting_child()
+        return runtime.fork_alone(original)
+
+    return fork
+
+
 def _exec(original: Function) -> Function:
     def execute(*args: Any, **options: Any) -> Any:
-        lifecycle.before_exec()
+        runtime.publish_deferred()
         return original(*args, **options)
 
     return execute
@@ -41,8 +51,8 @@ def _exit(original: Function) -> Function:
             original(status)
         succeeded = False
         try:
-            succeeded = lifecycle.finish()
+            succeeded = runtime.finish(runtime.CLOSE)
         finally:
-            original(status if status or succeeded else lifecycle.EX_IOERR)
+            original(status if status or succeeded else runtime.EX_IOERR)
 
     return exit_at_once

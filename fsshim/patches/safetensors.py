@@ -28,7 +28,7 @@ def _serialize_file(renames: bool, failure: type[Exception], original: Function)
         target, save = _locate(original, args, options, position=1, follow=not renames)
         if not target or os.path.isdir(target):
             return original(*args, **options)
-        from ..fallbacks import view
+        from ..calls import view
 
         view.bring_mount_up_to_date(target)
         needed = ["truncate", "random-write", "rename"] if renames else []
@@ -52,7 +52,7 @@ def _serialize_file(renames: bool, failure: type[Exception], original: Function)
 
 
 def _save_locally(target: str, save: Callable[[str], None]) -> None:
-    from ..fallbacks.staging import entries, trees
+    from ..staging import entries, trees
 
     folder, name = os.path.split(target)
     staged = trees.StagedFolder(folder)
@@ -72,8 +72,8 @@ def _safe_open(original: Function, _: None, args: tuple[Any, ...], options: dict
     target, load = _locate(original, args, options, position=0, follow=True)
     if not target:
         return original(*args, **options)
-    from ..fallbacks import view
-    from ..fallbacks.staging import trees
+    from ..calls import view
+    from ..staging import trees
 
     view.bring_mount_up_to_date(target)
     try:

@@ -29,7 +29,7 @@ def _connect(original: Function) -> Function:
         path, query = _parse(arguments.get("database"), bool(arguments.get("uri")))
         target = mounts.locate(path, for_locks=True) if is_well_formed else None
         if target:
-            from ..fallbacks import sqlite
+            from ..sessions import sqlite
 
             connection = sqlite.connect(original, target, query, arguments)
             if connection is not None:

@@ -45,8 +45,8 @@ def apply(tables: Any, patcher: Patcher) -> None:
 def _open(
     tables: Any, target: str, init: Any, file: Any, /, name: Any, mode: str = "r", *rest: Any, **more: Any
 ) -> None:
-    from ..fallbacks import hdf5
-    from ..fallbacks.staging.library import StagedGroup
+    from ..sessions import hdf5
+    from ..staging.library import StagedGroup
 
     options = {**vars(tables.parameters), **{key.upper(): value for key, value in more.items()}}
     is_in_memory = options["DRIVER"] == "H5FD_CORE" and not options["DRIVER_CORE_BACKING_STORE"]

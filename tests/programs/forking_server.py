@@ -8,12 +8,6 @@ import os
 import sys
 import traceback
 
-import fsshim
-import fsshim.cli
-import fsshim.fallbacks.moving
-import fsshim.fallbacks.rescue
-import fsshim.fallbacks.staging.handles  # noqa: F401
-
 for statement in sys.stdin:
     go, ready = os.pipe()
     child = os.fork()

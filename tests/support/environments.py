@@ -6,7 +6,7 @@ from pathlib import Path
 from support import Unavailable
 
 ENVIRONMENTS = Path(__file__).resolve().parents[2] / ".nox"
-NAMES = ("current", "old", "detectron2")
+NAMES = [file.stem for file in (ENVIRONMENTS.parent / "tests" / "requirements").glob("*.txt")]
 
 
 def interpreter(name):

@@ -11,8 +11,8 @@ import h5py
 from h5py import h5a, h5f, h5i
 from h5py._hl.base import HLObject, phil
 
-from ...fallbacks import hdf5
 from ...patcher import Patcher
+from ...sessions import hdf5
 
 # Not datatypes: h5py holds hundreds that belong to no file.
 _KINDS = h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET | h5f.OBJ_ATTR

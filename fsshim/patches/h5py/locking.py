@@ -9,7 +9,7 @@ from typing import Any, Iterator
 
 from h5py import h5p
 
-from ...fallbacks.hdf5 import LOCKING_VARIABLE
+from ...sessions.hdf5 import LOCKING_VARIABLE
 
 # h5py before 3.5 does not wrap this property. Looking in its extension finds the HDF5 that it is linked to.
 _hdf5 = ctypes.PyDLL(h5p.__file__)

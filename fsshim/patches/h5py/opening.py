@@ -10,9 +10,9 @@ from typing import Any
 from h5py import h5f, h5fd, h5p
 
 from ... import report
-from ...fallbacks import hdf5
 from ...filesystem import mounts
 from ...patcher import Patcher
+from ...sessions import hdf5
 from . import handles, links, locking, virtual
 
 _PARAMETERS = {"open": ("name", "flags", "fapl"), "create": ("name", "flags", "fcpl", "fapl")}

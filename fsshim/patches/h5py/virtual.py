@@ -18,9 +18,9 @@ from h5py import h5d, h5f, h5p, h5s
 from h5py._hl.base import phil
 
 from ... import report
-from ...fallbacks import hdf5
 from ...filesystem import host, scratch
 from ...patcher import Patcher
+from ...sessions import hdf5
 from . import handles, locking
 
 

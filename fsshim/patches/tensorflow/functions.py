@@ -6,9 +6,8 @@ import os
 import time
 from typing import Any, Callable
 
-from ... import settings
-from ...fallbacks import hidden, lifecycle
-from ...filesystem import mounts
+from ... import runtime, settings
+from ...filesystem import hidden, mounts
 from ...patcher import Patcher
 from . import staging
 from .conventions import plain_path
@@ -81,7 +80,7 @@ def _wait_for(prefix: str, writer: Tasks) -> str:
             break
         if time.monotonic() > deadline:
             raise writer.missing(prefix)
-        time.sleep(0.2)
+        runtime.sleep(0.2)
     return prefix
 
 
@@ -106,5 +105,5 @@ def _abandon_unfinished() -> None:
         _unfinished.popitem()[1].abandon()
 
 
-lifecycle.exit_hooks.append(_abandon_unfinished)
-os.register_at_fork(after_in_child=_unfinished.clear)
+runtime.at_exit(runtime.CLOSE, _abandon_unfinished)
+runtime.at_fork(_unfinished.clear)

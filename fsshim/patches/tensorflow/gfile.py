@@ -12,11 +12,12 @@ import weakref
 from typing import Any, Iterator
 
 from ... import report
-from ...fallbacks import hidden, moving, recovery, transfer, versions, view
-from ...fallbacks.staging import attaching, entries, handles, opening
-from ...fallbacks.staging.trees import StagedFolder
-from ...filesystem import mounts, probe
+from ...calls import handles, opening, renaming, view
+from ...filesystem import hidden, mounts, probe, versions
 from ...patcher import Patcher
+from ...publishing import recovery, transfer
+from ...staging import attaching, entries
+from ...staging.trees import StagedFolder
 from .conventions import errors_about, locate, locate_nearest, plain_path
 
 
@@ -70,7 +71,7 @@ def _rename(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
     with errors_about(args[0]):
         if not args[2] and _exists(target):
             return wrapped(*args)  # which refuses
-        moving.rename(source, target)
+        renaming.rename(source, target)
 
 
 def _write_atomically(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:

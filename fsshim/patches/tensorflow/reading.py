@@ -6,8 +6,10 @@ import functools
 import os
 from typing import Any
 
-from ...fallbacks import recovery, versions, view
+from ...calls import view
+from ...filesystem import versions
 from ...patcher import Patcher
+from ...publishing import recovery
 from . import tasks
 from .conventions import errors_about, locate, plain_path
 from .staging import INDEX

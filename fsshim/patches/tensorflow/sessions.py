@@ -7,7 +7,7 @@ from typing import Any, Callable
 
 import wrapt
 
-from ...fallbacks import hidden, versions
+from ...filesystem import hidden, versions
 from ...patcher import Patcher
 from . import relay, staging
 from .conventions import plain_path

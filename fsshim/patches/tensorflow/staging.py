@@ -8,9 +8,8 @@ import os
 from typing import Iterator
 
 from ... import report
-from ...fallbacks import hidden
-from ...fallbacks.staging.trees import StagedFolder
-from ...filesystem import mounts, probe
+from ...filesystem import hidden, mounts, probe
+from ...staging.trees import StagedFolder
 from .conventions import errors_about, locate_nearest, plain_path
 
 INDEX = ".index"

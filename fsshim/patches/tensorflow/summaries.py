@@ -9,11 +9,10 @@ import os
 import sys
 from typing import Any
 
-from ... import report
-from ...fallbacks import lifecycle
-from ...fallbacks.staging import attaching
+from ... import report, runtime
 from ...filesystem import launching
 from ...patcher import Patcher
+from ...staging import attaching
 
 _is_applied = False
 
@@ -23,7 +22,7 @@ def apply(module: Any, patcher: Patcher) -> None:
 
 
 def _before_child() -> None:
-    for path in launching.uploads_that_a_child_would_end() if _is_applied and lifecycle.children_started else ():
+    for path in launching.uploads_that_a_child_would_end() if _is_applied and runtime.process.children_started else ():
         if ".tfevents." in os.path.basename(path):
             try:
                 attaching.take_over(path)
@@ -31,4 +30,4 @@ def _before_child() -> None:
                 report.warn(f"{path} may take no more events once a child process starts: {error}")
 
 
-lifecycle.deferred_hooks.append(_before_child)
+runtime.before_children(_before_child)

@@ -10,9 +10,9 @@ import re
 import time
 from typing import Any, Callable, Iterable
 
-from ... import report
-from ...fallbacks import hidden, records
-from ...filesystem import host, mounts
+from ... import report, runtime
+from ...filesystem import hidden, host, mounts
+from ...publishing import records
 from .conventions import error
 from .staging import INDEX, split
 
@@ -78,7 +78,7 @@ class Tasks:
             waited = time.monotonic() - started
             if waited > (_SHARED_WAIT_SECONDS if is_shared else _UNSHARED_WAIT_SECONDS):
                 raise self.missing(prefix)
-            time.sleep(0.05 + waited / 4)
+            runtime.sleep(0.05 + waited / 4)
 
     def missing(self, prefix: str) -> Exception:
         remedy = "share the folder with that task, or save with experimental_io_device='/job:localhost'"

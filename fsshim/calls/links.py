@@ -1,0 +1,73 @@
+"""Links on mounts that have none: a copy if the user asked for that, and otherwise a hint."""
+
+from __future__ import annotations
+
+import errno
+import os
+import posix
+import stat
+from typing import Callable
+
+from .. import report, settings
+from ..filesystem import hidden, mounts, probe, versions
+from ..pathnames import is_within
+from ..publishing import recovery, transfer
+from ..publishing import uploads as publishing
+from . import view
+
+TREE_LIMIT = 1 << 30
+
+
+def link(capability: str, source: str, name: str, native: Callable[[], None]) -> None:
+    """Make a "hard-link" or "symlink" called `name`, a real path, to the absolute path `source`."""
+    if capability == "hard-link":
+        view.bring_mount_up_to_date(source)
+    try:
+        probe.refuse_if_assumed_missing(name, capability)
+        return native()
+    except OSError as error:
+        if error.errno not in probe.UNSUPPORTED or not probe.missing(name, capability):
+            raise
+        if versions.version_of(name):
+            raise OSError(errno.EEXIST, os.strerror(errno.EEXIST), name) from None
+        mount = mounts.mount_of(name).point
+        lack = report.lacking([capability])
+        obstacle = obstacle_to_copying(capability, source, name)
+        if obstacle:
+            report.explained(error, f"{mount} {lack}; {obstacle}")
+            raise
+    report.fallback(mount, capability, f"{lack}; making copies, which do not follow later changes")
+    source = mounts.real_path(source)
+    view.bring_mount_up_to_date(source)
+    with recovery.guard(name):
+        if versions.version_of(name):
+            raise OSError(errno.EEXIST, os.strerror(errno.EEXIST), name)
+        _copy(source, name)
+
+
+def obstacle_to_copying(capability: str, source: str, name: str) -> str | None:
+    if settings.current().links != "copy":
+        return "set FSSHIM_LINKS=copy to get a copy in place of each link"
+    if not posix.access(source, os.F_OK):
+        return f"no copy can stand in, because {source} does not exist"
+    if stat.S_ISDIR(posix.stat(source).st_mode):
+        if capability == "hard-link" or is_within(name, mounts.real_path(source)):
+            return f"no copy can stand in for this link to the folder {source}"
+        size = 0
+        for _, found in hidden.visible_below(source):
+            size += found.st_size
+            if size > TREE_LIMIT:
+                return f"{source} holds more than {TREE_LIMIT >> 30} GiB, too much to copy in place of a link"
+    return None
+
+
+def _copy(source: str, name: str) -> None:
+    uploads = []
+    for path, found in hidden.visible_below(source):
+        destination = name + path[len(source) :]
+        if stat.S_ISDIR(found.st_mode):
+            posix.mkdir(destination)
+        else:
+            uploads.append(publishing.Upload([transfer.whole(path)], destination, stat.S_IMODE(found.st_mode)))
+    if uploads:
+        publishing.publish(uploads, guarded=name)

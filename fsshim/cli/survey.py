@@ -1,0 +1,66 @@
+"""Everything about one path's mount, as `fsshim.probe` returns it."""
+
+from __future__ import annotations
+
+import errno
+import os
+from typing import TYPE_CHECKING, Any
+
+from .. import report, settings
+
+if TYPE_CHECKING:
+    from ..filesystem.probe import Answer
+
+FORMAT = 1
+
+
+def survey(path: settings.AnyPath) -> dict[str, Any]:
+    if os.name != "posix":
+        raise report.error(errno.ENOSYS, "there is nothing to probe on this platform")
+    from ..filesystem import kinds, mounts, probe
+
+    real = mounts.real_path(os.path.expanduser(os.fsdecode(path)))
+    os.stat(real)
+    mount = mounts.mount_of(real)
+    kind = kinds.kind_of(mount)
+    answers = probe.ask(real, list(settings.CAPABILITIES), fresh=True)
+    return {
+        "version": FORMAT,
+        "path": real,
+        "mount": {
+            "point": mount.point,
+            "type": mount.type,
+            "source": settings.without_password(mount.source),
+            "kind": kind.name,
+            "local": mount.local,
+            "read_only": mount.read_only,
+        },
+        "capabilities": {
+            name: {"supported": answer.works, "source": answer.source, "detail": answer.remark}
+            for name, answer in answers.items()
+        },
+        "locks": {family: _locks(real, family, answers) for family in ("flock", "fcntl")},
+        "advice": kind.advice,
+    }
+
+
+def _locks(path: str, family: str, answers: dict[str, Answer]) -> dict[str, Any]:
+    """How far the kernel's lock reaches, what fsshim uses, and whether that is known to hold between hosts."""
+    from ..filesystem import kinds, mounts, probe
+    from ..locks import choice
+
+    mount = mounts.mount_of(path)
+    scope = probe.scope(path, family, answers[family])
+
+    def missing(*names: str) -> list[str]:
+        return [name for name in names if answers[name].works is False]
+
+    try:
+        plan = choice.choose(path, family, scope, missing)
+    except OSError as error:
+        return {"scope": scope, "strategy": "refused", "across_hosts": False, "advice": error.strerror}
+    strategy = plan.backend or ("kernel" if plan.kernel else "local" if plan.own else "off")
+    is_sound = plan.backend == choice.REDIS or (plan.backend and choice.has_sound_protocol(mount, missing))
+    across_hosts = bool(is_sound or (strategy == "kernel" and scope == kinds.CLUSTER))
+    advice = None if across_hosts or mount.local else choice.USE_REDIS
+    return {"scope": scope, "strategy": strategy, "across_hosts": across_hosts, "advice": advice}

@@ -1,0 +1,55 @@
+"""Deleting on libfuse mounts without rename.
+
+libfuse deletes an open file by renaming it, and hears of a close only after the call has returned.
+"""
+
+from __future__ import annotations
+
+import os
+import posix
+import time
+from typing import Callable
+
+from .. import report, runtime
+from . import descriptors, mounts, probe
+
+_CLOSING_SECONDS = 3.0
+# Where there is another way, since whoever has the file open may be waiting for us.
+_BRIEF_SECONDS = 0.2
+
+
+def delete(path: str, native: Callable[[], None] | None = None, seconds: float = _CLOSING_SECONDS) -> None:
+    """unlink, with a bounded wait for the file to be closed."""
+    started = time.monotonic()
+    while True:
+        try:
+            return native() if native else posix.unlink(path)
+        except OSError as error:
+            if not may_be_open(path, error):
+                raise
+            waited = time.monotonic() - started
+            if waited > seconds:
+                report.explained(error, f"{mounts.mount_of(path).point} cannot delete or replace a file that is open")
+                raise
+        runtime.sleep(min(0.001 + waited / 2, 0.1))
+
+
+def make_way(path: str) -> None:
+    """Delete a file that is about to be written anew. If it stays open, it is left to be overwritten."""
+    try:
+        delete(path, seconds=_BRIEF_SECONDS)
+    except OSError as error:
+        if not may_be_open(path, error) or os.path.islink(path) or probe.missing(path, "overwrite"):
+            raise
+        if descriptors.is_mapped(path):  # somebody's memory would change
+            raise
+        remark = "cannot delete a file that is open; overwriting it, so its readers see it change"
+        report.fallback(mounts.mount_of(path).point, "open target", remark)
+
+
+def needs_closing(path: str) -> bool:
+    return probe.missing(path, "rename", "unlink") == ["rename"] and bool(probe.missing(path, "unlink-open"))
+
+
+def may_be_open(path: str, error: OSError) -> bool:
+    return error.errno in probe.UNSUPPORTED and not mounts.is_folder(path) and needs_closing(path)

@@ -1,0 +1,126 @@
+"""The files and folders that fsshim keeps on a mount while it works."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import itertools
+import os
+import posix
+import stat
+import time
+from typing import Callable, Iterator
+
+from .. import runtime
+from ..errors import ignoring
+from ..pathnames import basename, dirname, join
+from . import deleting, host, kinds, mounts, probe
+
+WORK_FOLDER = mounts.HIDDEN_PREFIX
+LOCK_PREFIX = mounts.HIDDEN_PREFIX + "-lock-"
+
+
+def is_hidden(name: str) -> bool:
+    return name == WORK_FOLDER or name.startswith((LOCK_PREFIX, mounts.PROBE_PREFIX))
+
+
+def visible_below(path: str, follow: bool = True) -> Iterator[tuple[str, os.stat_result]]:
+    """`path` and the user's files below it, folders first. If links are followed, dangling ones are left out."""
+    try:
+        found = posix.stat(path, follow_symlinks=follow)
+    except FileNotFoundError:
+        return
+    yield path, found
+    for child in sorted(posix.listdir(path)) if stat.S_ISDIR(found.st_mode) else ():
+        if not is_hidden(child):
+            yield from visible_below(join(path, child), follow)
+
+
+def name_for(target: str) -> str:
+    """A fresh name for work on `target`. Where nothing can be deleted, each target reuses one."""
+    if probe.missing(target, "unlink"):
+        return host.digest(basename(target))[:16]
+    return host.new_token()
+
+
+def write(path: str, writer: Callable[[], None]) -> None:
+    """Run `writer`, which creates `path` in a work folder that other processes remove when it is empty."""
+    # rclone makes the real file only when it uploads, and calls a folder that has gone by then an I/O error.
+    uploads_again = 3 if kinds.kind_of(mounts.mount_of(path)).any_close_ends_upload else 0
+    for attempt in itertools.count():
+        try:
+            with contextlib.suppress(FileExistsError):
+                make_shared_folder(dirname(path))
+            return writer()
+        except OSError as error:
+            is_race = isinstance(error, (FileNotFoundError, PermissionError))
+            retries = 20 if is_race else uploads_again if error.errno == errno.EIO else 0
+            if attempt >= retries or not posix.access(dirname(dirname(path)), os.W_OK):
+                raise
+            runtime.sleep(0.005)
+
+
+def discard(path: str) -> None:
+    """Delete a work file, and its folder if that is now empty. An empty file means nothing to any reader."""
+    if probe.missing(path, "unlink"):
+        posix.close(posix.open(path, os.O_WRONLY | os.O_TRUNC))
+        return
+    with contextlib.suppress(FileNotFoundError):
+        deleting.delete(path)
+    tidy(dirname(path))
+
+
+def tidy(folder: str) -> None:
+    for pause in (0.005, 0.05, 0.25, None):
+        try:
+            return posix.rmdir(folder)
+        except OSError as error:
+            # Until it hears of the last close, libfuse keeps a deleted file under another name, and rclone
+            # puts off a rename that its listings already show.
+            in_use = error.errno != errno.ENOTEMPTY or any(not n.startswith(".fuse_hidden") for n in names_in(folder))
+            if in_use or not pause:
+                return None
+            runtime.sleep(pause)
+
+
+def names_in(folder: str) -> list[str]:
+    try:
+        return posix.listdir(folder)
+    except OSError:
+        return []
+
+
+def make_shared_folder(path: str) -> None:
+    """Whoever may write the parent must be able to join a lock in it, or clear a dead one."""
+    posix.mkdir(path)
+    permissions = _permissions_of(dirname(path), int(time.monotonic() / 60))
+    if permissions & 0o022:
+        with ignoring():
+            posix.chmod(path, permissions & ~stat.S_ISVTX if LOCK_PREFIX in basename(path) else permissions)
+
+
+def remove_folder(folder: str) -> None:
+    """rmdir, for which a lock on a file that is gone is no obstacle, just as a kernel lock is none."""
+    try:
+        posix.rmdir(folder)
+    except OSError:
+        names = names_in(folder)
+        if not names or not all(map(is_hidden, names)):
+            raise
+        for name in names:
+            remove_tree(join(folder, name), files_too=name != WORK_FOLDER)
+        posix.rmdir(folder)
+
+
+def remove_tree(folder: str, files_too: bool) -> None:
+    with ignoring():
+        if files_too and stat.S_ISDIR(posix.lstat(folder).st_mode):
+            for entry in list(posix.scandir(folder)):
+                remove_tree(entry.path, True) if entry.is_dir(follow_symlinks=False) else posix.unlink(entry.path)
+        posix.rmdir(folder)
+
+
+@functools.lru_cache(maxsize=64)
+def _permissions_of(folder: str, minute: int) -> int:
+    return stat.S_IMODE(posix.stat(folder).st_mode)

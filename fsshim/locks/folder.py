@@ -1,0 +1,124 @@
+"""The folder of a file-based lock, which other processes change and remove at any moment."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import posix
+
+from .. import runtime
+from ..errors import ignoring
+from ..filesystem import deleting, hidden, kinds, mounts
+from ..pathnames import dirname
+from . import liveness
+
+SHARED = "shared"
+WANTED = "wanted"
+GONE = (errno.ENOENT, errno.ESTALE)
+DENIED = (errno.EACCES, errno.EPERM, errno.EROFS)
+NO_ROOM_FOR_A_CLAIM = (*DENIED, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR)
+# Ends the name of a claim that is a folder.
+AS_FOLDER = ".d"
+
+# The devices of mounts whose folders do not count their subfolders. Object stores may not even keep an empty one.
+_without_link_counts: set[str] = set()
+
+
+class Unwritable(OSError):
+    """No claim can be made in this folder, and none that is in the way can be seen."""
+
+
+class LockFolder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.mount = mounts.mount_of(path)
+        # Whether something in it belongs to another user, so that it cannot be removed.
+        self.was_denied = False
+        self._is_mountpoint = kinds.kind_of(self.mount).name == kinds.MOUNTPOINT
+
+    def make(self) -> bool:
+        """Return whether this call made it."""
+        try:
+            hidden.make_shared_folder(self.path)
+        except FileExistsError:
+            return False
+        except OSError as error:
+            if error.errno not in (*NO_ROOM_FOR_A_CLAIM, errno.ENOENT):
+                raise
+            # A full or read-only mount need not say that it exists. ENOENT can mean that a rival cleared it at once.
+            if posix.access(dirname(self.path) if error.errno == errno.ENOENT else self.path, os.F_OK):
+                return False
+            raise Unwritable(*error.args) from error
+        return True
+
+    def admit_readers(self) -> None:
+        with contextlib.suppress(FileExistsError):
+            hidden.make_shared_folder(f"{self.path}/{SHARED}")
+
+    def names(self, must_see: bool = False) -> list[str]:
+        """Without `must_see`, a folder that is closed to this user looks empty, until it cannot be removed."""
+        names: list[str] = []
+        try:
+            names += posix.listdir(self.path)
+            if SHARED in names:
+                names += [f"{SHARED}/{name}" for name in posix.listdir(f"{self.path}/{SHARED}")]
+        except OSError as error:
+            if error.errno not in GONE and (must_see or error.errno != errno.EACCES):
+                raise
+        return names
+
+    def has_claims(self) -> bool:
+        return any(map(liveness.is_claim, self.names()))
+
+    def may_count_subfolders(self) -> bool:
+        return not self._is_mountpoint and self.mount.device not in _without_link_counts
+
+    def add_subfolder(self, name: str) -> int:
+        """Return how many there are now. If the mount does not tell, return 0 and add nothing."""
+        posix.mkdir(f"{self.path}/{name}")
+        count = max(posix.stat(self.path).st_nlink - 2, 0)
+        if not count:
+            posix.rmdir(f"{self.path}/{name}")  # raises if it went uncounted because it was gone
+            _without_link_counts.add(self.mount.device)
+        return count
+
+    def add_file(self, name: str) -> None:
+        descriptor = posix.open(f"{self.path}/{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        try:
+            if self._is_mountpoint:
+                posix.write(descriptor, b"\n")  # it uploads an empty file only after close has returned
+        finally:
+            posix.close(descriptor)
+
+    def remove(self, name: str) -> bool:
+        """Return whether it was there."""
+        try:
+            (posix.rmdir if name.endswith(AS_FOLDER) else deleting.delete)(f"{self.path}/{name}")
+        except OSError as error:
+            if error.errno not in GONE:
+                raise
+            return False
+        return True
+
+    def remove_if_empty(self, subfolder: str = "") -> int | None:
+        """The errno, if it is still there."""
+        try:
+            posix.rmdir(f"{self.path}/{subfolder}")
+        except OSError as error:
+            return None if error.errno in GONE else error.errno
+        return None
+
+    def clear(self) -> bool:
+        """Remove it if it has no claims; rmdir refuses if it has. Return whether it was wanted."""
+        wanted = False
+        for _ in range(3):
+            with ignoring():
+                wanted = self.remove(WANTED) or wanted
+            self.remove_if_empty(SHARED)
+            refusal = self.remove_if_empty()
+            self.was_denied |= refusal in DENIED
+            if refusal != errno.ENOTEMPTY or self.has_claims():
+                break
+            runtime.sleep(0.002)
+        return wanted

@@ -1,0 +1,1 @@
+"""Replacing and moving files on a mount, the records of that work, and its recovery."""

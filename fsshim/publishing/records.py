@@ -1,0 +1,258 @@
+"""Recovery records: what a writer was about to do, kept on the mount until it is done.
+
+Anyone who can write the folder can write a record, so nothing in one is believed unchecked.
+"""
+
+from __future__ import annotations
+
+import _io
+import contextlib
+import json
+import os
+import posix
+import stat
+import time
+from typing import Any, Iterable, Iterator, NamedTuple
+
+from .. import report, runtime
+from ..errors import ignoring
+from ..filesystem import hidden, host, mounts, probe, scratch
+from ..filesystem.versions import Version
+from ..pathnames import dirname, is_within, join
+
+FORMAT = 1
+SUFFIX = ".json"
+# A whole `source` takes the place of `target`.
+FILE, LINK, FOLDER = "file", "link", "folder"
+# `target` is being written from outside the mount. Its `new` version has the checksum of the first bytes.
+WRITE = "write"
+HEAD_BYTES = 4096
+
+_SIZE_LIMIT = 256 << 20
+_QUIET_SECONDS = 1.0
+_quiet_until: dict[str, float] = {}
+
+
+class Step(NamedTuple):
+    kind: str
+    source: str | None
+    target: str
+    new: Version | None = None
+    old: Version | None = None
+
+
+class Record(NamedTuple):
+    path: str
+    locks: list[str]
+    steps: list[Step]
+
+    def touches(self, path: str) -> bool:
+        """Whether the work is on `path`, inside it, or on a tree that holds it."""
+        return any(
+            is_within(path, name) or is_within(name, path)
+            for step in self.steps
+            for name in (step.source, step.target)
+            if name
+        )
+
+
+class Untrusted(Exception):
+    """A record that is left alone, and why."""
+
+
+def folder_for(locks: list[str], steps: list[Step]) -> str:
+    names = [name for step in steps for name in (step.source, step.target) if name]
+    return os.path.commonpath([dirname(name) for name in names + locks])
+
+
+def write(locks: list[str], steps: list[Step]) -> Record:
+    folder = folder_for(locks, steps)
+    inside = len(folder.rstrip("/")) + 1
+    content = {
+        "version": FORMAT,
+        "locks": [name[inside:] for name in locks],
+        "steps": [
+            {**step._asdict(), "source": step.source and step.source[inside:], "target": step.target[inside:]}
+            for step in steps
+        ],
+    }
+    path = join(folder, hidden.WORK_FOLDER, hidden.name_for(locks[-1]) + SUFFIX)
+
+    def store() -> None:
+        with _io.open(path, "wb") as file:
+            file.write(json.dumps(content).encode())
+
+    try:
+        hidden.write(path, store)
+    except BaseException:
+        remove(path)
+        raise
+    return Record(path, locks, steps)
+
+
+def remove(path: str) -> None:
+    try:
+        hidden.discard(path)
+    except OSError as error:  # finishing finished work does no harm, so the record can stay
+        report.debug(f"could not remove {path}: {error}")
+
+
+def read(path: str) -> Record | None:
+    """None if it is gone or still empty, which means that nothing was touched."""
+    try:
+        found = posix.lstat(path)
+        if not stat.S_ISREG(found.st_mode) or found.st_size > _SIZE_LIMIT:
+            raise Untrusted("it is not a record")
+        text = mounts.read_file(path)
+    except FileNotFoundError:
+        return None
+    except PermissionError as error:
+        raise Untrusted(f"it cannot be read: {error.strerror}") from error
+    if not text:
+        return None
+    folder = dirname(dirname(path))
+    try:
+        content = json.loads(text)
+        if content["version"] != FORMAT:
+            raise Untrusted(f"it is in format {content['version']!r:.20}, from a newer fsshim")
+        steps = [_step(folder, **fields) for fields in content["steps"]]
+        record = Record(path, [_inside(folder, name) for name in content["locks"]], steps)
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise Untrusted("it is damaged") from error
+    if not record.locks:
+        raise Untrusted("it is damaged")
+    return record
+
+
+def check_paths(record: Record) -> None:
+    """Before acting: no link leads out of the folder, and the author could have done the work."""
+    author = posix.lstat(record.path).st_uid
+    names = {name for step in record.steps for name in (step.source, step.target) if name} | {*record.locks}
+    for parent in {dirname(name) for name in (*names, record.path)}:
+        while not posix.access(parent, os.F_OK):
+            parent = dirname(parent)
+        if mounts.real_path(parent) != parent:
+            raise Untrusted("it points outside its folder, through a link")
+    for step in record.steps:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            mode = posix.lstat(step.source or step.target).st_mode
+            if not {LINK: stat.S_ISLNK, FOLDER: stat.S_ISDIR}.get(step.kind, stat.S_ISREG)(mode):
+                raise Untrusted(
+                    "it points outside its folder, through a link" if stat.S_ISLNK(mode) else "it is damaged"
+                )
+    if author != os.geteuid():
+        for name in names:
+            if posix.access(name, os.F_OK, follow_symlinks=False) and posix.lstat(name).st_uid != author:
+                raise Untrusted("its author does not own the files that it names")
+
+
+def paths_in(folder: str) -> list[str]:
+    work = join(folder, hidden.WORK_FOLDER)
+    return [join(work, name) for name in sorted(hidden.names_in(work)) if name.endswith(SUFFIX)]
+
+
+def touching(path: str, glance: bool = False, inside: bool = False) -> list[Record]:
+    """The records about `path`, from its folder and those above; with `inside`, from `path` itself too.
+
+    Each look is a request to the mount. So a folder above, or any folder at a `glance`, is not asked again
+    for a second, unless a process of this host is at work.
+    """
+    mount = mounts.mount_of(path)
+    if mount.read_only:
+        return []
+    # With every rename atomic, no record stands for a half-written file.
+    glance = glance or probe.known_to_work(path, *probe.RENAMING)
+    own = path if inside else dirname(path)
+    now = time.monotonic()
+    at_work = host.is_held(activity_name(mount))
+    if at_work or len(_quiet_until) > 4096:
+        _quiet_until.clear()
+    found: list[Record] = []
+    for folder in folders_up(own, mount.point):
+        if _quiet_until.get(folder, 0.0) < now or (folder == own and (inside or not glance)):
+            paths = paths_in(folder)
+            _quiet_until[folder] = 0.0 if paths or at_work else now + _QUIET_SECONDS
+            found += [record for record in _trusted(paths) if record.touches(path)]
+    return found
+
+
+@contextlib.contextmanager
+def noted(folder: str, token: str) -> Iterator[None]:
+    """Show that work in `folder` is alive, and leave a note in scratch that outlasts it only if it dies."""
+    with contextlib.closing(host.HostLock()) as alive:
+        alive.acquire(token, shared=True)
+        note = None
+        with ignoring():  # a help to `fsshim run`; the mount alone is enough to recover
+            note = join(scratch.folder("work-v1"), token)
+            posix.symlink(folder, note)
+        try:
+            yield
+        finally:
+            with ignoring():
+                if note:
+                    posix.unlink(note)
+
+
+def noted_folders(root: str) -> Iterator[tuple[str, str]]:
+    """The notes that dead processes left in a scratch folder, each with the folder it names."""
+    for token in hidden.names_in(join(root, "work-v1")):
+        note = join(root, "work-v1", token)
+        with contextlib.suppress(FileNotFoundError):
+            if not host.is_held(token):
+                yield note, posix.readlink(note)
+
+
+def activity_name(mount: mounts.Mount) -> str:
+    return f"work on device {mount.device}"
+
+
+def distrust(path: str, reason: Untrusted) -> None:
+    report.fallback(path, "record", f"is left alone: {reason}")
+
+
+def _trusted(paths: list[str]) -> Iterable[Record]:
+    for path in paths:
+        try:
+            record = None if (path, "record") in report.fallbacks else _read_twice(path)
+        except Untrusted as reason:
+            distrust(path, reason)
+            continue
+        if record:
+            yield record
+
+
+def _read_twice(path: str) -> Record | None:
+    try:
+        return read(path)
+    except Untrusted:
+        runtime.sleep(0.2)  # it may have been half written
+        return read(path)
+
+
+def folders_up(folder: str, top: str) -> Iterable[str]:
+    while is_within(folder, top):
+        yield folder
+        if folder == top:
+            return
+        folder = dirname(folder)
+
+
+def _step(folder: str, kind: str, source: Any, target: Any, new: Any, old: Any) -> Step:
+    versions = [None if version is None else Version(*version) for version in (new, old)]
+    for size, *others in filter(None, versions):
+        if type(size) is not int or {type(number) for number in others} - {int, type(None)}:
+            raise ValueError(versions)
+    if kind not in (FILE, LINK, FOLDER, WRITE) or (source is None) != (kind == WRITE) or source == target:
+        raise ValueError(kind)
+    if kind in (FILE, WRITE) and new is None:
+        raise ValueError(new)
+    return Step(kind, None if source is None else _inside(folder, source), _inside(folder, target), *versions)
+
+
+def _inside(folder: str, name: Any) -> str:
+    if not isinstance(name, str) or "\0" in name:
+        raise ValueError(name)
+    os.fsencode(name)
+    if {"", ".", ".."} & set(name.split("/")):
+        raise Untrusted("it points outside its folder")
+    return join(folder, name)

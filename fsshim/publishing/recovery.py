@@ -1,0 +1,194 @@
+"""Finishing or rolling back what a dead writer left on a mount, from the mount alone."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import posix
+from typing import Iterator, NamedTuple
+
+from .. import locks, report
+from ..errors import ignoring
+from ..filesystem import deleting, hidden, host, versions
+from ..pathnames import join, split
+from . import records, steps
+from .records import FILE, FOLDER, WRITE, Record, Step
+
+FINISHED = "finished"
+ROLLED_BACK = "rolled back"
+KEPT_BOTH = "kept both"
+IN_PROGRESS = "in progress"
+LEFT = "left alone"
+FAILED = "failed"
+
+
+class Outcome(NamedTuple):
+    result: str
+    path: str
+    detail: str
+
+
+@contextlib.contextmanager
+def guard(*paths: str) -> Iterator[None]:
+    """Keep other writers away from `paths`, with no half-done work on them."""
+    while True:
+        with locks.holding(paths):
+            if not any(records.touching(path) for path in paths):
+                yield
+                return
+        for path in paths:
+            settle(path)
+
+
+def settle(path: str, glance: bool = False, inside: bool = False) -> bool:
+    """Wait for work in progress on `path`, or finish it if its writer died. Return whether there was any."""
+    found = records.touching(path, glance, inside)
+    for record in found:
+        try:
+            outcome = recover(record)
+        except records.Untrusted as reason:
+            records.distrust(record.path, reason)
+            continue
+        except OSError as error:
+            report.explained(error, f"could not finish the interrupted work that {record.path} describes")
+            raise
+        if outcome:
+            report.warn(f"{outcome.path}: {outcome.result}: {outcome.detail}")
+    return bool(found)
+
+
+def open_whole(path: str, flags: int) -> int:
+    """Open `path` for reading, and never a file that a copy has yet to fill.
+
+    The records are read after the open, so that a move which starts in between is seen too.
+    """
+    may_retry = True
+    while True:
+        try:
+            descriptor = posix.open(path, flags)
+        except FileNotFoundError:
+            if not (pending := records.touching(path)):
+                if not may_retry:
+                    raise
+                may_retry = False  # a move may have ended this instant
+                continue
+        else:
+            try:
+                if not (pending := records.touching(path)):
+                    return descriptor
+            except BaseException:
+                posix.close(descriptor)
+                raise
+            posix.close(descriptor)
+        whole = whole_version(path)
+        if whole != path or [record for record in records.touching(path) if record in pending]:
+            return posix.open(whole, flags)
+
+
+def whole_version(path: str) -> str:
+    """Where to read `path`. If interrupted work cannot be finished, as on a full mount, that is its source."""
+    try:
+        settle(path)
+    except OSError:
+        for step in (step for record in records.touching(path) for step in record.steps if step.target == path):
+            if step.source is None:
+                raise
+            if versions.matches(step.source, step.new):
+                return step.source
+    return path
+
+
+def recover(record: Record, wait: bool = True, dry_run: bool = False) -> Outcome | None:
+    """None means that its writer, or somebody else, finished it meanwhile."""
+    name = record.locks[-1]
+    try:
+        records.check_paths(record)
+        with locks.holding(record.locks, wait, dry_run):
+            if records.read(record.path) != record:
+                return None
+            if record.steps and record.steps[0].kind == WRITE:
+                outcome = _roll_back(record, dry_run)
+            else:
+                outcome = _roll_forward(record, dry_run)
+            if not dry_run:
+                hidden.discard(record.path)
+            return outcome
+    except BlockingIOError:
+        return Outcome(IN_PROGRESS, name, "its writer is alive")
+    except FileNotFoundError:
+        if versions.version_of(record.path):
+            raise
+        return None
+
+
+def aside(path: str, reason: str) -> str:
+    """A visible, unused name beside `path`, which no pattern for finished files will match."""
+    folder, name = split(path)
+    return join(folder, f"{os.fsdecode(os.fsencode(name)[:200])}.{reason}-{host.new_token()[:6]}")
+
+
+def _roll_forward(record: Record, dry_run: bool) -> Outcome:
+    remaining = [step for step in record.steps if _is_left_to_do(step)]
+    blocked = [step for step in remaining if step.kind != FOLDER and not _may_repeat(step)]
+    detail = "an interrupted move"
+    if blocked and steps.is_spare(blocked[0].source):
+        # The files of one publish belong together, so none of them joins the newer data.
+        remaining = [step._replace(target=aside(step.target, "recovered"), old=None) for step in remaining]
+        detail = "it has changed since; the interrupted version is " + ", ".join(step.target for step in remaining)
+    elif blocked:
+        remaining = [step for step in remaining if step not in blocked]
+        detail = ", ".join(f"{step.source} or {step.target}" for step in blocked) + " changed after the interruption"
+    if not dry_run:
+        steps.carry_out([step._replace(old=versions.version_of(step.target)) for step in remaining])
+    return Outcome(KEPT_BOTH if blocked else FINISHED, record.locks[-1], detail)
+
+
+def _is_left_to_do(step: Step) -> bool:
+    source = versions.version_of(str(step.source))
+    # Where nothing can be deleted, a spare that has served is emptied.
+    return source is not None and not (steps.is_spare(step.source) and step.new and source.size < step.new.size)
+
+
+def _may_repeat(step: Step) -> bool:
+    """Whether the source is unchanged and the target holds nothing but the old version or part of the new."""
+    source, target = str(step.source), versions.version_of(step.target)
+    if step.kind != FILE:
+        with ignoring():
+            return not target or versions.matches(step.target, step.old) or _same_link(source, step.target)
+        return False
+    if not versions.matches(source, step.new):
+        return False
+    return (
+        not target or versions.matches(step.target, step.old) or versions.same_bytes(source, step.target, target.size)
+    )
+
+
+def _same_link(first: str, second: str) -> bool:
+    return posix.readlink(first) == posix.readlink(second)
+
+
+def _roll_back(record: Record, dry_run: bool) -> Outcome:
+    """The rest of a half-written file is not on the mount. It loses its name, so that nothing takes it for whole."""
+    details = []
+    for step in record.steps:
+        now = versions.version_of(step.target)
+        if not now or not step.new or now.size >= step.new.size:
+            continue
+        if now.size == 0:
+            details.append(f"removed the empty {step.target}")
+            if not dry_run:
+                deleting.delete(step.target)
+        elif _is_half_written(step, now):
+            partial = aside(step.target, "partial")
+            details.append(f"the half-written {step.target} is now {partial}")
+            if not dry_run:
+                steps.carry_out([Step(FILE, step.target, partial, now)])
+    if not details:
+        return Outcome(FINISHED, record.locks[-1], "nothing was half written")
+    return Outcome(ROLLED_BACK, record.locks[-1], "; ".join(details))
+
+
+def _is_half_written(step: Step, now: versions.Version) -> bool:
+    if step.new is None or versions.matches(step.target, step.old) or now.size < records.HEAD_BYTES:
+        return False
+    return versions.checksum(step.target, records.HEAD_BYTES) == step.new.checksum

@@ -1,0 +1,188 @@
+"""Putting whole files in the place of others, under a record that lets anyone finish the work."""
+
+from __future__ import annotations
+
+import contextlib
+import posix
+import stat
+import threading
+from contextlib import closing
+from typing import Any, Callable, Iterator, Sequence
+
+from .. import locks, report
+from ..filesystem import deleting, hidden, host, mounts, probe, versions
+from ..pathnames import basename, dirname
+from . import records, transfer
+from .records import FILE, FOLDER, LINK, Step
+
+# Small files wait on the mount's latency, not on its bandwidth.
+_THREADS = 16
+
+
+def move(steps: list[Step], locked: list[str], await_writers: Callable[[], None] | None = None) -> None:
+    """Carry out `steps`. The caller holds the guard on `locked`. `await_writers` is for sources that jobs may write."""
+    if len(steps) == 1 and steps[0].kind != FOLDER and _is_atomic(steps[0]):
+        locks.confirm(locked)
+        posix.rename(str(steps[0].source), steps[0].target)
+        return
+    with recorded(steps, locked):
+        carry_out(steps, await_writers)
+
+
+@contextlib.contextmanager
+def recorded(steps: list[Step], locked: list[str]) -> Iterator[None]:
+    """If the block fails, undo it; or, if something old is already gone, leave the record for recovery."""
+    with records.noted(records.folder_for(locked, steps), host.new_token()), closing(host.HostLock()) as activity:
+        activity.acquire(records.activity_name(mounts.mount_of(locked[-1])), shared=True)
+        record = records.write(locked, steps)
+        try:
+            locks.confirm(locked)
+        except OSError:
+            records.remove(record.path)
+            raise
+        try:
+            yield
+        except BaseException as error:
+            if _undo(steps):
+                records.remove(record.path)
+                raise
+            vars(error)["fsshim_half_done"] = True
+            if isinstance(error, OSError):
+                command = report.command("recover", dirname(dirname(record.path)))
+                report.explained(error, f"the work is half done and nothing is lost; `{command}` finishes it")
+            raise
+        records.remove(record.path)
+
+
+def carry_out(steps: list[Step], await_writers: Callable[[], None] | None = None) -> None:
+    """Safe to repeat after an interruption: no source goes before its target is whole."""
+    folders = [step for step in steps if step.kind == FOLDER]
+    files = [step for step in steps if step.kind in (FILE, LINK)]
+    # A tree's files are independent. Any other list is in the order in which it must appear.
+    each = side_by_side if folders else _in_order
+    levels = [[step for step in folders if step.target.count("/") == depth] for depth in _depths(folders)]
+    for level in levels:
+        each(_make_folder, level)
+    if files and not probe.missing(files[0].target, "rename"):
+        each(_rename, files)
+    elif files:
+        total = sum(step.new.size for step in files if step.new)
+        with transfer.Progress(f"copying to {steps[0].target}", total) as progress:
+            each(lambda step: _copy(step, progress), files)
+            if await_writers:  # one may have opened a source just before the record was there to stop it
+                await_writers()
+                each(lambda step: _copy_if_changed(step, progress), files)
+        each(_remove_source, files)
+    for level in reversed(levels):
+        each(_remove_source, level)
+
+
+def is_half_done(error: BaseException) -> bool:
+    return "fsshim_half_done" in vars(error)
+
+
+def is_spare(path: str | None) -> bool:
+    return basename(dirname(path or "")) == hidden.WORK_FOLDER
+
+
+def _is_atomic(step: Step) -> bool:
+    return not probe.missing(step.target, "rename", *(["replace"] if step.old else []))
+
+
+def _depths(folders: list[Step]) -> list[int]:
+    return sorted({step.target.count("/") for step in folders})
+
+
+def _make_folder(step: Step) -> None:
+    with contextlib.suppress(FileExistsError):
+        found = posix.stat(str(step.source))
+        posix.mkdir(step.target, stat.S_IMODE(found.st_mode) | stat.S_IRWXU)
+        transfer.copy_metadata(found, step.target, times=False)
+
+
+def _rename(step: Step) -> None:
+    if probe.missing(step.target, "replace"):
+        with contextlib.suppress(FileNotFoundError):
+            posix.unlink(step.target)
+    posix.rename(str(step.source), step.target)
+
+
+def _copy(step: Step, progress: transfer.Progress) -> None:
+    source = str(step.source)
+    found = posix.lstat(source)
+    # A new file, as after a rename: old readers keep the old bytes, and a link's target is not written through.
+    if (step.old or step.kind == LINK) and not probe.missing(step.target, "unlink"):
+        with contextlib.suppress(FileNotFoundError):
+            deleting.delete(step.target) if step.kind == LINK else deleting.make_way(step.target)
+    if step.kind == LINK:
+        posix.symlink(posix.readlink(source), step.target)
+        return
+    transfer.send([transfer.Piece(source, 0, found.st_size)], step.target, stat.S_IMODE(found.st_mode), progress)
+    transfer.copy_metadata(found, step.target, times=not is_spare(source))
+
+
+def _copy_if_changed(step: Step, progress: transfer.Progress) -> None:
+    if not versions.matches(str(step.source), step.new):
+        _copy(step._replace(old=versions.version_of(step.target)), progress)
+
+
+def _remove_source(step: Step) -> None:
+    source = str(step.source)
+    with contextlib.suppress(FileNotFoundError):  # a bucket's folder goes with its last object
+        if step.kind == FOLDER:
+            if all(map(hidden.is_hidden, posix.listdir(source))):  # what arrived after the move began stays
+                hidden.remove_folder(source)
+        elif is_spare(source):
+            hidden.discard(source)
+        else:
+            deleting.delete(source)
+
+
+def _undo(steps: list[Step]) -> bool:
+    """Remove what was added, unless a source or an old version is gone. Return whether that worked."""
+    try:
+        for step in steps:
+            if step.source and not versions.version_of(step.source):
+                return False
+            if step.kind in (FILE, LINK) and step.old and not versions.matches(step.target, step.old):
+                return False
+        for step in reversed(steps):
+            if not step.old or (step.kind == records.WRITE and not versions.matches(step.target, step.old)):
+                with contextlib.suppress(FileNotFoundError):
+                    posix.rmdir(step.target) if step.kind == FOLDER else deleting.delete(step.target)
+    except OSError:
+        return False
+    return True
+
+
+def _in_order(action: Callable[[Any], object], steps: Sequence[Any]) -> None:
+    for step in steps:
+        action(step)
+
+
+def side_by_side(action: Callable[[Any], object], steps: Sequence[Any]) -> None:
+    # Neighbours share a folder, whose changes the kernel makes one at a time. So each thread starts far from the next.
+    share = len(steps) // _THREADS + 1
+    waiting = iter([step for start in range(share) for step in steps[start::share]])
+    errors: list[BaseException] = []
+
+    def work() -> None:
+        try:
+            for step in waiting:
+                if errors:
+                    return
+                action(step)
+        except BaseException as error:
+            errors.append(error)
+
+    threads = []
+    with contextlib.suppress(RuntimeError):  # at exit no thread can start, and this one does it all
+        for _ in range(min(_THREADS, len(steps)) - 1):
+            thread = threading.Thread(target=work)
+            thread.start()
+            threads.append(thread)
+    work()
+    for thread in threads:
+        thread.join()
+    if errors:
+        raise errors[0]

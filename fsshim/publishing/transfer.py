@@ -1,0 +1,160 @@
+"""Copying bytes from start to end, which is the one way of writing that every mount takes."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import mmap
+import os
+import posix
+import stat
+import sys
+import time
+from typing import Any, Iterator, NamedTuple, Sequence
+
+from .. import locks, report
+from ..errors import ignoring
+from ..filesystem import deleting, mounts, probe
+
+# The most that FUSE passes to its daemon in one request.
+_CHUNK = 1 << 20
+_WINDOW = 8 << 20
+_PROGRESS_AFTER_SECONDS = 3.0
+
+
+class Piece(NamedTuple):
+    path: str
+    start: int
+    end: int
+
+
+def whole(path: str) -> Piece:
+    return Piece(path, 0, posix.stat(path).st_size)
+
+
+def length(pieces: Sequence[Piece]) -> int:
+    return sum(piece.end - piece.start for piece in pieces)
+
+
+class Progress:
+    """Silent for a few seconds; then a bar on a terminal, if tqdm is there, or else one line."""
+
+    def __init__(self, name: str, total: int) -> None:
+        self._name, self._total, self._done = name, total, 0
+        self._speak_at = time.monotonic() + _PROGRESS_AFTER_SECONDS
+        self._bar: Any = None
+
+    def __enter__(self) -> Progress:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def advance(self, count: int) -> None:
+        self._done += count
+        if self._bar is not None:
+            self._bar.update(count)
+        elif time.monotonic() > self._speak_at:
+            self._speak_at = float("inf")
+            self._bar = self._new_bar()
+            if self._bar is None:
+                report.warn(f"{self._name}: {self._done / 2**20:.0f} of {self._total / 2**20:.0f} MiB so far")
+
+    def _new_bar(self) -> Any:
+        with contextlib.suppress(ImportError, AttributeError, OSError, ValueError):
+            if sys.stderr.isatty() and not report.is_quiet():
+                from tqdm import tqdm
+
+                label = f"fsshim: {self._name}"
+                size = {} if all(os.get_terminal_size(sys.stderr.fileno())) else {"ncols": 160, "nrows": 24}
+                return tqdm(desc=label, total=self._total, initial=self._done, unit="B", unit_scale=True, **size)
+        return None
+
+
+def send(pieces: Sequence[Piece], target: str, permissions: int, progress: Progress, append: bool = False) -> None:
+    """Write `pieces` to a file on a mount. An error from close counts: that is when many mounts upload."""
+    if not append:
+        clear_the_way(target)
+    flags = os.O_WRONLY | os.O_CREAT | (os.O_APPEND if append else os.O_TRUNC)
+    with closing(posix.open(target, flags | os.O_NOFOLLOW, permissions)) as descriptor:
+        for piece in pieces:
+            pour(piece, descriptor, progress)
+        mount = mounts.mount_of(target)
+        if mount.local or mount.type == "fuseblk":  # elsewhere the bytes have left this host when close returns
+            posix.fsync(descriptor)
+
+
+def clear_the_way(target: str) -> None:
+    """Where a file cannot be truncated, delete it instead."""
+    if posix.access(target, os.F_OK) and probe.missing(target, "overwrite", "unlink") == ["overwrite"]:
+        report.fallback(mounts.mount_of(target).point, "overwrite", "cannot overwrite; the old file is deleted first")
+        deleting.delete(target)
+
+
+def pour(piece: Piece, descriptor: int, progress: Progress) -> None:
+    """Write a piece at the descriptor's position, in constant memory."""
+    position = piece.start
+    if position == piece.end:
+        return
+    with closing(posix.open(piece.path, os.O_RDONLY)) as source:
+        can_map = piece.end - position > _CHUNK and mounts.mount_of(piece.path).local
+        for chunk in (_mapped if can_map else _read)(source, position, piece.end):
+            written = 0
+            while written < len(chunk):
+                written += posix.write(descriptor, chunk[written:])
+            position += written
+            progress.advance(written)
+            locks.renew_all()  # at exit there is no thread to do it
+    if position < piece.end:
+        raise report.error(errno.EIO, "it shrank while it was being copied", piece.path)
+
+
+def _mapped(source: int, start: int, end: int) -> Iterator[memoryview]:
+    """Spares a copy. Only the kernel touches these pages, so a file that shrinks gives an error and no SIGBUS."""
+    flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+    for offset in range(start - start % _WINDOW, end, _WINDOW):
+        try:
+            window = memoryview(mmap.mmap(source, min(_WINDOW, end - offset), flags, mmap.PROT_READ, offset=offset))
+        except (OSError, ValueError):  # reading either works or gives the real reason
+            yield from _read(source, max(start, offset), end)
+            return
+        for at in range(max(start - offset, 0), len(window), _CHUNK):
+            yield window[at : at + _CHUNK]
+
+
+def _read(source: int, start: int, end: int) -> Iterator[memoryview]:
+    # Aligned to a page, or a whole chunk would reach FUSE as two requests.
+    buffer = memoryview(mmap.mmap(-1, min(_CHUNK, end - start), mmap.MAP_PRIVATE))
+    posix.lseek(source, start, os.SEEK_SET)
+    while start < end and (count := posix.readv(source, [buffer[: end - start]])):
+        yield buffer[:count]
+        start += count
+
+
+def copy_metadata(found: os.stat_result, target: str, times: bool = True) -> None:
+    """As far as the mount allows: the bytes have arrived, and that is what counts."""
+    with ignoring():
+        if found.st_mode & _umask():
+            posix.chmod(target, stat.S_IMODE(found.st_mode))
+    with ignoring():
+        if times:
+            posix.utime(target, ns=(found.st_atime_ns, found.st_mtime_ns))
+
+
+def _umask() -> int:
+    # Not os.umask, which can only be read by changing it under the job's other threads.
+    with contextlib.suppress(OSError, IndexError):
+        return int(mounts.read_file("/proc/self/status").split(b"Umask:")[1].split()[0], 8)
+    return 0o777
+
+
+@contextlib.contextmanager
+def closing(descriptor: int) -> Iterator[int]:
+    try:
+        yield descriptor
+    except BaseException:
+        with ignoring():  # the first error is the one that explains
+            posix.close(descriptor)
+        raise
+    posix.close(descriptor)

@@ -1,0 +1,289 @@
+"""The only owner of exit, fork, timers and late imports. It knows nothing of the work that hangs on them."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found,unused-ignore]
+import _thread
+import atexit
+import posix
+import sys
+import time
+
+from . import report
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+    Hook = Callable[[], Any]
+
+
+def _unpatched(module: Any, name: str) -> Any:
+    """gevent's versions switch greenlets, and the next one could block on a lock that this one holds."""
+    monkey = sys.modules.get("gevent.monkey")
+    return monkey.get_original(module.__name__, name) if monkey else getattr(module, name)
+
+
+sleep: Callable[[float], None] = _unpatched(time, "sleep")
+thread_id: Callable[[], int] = _unpatched(_thread, "get_ident")
+new_lock: Callable[[], _thread.LockType] = _unpatched(_thread, "allocate_lock")
+new_rlock: Callable[[], _thread.RLock] = _unpatched(_thread, "RLock")
+_start_thread = _unpatched(_thread, "start_new_thread")
+now = time.monotonic
+
+EX_IOERR = 74
+# The phases of exit, in order. os._exit skips the first, as it leaves Python's buffers unwritten on a disk too.
+FLUSH, CLOSE, PUBLISH, RELEASE, REPORT = range(5)
+# Publishing that could be put off may take this long, and then this share of the running time.
+_ALLOWANCE_SECONDS, _TIME_SHARE = 5.0, 0.1
+# The longest wait for another thread, which may in turn be waiting for this one.
+PATIENCE_SECONDS = 10.0
+
+_exit_hooks: list[tuple[int, Hook]] = []
+_child_hooks: list[Hook] = []
+_fork_hooks: list[tuple[Hook | None, Hook | None, Hook]] = []
+_timers: list[Timer] = []
+_loaded: dict[str, Any] = {}
+
+
+class Process:
+    """The state that a forked child starts afresh with."""
+
+    def __init__(self) -> None:
+        self.id = posix.getpid()
+        self.exiting = False
+        self.children_started = 0
+        self.started_at = now()
+        self.seconds_publishing = 0.0
+        self.importers: set[int] = set()
+        self.forkers: set[int] = set()
+        # The timers' thread holds the first while it lives. Releasing the second wakes it.
+        self.ticking, self.asleep = new_lock(), new_lock()
+        self.timer_threads: dict[object, int | None] = {}
+
+
+process = Process()
+
+
+# Exit
+
+
+def at_exit(phase: int, hook: Hook) -> None:
+    """`hook` returns False, or raises, if data did not reach its mount. It must bear being run again."""
+    _exit_hooks.append((phase, hook))
+
+
+def finish(first_phase: int = FLUSH) -> bool:
+    """Run the phases of exit, and return whether everything reached its mount."""
+    process.exiting = True
+    succeeded = True
+    for phase in range(first_phase, REPORT + 1):
+        for hook_phase, hook in _exit_hooks:  # a hook may load a module that adds others
+            if hook_phase == phase:
+                succeeded = _run_exit_hook(hook) and succeeded
+    return succeeded
+
+
+def _run_exit_hook(hook: Hook) -> bool:
+    """An interrupted hook gets a second turn, since results are at stake. Interrupting that one gives up on it."""
+    for _ in range(2):
+        try:
+            return hook() is not False
+        except BaseException as error:
+            report.alarm(f"at exit: {error!r}")
+    return False
+
+
+def _at_interpreter_exit() -> None:
+    if not finish():
+        # An exit handler cannot set the status. A second exit(3), once Python has shut down, can.
+        import ctypes
+
+        libc = ctypes.CDLL(None)
+        leave = libc.exit if hasattr(libc, "gnu_get_libc_version") else libc._exit  # only glibc allows it
+        libc["__cxa_atexit"](leave, ctypes.c_void_p(EX_IOERR), None)
+    # Shutdown stops a thread where it stands. If it held a library's lock, such as h5py's, the process would hang.
+    _await_timers()
+
+
+# Children
+
+
+def before_children(hook: Hook) -> None:
+    """`hook` publishes what was put off: another program will see only the mount."""
+    _child_hooks.append(hook)
+
+
+def publish_deferred() -> None:
+    for hook in _child_hooks:
+        hook()
+
+
+def starting_child() -> None:
+    process.children_started += 1
+    publish_deferred()
+
+
+def at_fork(in_child: Hook, before: Hook | None = None, in_parent: Hook | None = None) -> None:
+    _fork_hooks.append((before, in_parent, in_child))
+
+
+def fork_alone(fork: Hook) -> Any:
+    """Fork with the timers' thread gone, because Python 3.12 warns of a fork in a process that has threads."""
+    try:
+        process.forkers.add(thread_id())
+        _await_timers()
+        return fork()
+    finally:
+        process.forkers.discard(thread_id())
+        _resume_timers()
+
+
+def _before_fork() -> None:
+    process.children_started += 1
+    process.forkers.add(thread_id())
+    _wait_until(lambda: process.importers <= {thread_id()})  # or the child inherits an import lock that is held
+    for before, _, _ in reversed(_fork_hooks):
+        if before:
+            before()
+
+
+def _after_fork_in_parent() -> None:
+    process.forkers.discard(thread_id())
+    for _, in_parent, _ in _fork_hooks:
+        if in_parent:
+            in_parent()
+    if sys.version_info < (3, 12):
+        _resume_timers()
+
+
+def _after_fork_in_child() -> None:
+    Process.__init__(process)
+    for _, _, in_child in _fork_hooks:
+        in_child()
+    _resume_timers()
+
+
+# Late imports
+
+
+def load(name: str) -> Any:
+    """Import a module with no fork in the middle. None if an import that this set off is asking, or it is too late."""
+    if name in _loaded or thread_id() in process.importers or sys.is_finalizing():
+        return _loaded.get(name)
+    try:
+        _wait_until(lambda: process.forkers <= {thread_id()})
+        process.importers.add(thread_id())
+        __import__(name)
+        _loaded[name] = sys.modules[name]
+    finally:
+        process.importers.discard(thread_id())
+    return _loaded[name]
+
+
+def loaded(name: str) -> Any:
+    """The module, if `load` has finished with it."""
+    return _loaded.get(name)
+
+
+# Timers
+
+
+class Timer:
+    """Calls `tick` for as long as `wanted()`. All timers share one thread, so a tick must not wait for the job."""
+
+    def __init__(self, seconds: float, tick: Hook, wanted: Hook) -> None:
+        self.seconds, self.tick, self.wanted = seconds, tick, wanted
+        self.due_at = self.awake_until = 0.0
+        _timers.append(self)
+
+    def start(self) -> None:
+        # It stays awake for a second, so that a loop of short jobs does not start a thread for each.
+        was_awake, self.awake_until = self.awake_until > now(), now() + 1
+        if not was_awake:
+            self.due_at = now() + self.seconds
+            _wake_timers()
+        if not process.ticking.locked() and not process.exiting and not process.forkers:
+            name = object()
+            try:
+                process.timer_threads[name] = None
+                _start_thread(_run_timers, (name,))
+            except RuntimeError:  # the interpreter is shutting down, or may start no more threads
+                del process.timer_threads[name]
+
+
+def _run_timers(name: object) -> None:
+    _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())  # they are for the job's own threads
+    process.timer_threads[name] = _thread.get_native_id()
+    if process.ticking.acquire(blocking=False):
+        try:
+            while not process.exiting and not process.forkers and (seconds := _tick()) is not None:
+                process.asleep.acquire(timeout=seconds)
+        finally:
+            process.ticking.release()
+        _resume_timers()  # work may have arrived between the last look and the release
+
+
+def _tick() -> float | None:
+    """Return how long to sleep, or None if no timer is awake."""
+    for timer in _timers:
+        if timer.due_at <= now() and timer.wanted():
+            try:
+                timer.tick()
+            except Exception as error:
+                report.fallback("background work", repr(error), f"failed, and is tried again: {error!r}")
+            timer.due_at, timer.awake_until = now() + timer.seconds, now() + timer.seconds + 1
+    awake = [timer for timer in _timers if timer.awake_until > now() or timer.wanted()]
+    return min((left if (left := timer.due_at - now()) > 0 else timer.seconds for timer in awake), default=None)
+
+
+def _wake_timers() -> None:
+    try:
+        process.asleep.release()
+    except RuntimeError:  # it has been woken already
+        pass
+
+
+def _resume_timers() -> None:
+    for name, thread in list(process.timer_threads.items()):
+        if thread and not posix.access(f"/proc/self/task/{thread}", posix.F_OK):
+            process.timer_threads.pop(name, None)
+    for timer in _timers:
+        if timer.wanted():
+            return timer.start()
+
+
+def _await_timers() -> None:
+    """The caller has set `exiting` or joined `forkers`, which ends the thread."""
+    _wake_timers()
+    for name in list(process.timer_threads):
+        _wait_until(lambda: _has_ended(process.timer_threads.get(name, 0)))  # noqa: B023
+        process.timer_threads.pop(name, None)
+
+
+def _has_ended(thread: int | None) -> bool:
+    return thread is not None and not process.ticking.locked() and not posix.access(f"/proc/self/task/{thread}", 0)
+
+
+def _wait_until(condition: Hook) -> None:
+    deadline = now() + PATIENCE_SECONDS
+    while not condition() and now() < deadline:
+        sleep(0.0005)
+
+
+# Pacing
+
+
+def can_afford_publishing() -> bool:
+    """Whether a close, flush or commit that could be put off is to publish at once."""
+    return process.exiting or process.seconds_publishing < _ALLOWANCE_SECONDS + _TIME_SHARE * (
+        now() - process.started_at
+    )
+
+
+def count_publishing(since: float) -> None:
+    process.seconds_publishing += now() - since
+
+
+atexit.register(_at_interpreter_exit)
+posix.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)

@@ -1,0 +1,1 @@
+"""Files that a native library keeps open, on top of staging and locks."""

@@ -1,0 +1,246 @@
+"""One process's local copy of a database.
+
+Unlike other copies it is never shared: fsshim opens and closes it, which ends the process's POSIX locks on it.
+SQLite keeps the connections of one process apart without them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import posix
+import sqlite3
+
+from ... import locks, report
+from ...filesystem import host, scratch, versions
+from ...pathnames import dirname, join
+from ...publishing import recovery, transfer
+from ...publishing import uploads as publishing
+from ...staging import entries, leftovers, pending
+from ...staging.copies import Copy, Snapshot
+from ...staging.entries import REPLICA, Record
+from . import files
+
+
+class Replica:
+    def __init__(self, target: str) -> None:
+        leftovers.sweep_once()
+        self._copy = Copy(entries.new_folder())
+        self.path = join(self._copy.data, REPLICA)
+        # As on the mount. It counts commits, so it shows a change that a coarse clock hides.
+        self._header = b""
+        # False while the mount has everything, but the main file lags: a reader keeps part of it in the WAL.
+        self._is_level = True
+        self._wal_stamp: list[int] = []
+        self._pin = self._copy.library_pin(writing=True)
+        try:
+            with self._copy.locked(), recovery.guard(target):
+                record = self._copy.create(target, entries.UPDATE, permissions=0o644)
+                record.name = REPLICA
+                if not versions.version_of(target):
+                    publishing.require_overwrite(target)
+                    posix.close(posix.open(target, os.O_WRONLY | os.O_CREAT, record.permissions))
+                self._fetch(record, self.path)
+                with contextlib.suppress(sqlite3.DatabaseError):  # the program's first statement will say it
+                    files.make_whole(self.path)
+                self._mark_level(record)
+        except BaseException:
+            self._pin.close()
+            leftovers.discard(self._copy)
+            raise
+
+    @property
+    def target(self) -> str | None:
+        """It follows a rename, and is None once the file has been deleted."""
+        record = self._copy.read()
+        return record.target if record else None
+
+    def refresh(self, thorough: bool = False) -> bool:
+        """Take in what others have published. False means that a reader here still needs the old version."""
+        with self._copy.locked() as record:
+            if not record or not record.target or self._is_current(record, thorough):
+                return True
+            if not files.can_begin(self.path, "EXCLUSIVE") or (self._is_level and not files.make_whole(self.path)):
+                return False
+            with recovery.guard(record.target):
+                if not versions.version_of(record.target) or self._is_current(record, thorough):
+                    return True
+                if self._is_level and self._copy.is_dirty(record):
+                    return True  # publishing will keep both versions
+                return self._replace_contents(record)
+
+    def start_writing(self) -> bool:
+        """Like refresh, for the holder of the lock."""
+        if not self.refresh(thorough=True):
+            return False
+        with self._copy.locked() as record:
+            if record and record.target:
+                # Asked in any case, since it raises for a file that is no database.
+                if files.make_whole(self.path) and not self._is_level:
+                    self._mark_level(record)
+                self._is_level = True
+                if not self._absorb_journals(record):
+                    return False
+                self._wal_has_changed()
+                self._copy.index(record.target)  # so that `open` and `stat` see commits at once
+        return True
+
+    def note_commit(self) -> None:
+        """Clean-up looks at the main file alone, and must not take one with commits in its WAL for unchanged."""
+        if self._wal_has_changed():
+            posix.utime(self.path)
+
+    def stop_writing(self) -> None:
+        """Everything has been published."""
+        with self._copy.locked() as record:
+            if record:
+                self._copy.unindex(record)
+                self._is_level = not self._copy.is_dirty(record)
+
+    def is_busy(self) -> bool:
+        """Whether any connection is in the middle of a write."""
+        return not files.can_begin(self.path, "IMMEDIATE")
+
+    def has_news(self) -> bool:
+        with self._copy.locked() as record, contextlib.suppress(sqlite3.DatabaseError):
+            return bool(record and self._is_level and files.make_whole(self.path) and self._copy.is_dirty(record))
+        return False
+
+    def publish(self) -> bool:
+        """Publish every commit, unless a transaction has begun to overwrite them."""
+        with self._copy.locked() as record, files.held_still(self.path) as is_still:
+            if not record or not record.target or not self._is_level:
+                return True
+            if is_still and files.make_whole(self.path):
+                self._send(self._copy, record)
+            elif is_still:  # a reader keeps commits in the WAL
+                snapshot = Snapshot(self._copy.folder)
+                try:
+                    is_still = files.back_up(self.path, snapshot.local(record))
+                    if is_still:
+                        self._send(snapshot, record)
+                finally:
+                    files.remove(snapshot.local(record))
+            return is_still
+
+    def close(self, keep: bool) -> None:
+        with self._copy.locked() as record:
+            self._pin.close()
+            if record and keep and record.target:
+                self._copy.set_aside(record, entries.KEPT if files.make_whole(self.path) else entries.TORN)
+            elif record:
+                self._copy.remove(record)
+
+    def _wal_has_changed(self) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            if entries.stamp(f"{self.path}-wal") != self._wal_stamp:
+                self._wal_stamp = entries.backdate(f"{self.path}-wal")
+                return self._wal_stamp[0] > 0
+        return False
+
+    def _send(self, copy: Copy, record: Record) -> None:
+        if copy.is_dirty(record):
+            try:
+                pending.publish(copy, record)
+            finally:
+                if not copy.is_dirty(record):  # after a conflict too
+                    self._header = files.header(copy.local(record))
+
+    def _is_current(self, record: Record, thorough: bool) -> bool:
+        return self._copy.is_current(record, thorough) and (
+            not thorough or files.header(str(record.target)) == self._header
+        )
+
+    def _fetch(self, record: Record, path: str) -> None:
+        """A journal that a killed program left on the mount is part of the database, so it comes along."""
+        target = str(record.target)
+        found = posix.stat(target)
+        journals = {path + suffix: transfer.whole(target + suffix) for suffix in files.journals_of(target)}
+        entries.fetch({path: transfer.Piece(target, 0, found.st_size), **journals}, target)
+        record.base = versions.with_checksum(versions.Version(found.st_size, found.st_mtime_ns), path)
+        self._header = files.header(path)
+
+    def _replace_contents(self, record: Record) -> bool:
+        """Through SQLite, so that every connection drops what it has cached."""
+        incoming, header = join(self._copy.data, "incoming"), self._header
+        replaced = False
+        try:
+            self._fetch(record, incoming)
+            replaced = files.back_up(incoming, self.path)
+        finally:
+            if not replaced:
+                self._header = header
+            files.remove(incoming)
+        if replaced:
+            self._is_level = files.make_whole(self.path)
+            self._mark_level(record)
+        return replaced
+
+    def _mark_level(self, record: Record) -> None:
+        record.synced = entries.backdate(self.path)
+        self._copy.save(record)
+
+    def _absorb_journals(self, record: Record) -> bool:
+        """First publish what replaying them gives, to which replaying them again does no harm. Then they can go."""
+        target = str(record.target)
+        if files.journals_of(target):
+            if not files.make_whole(self.path):
+                return False
+            record.synced = None
+            self._send(self._copy, record)
+            files.remove(target, journals_only=True)
+        return True
+
+
+def publish_orphans(target: str, is_locked: bool = False, root: str | None = None) -> None:
+    """Publish the commits of processes that were killed on this host. A live writer will do so itself."""
+    copies = map(Copy, entries.all_folders(root or scratch.root()))
+    orphans = [copy for copy in copies if _is_orphan(copy, copy.read(), target)]
+    if orphans:
+        lock = locks.Lock(target, locks.FCNTL)
+        try:
+            if is_locked or lock.acquire(wait=False):
+                for copy in orphans:
+                    _publish_orphan(copy, target)
+        finally:
+            lock.release()
+
+
+def recover(copy: Copy, record: Record, dry_run: bool) -> recovery.Outcome | None:
+    """None leaves it to be treated as any other copy."""
+    target = str(record.target)
+    record.state = None if record.state == entries.TORN else record.state
+    try:
+        if not _is_orphan(copy, record, target) or not record.synced or not copy.is_dirty(record):
+            return None
+        if not dry_run:
+            publish_orphans(target, root=dirname(copy.table))
+    except OSError as error:
+        return recovery.Outcome(recovery.FAILED, target, str(error))
+    is_done = dry_run or not copy.read()
+    return recovery.Outcome(recovery.FINISHED, target, f"published from {copy.local(record)}") if is_done else None
+
+
+def _publish_orphan(copy: Copy, target: str) -> None:
+    with copy.locked() as record:
+        if not record or not _is_orphan(copy, record, target):
+            return
+        path = copy.local(record)
+        record.state = None
+        if record.synced and copy.is_dirty(record):
+            recovery.settle(target)
+            if not copy.is_current(record, thorough=True) or not files.is_intact(path):
+                record.name = f"{REPLICA}-left"
+                for suffix in ("", *files.journals_of(path)):
+                    posix.rename(path + suffix, copy.local(record) + suffix)
+                copy.set_aside(record, entries.TORN)
+                report.warn(f"a writer of {target} died; its last commits may be only in {copy.local(record)}")
+                return
+            pending.publish(copy, record)
+        copy.remove(record)
+
+
+def _is_orphan(copy: Copy, record: Record | None, target: str) -> bool:
+    if not record or (record.name, record.target, record.boot) != (REPLICA, target, host.boot()):
+        return False
+    return record.is_mounted() and record.state != entries.KEPT and not copy.is_open(record)

@@ -1,0 +1,1 @@
+"""A file's local copy: its states, and when it is published."""
