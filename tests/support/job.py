@@ -56,6 +56,7 @@ class Job:
                 self.pid = int(reader.readline() or self._process.pid)
         self._stdout, self._stderr = Output(self._process.stdout), Output(self._process.stderr)
         self._position = 0
+        self.session = self._process.pid
 
     @property
     def stdout(self):
@@ -99,6 +100,13 @@ class Job:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, number)
 
+    def signal_group(self, number):
+        """Signal the job and its children, as a terminal or a scheduler does."""
+        # Once the leader is reaped, a process with its number is a stranger.
+        if self.poll() is None or not os.path.exists(f"/proc/{self.session}"):
+            with suppress(ProcessLookupError):
+                os.killpg(self.session, number)
+
     def terminate(self):
         self.send_signal(signal.SIGTERM)
 
@@ -134,11 +142,7 @@ class Job:
         # Bounded, because a process that is stuck in a mount dies only with the unmount.
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(0.5)
-        group = self._process.pid
-        # Once the leader is reaped, a process with its number is a stranger.
-        if self.poll() is None or not os.path.exists(f"/proc/{group}"):
-            with suppress(ProcessLookupError):
-                os.killpg(group, signal.SIGKILL)
+        self.signal_group(signal.SIGKILL)
         self._process.stdin.close()
 
     def _failure(self, what):

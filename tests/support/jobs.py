@@ -2,14 +2,16 @@
 
 import itertools
 import os
+import signal
 import tempfile
 import textwrap
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from support.environments import interpreter
 from support.hosts import Host
 from support.job import TIMEOUT, Job
+from support.waiting import eventually
 
 # The environments are installed without bytecode, so jobs must be allowed to write it.
 NOT_INHERITED = ("FSSHIM", "PYTEST_", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
@@ -36,6 +38,9 @@ class Jobs:
         self._folder = Path(folder or self._cleanup.enter_context(tempfile.TemporaryDirectory())).resolve()
         self._numbers = itertools.count(1)
         self._hosts = {}
+        self._started = []
+        self._scratches = set()
+        self._cleanup.callback(self._kill_keepers, patience=0.5)
         self.cwd = self._subfolder("cwd")
         self.scratch = self.scratch_of(None)
 
@@ -85,11 +90,49 @@ class Jobs:
             cwd=cwd or self.cwd,
             env={name: str(value) for name, value in variables.items() if value is not None},
         )
-        self._cleanup.enter_context(job)
+        self._started.append(self._cleanup.enter_context(job))
+        self._note_scratch(variables["FSSHIM_SCRATCH"])
         if on_start:
             on_start(job)
             job.send()
         return job
+
+    def keepers(self):
+        """The pids of fsshim's detached processes, known by these jobs' scratch folders in their command lines."""
+        sessions = {job.session for job in self._started}
+        found = []
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+                # The sessions come first, since reading a command line can wait for a job that is stuck in a mount.
+                if os.getsid(pid) not in sessions:
+                    command = Path(f"/proc/{pid}/cmdline").read_bytes()
+                    if any(scratch in command for scratch in self._scratches):
+                        found.append(pid)
+        return found
+
+    def kill_everything(self, job):
+        """End a job as the loss of its host would: nothing is left to publish for it."""
+        # Stopped first, so that it cannot start another keeper.
+        job.signal_group(signal.SIGSTOP)
+        self._kill_keepers(patience=30)
+        job.signal_group(signal.SIGKILL)
+        job.wait()
+        self._kill_keepers(patience=30)
+
+    def _kill_keepers(self, patience):
+        def none_left():
+            keepers = self.keepers()
+            for pid in keepers:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            return not keepers
+
+        eventually(none_left, patience)
+
+    def _note_scratch(self, folder):
+        # A folder outside the tests' own, such as /tmp, may serve other people's processes.
+        if folder and self._folder.parent in Path(os.path.abspath(folder)).parents:
+            self._scratches.add(os.fsencode(f"{os.path.abspath(folder)}/fsshim-"))
 
     def _host(self, name):
         if name is not None and name not in self._hosts:
