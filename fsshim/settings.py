@@ -6,7 +6,7 @@ import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, Mapping, Union
+    from typing import Any, Callable, Mapping, Sequence, Union
 
     AnyPath = Union[str, bytes, os.PathLike[str], os.PathLike[bytes]]
 
@@ -35,7 +35,6 @@ CAPABILITIES = {
     "directory-fsync": "fsync of a directory",
     "mmap": "shared mmap",
 }
-PATCHES = ("open", "os", "fcntl", "processes", "h5py", "tensorflow", "safetensors", "netcdf4", "tables", "sqlite3")
 
 # Stands in for an unreadable FSSHIM_LOCKS, where the default might be weaker than what was meant.
 INVALID = "invalid"
@@ -84,8 +83,13 @@ def forget() -> None:
     _current = None
 
 
-def read(keywords: Mapping[str, Any], complain: Callable[[str], None] | None = None) -> Settings:
-    """Read keywords, then the environment. A bad value raises ValueError, or goes to `complain`."""
+def read(
+    keywords: Mapping[str, Any], complain: Callable[[str], None] | None = None, patches: Sequence[str] = ()
+) -> Settings:
+    """Read keywords, then the environment. A bad value raises ValueError, or goes to `complain`.
+
+    `patches`, if given, are the only names that FSSHIM_DISABLE may hold.
+    """
     for name in keywords:
         if name not in _PARSERS:
             raise TypeError(f"unknown setting {name!r}; the settings are {', '.join(_PARSERS)}")
@@ -95,6 +99,8 @@ def read(keywords: Mapping[str, Any], complain: Callable[[str], None] | None = N
         given = keywords.get(name)
         text = (os.environ.get(variable, "") if given is None else _as_text(given)).strip()
         try:
+            if name == "disable" and patches and set(_words(text)) - set(patches):
+                raise ValueError("a list of " + ", ".join(patches))
             if text:
                 setattr(settings, name, parse(text))
         except ValueError as accepted:
@@ -192,12 +198,6 @@ def _assume(text: str) -> tuple[tuple[str, dict[str, bool]], ...]:
     return tuple(sorted(rules, key=lambda rule: len(rule[0])))
 
 
-def _disable(text: str) -> tuple[str, ...]:
-    if set(_words(text)) - set(PATCHES):
-        raise ValueError("a list of " + ", ".join(PATCHES))
-    return tuple(_words(text))
-
-
 _PARSERS: dict[str, Callable[[str], object]] = {
     "locks": _locks,
     "links": _one_of("native", "copy"),
@@ -205,5 +205,5 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "lease": _lease,
     "scratch": _folder,
     "assume": _assume,
-    "disable": _disable,
+    "disable": lambda text: tuple(_words(text)),
 }

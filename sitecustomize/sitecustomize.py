@@ -42,7 +42,15 @@ def _run_hidden_sitecustomize():
         sys.modules["_fsshim_sitecustomize"] = this_module
 
 
-if sys.version_info >= (3, 8):
-    if os.environ.get("FSSHIM", "1").strip().lower() not in ("", "0", "false", "no", "off"):
+def _say_too_old():
+    # Only where it was asked for by name: a whole site may have this folder on its path.
+    if "FSSHIM" in os.environ and os.environ.get("FSSHIM_LOG", "").strip().lower() != "quiet" and sys.stderr:
+        sys.stderr.write("fsshim: off in Python %d.%d, because it needs 3.8 or later\n" % sys.version_info[:2])
+
+
+if os.environ.get("FSSHIM", "1").strip().lower() not in ("", "0", "false", "no", "off"):
+    if sys.version_info >= (3, 8):
         _start_fsshim()
+    else:
+        _say_too_old()
 _run_hidden_sitecustomize()

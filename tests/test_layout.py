@@ -6,9 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from fsshim import settings
-from fsshim.activation.targets import TARGETS
-
 PACKAGE = Path(__file__).resolve().parents[1] / "fsshim"
 LAYERS = "settings errors pathnames report runtime patcher filesystem locks publishing staging calls".split()
 LAYERS += ["sessions", "patches", "activation", "cli"]
@@ -37,7 +34,3 @@ def test_imports_run_downward(layer):
                 assert LAYERS.index(name[1]) <= LAYERS.index(layer), f"{path} imports {name}"
                 assert name[1] != "patches" or layer != "patches" or name[2] == own[1], f"{path} imports {name}"
             assert layer == "patches" or name[0] not in LIBRARIES, f"{path} imports {name}"
-
-
-def test_every_patch_can_be_named_in_the_settings():
-    assert {name for name, _, _ in TARGETS} == set(settings.PATCHES)

@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import io  # noqa: F401 - Python 3.14 starts without it, and `open` is patched by way of it
 import os
 import sys
 
-from .. import report, settings
+from .. import _is_misfit, report, settings
 from ..patcher import Patcher, rebind_copies
-from .targets import TARGETS, ImportWatcher
+from .libraries import PATCHED
+
+if os.name == "posix":  # elsewhere nothing is patched
+    from .. import runtime
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Tuple
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any, Callable, Tuple
 
     Row = Tuple[str, str, str]
 
+# (name in FSSHIM_DISABLE, module to wait for, module in fsshim.patches)
+_ROWS = [(library.name, *pair) for library in PATCHED for pair in library.modules.items()]
+_WATCHED = {row[1] for row in _ROWS}
+
 _way: str | None = None
-_patchers: dict[Row, Patcher] = {}  # by row of TARGETS
-_failures: dict[Row, str] = {}  # by row of TARGETS
+_patchers: dict[Row, Patcher] = {}
+_failures: dict[Row, str] = {}
 _variables_before: dict[str, str | None] = {}
 _complaints: set[str] = set()
 
@@ -31,7 +41,7 @@ def start(way: str) -> None:
         wanted = None
     if _way is not None or not (way != "FSSHIM" if wanted is None else wanted):
         return
-    chosen = settings.read({}, _complain)
+    chosen = read_settings({}, _complain)
     # Children may start in another directory, so relative paths are settled here.
     if chosen.scratch or chosen.assume:
         variables = chosen.as_variables()
@@ -42,7 +52,7 @@ def start(way: str) -> None:
 
 
 def install(keywords: dict[str, Any]) -> None:
-    chosen = settings.read(keywords)
+    chosen = read_settings(keywords)
     given = {name: value for name, value in chosen.as_variables().items() if name[7:].lower() in keywords}
     _export({**given, **variables_for_children()})
     _activate(_way or "install()", chosen)
@@ -51,8 +61,6 @@ def install(keywords: dict[str, Any]) -> None:
 def uninstall() -> None:
     global _way
     if _way is not None and os.name == "posix":
-        from .. import runtime
-
         runtime.publish_deferred()
     _way = None
     if _watcher in sys.meta_path:
@@ -70,17 +78,21 @@ def uninstall() -> None:
 
 
 def status() -> dict[str, Any]:
-    variables = (settings.current() if _way else settings.read({}, _complain)).as_variables()
+    variables = (settings.current() if _way else read_settings({}, _complain)).as_variables()
     variables["FSSHIM_LOCKS"] = settings.without_password(variables["FSSHIM_LOCKS"])
     return {
         "active": _way is not None,
         "activated_by": _way,
         "settings": {name[7:].lower(): value for name, value in variables.items()},
-        "patches": {name: _state_of(name) for name in settings.PATCHES},
+        "patches": {name: _state_of(name) for name in _names()},
         "fallbacks": [
             {"mount": mount, "kind": kind, "message": text} for (mount, kind), text in report.fallbacks.items()
         ],
     }
+
+
+def read_settings(keywords: dict[str, Any], complain: Callable[[str], None] | None = None) -> settings.Settings:
+    return settings.read(keywords, complain, _names())
 
 
 def sitecustomize_folder() -> str:
@@ -104,15 +116,18 @@ def variables_for_children(any_python: bool = False) -> dict[str, str]:
 def _activate(way: str, chosen: settings.Settings) -> None:
     global _way
     settings.use(chosen)
-    _way = way
-    if os.name != "posix":
-        return
+    if os.name == "posix":
+        _apply_all(chosen)
+    _way = way  # last, so that a start that was interrupted can be made again
+
+
+def _apply_all(chosen: settings.Settings) -> None:
     from ..filesystem import mounts
 
     mounts.forget()
     if _watcher not in sys.meta_path:
         sys.meta_path.insert(0, _watcher)
-    for row in TARGETS:
+    for row in _ROWS:
         name, target, _ = row
         if name in chosen.disable and row in _patchers:
             _patchers.pop(row).undo()
@@ -121,29 +136,38 @@ def _activate(way: str, chosen: settings.Settings) -> None:
     rebind_copies(list(_patchers.values()))
 
 
-def _imported(module: Any) -> None:
-    for row in TARGETS:
-        if row[1] == module.__name__ and _way is not None:
+def _imported(module: ModuleType) -> None:
+    for row in _ROWS:
+        if row[1] == module.__name__ and _watcher in sys.meta_path and not sys.is_finalizing():
             if row in _patchers:  # the module was imported afresh
                 _patchers.pop(row).undo()
             _apply(row, module)
 
 
-def _apply(row: Row, module: Any) -> None:
+def _apply(row: Row, module: ModuleType) -> None:
     name, target, patch = row
     if name in settings.current().disable or row in _failures:
         return
     patcher = _patchers[row] = Patcher()
+    patch = f"fsshim.patches.{patch}"
     try:
-        __import__(f"fsshim.patches.{patch}", fromlist=["apply"]).apply(module, patcher)
-    except Exception as error:
+        # `load` declines inside another load, which is keeping forks away already.
+        (runtime.load(patch) or __import__(patch, fromlist=["apply"])).apply(module, patcher)
+    except BaseException as error:
         _patchers.pop(row).undo()
+        if not _is_misfit(error):
+            raise
+        if not any(failed[0] == name for failed in _failures):
+            report.warn(f"the {name} patch does not fit this {target} and is skipped: {error!r}")
         _failures[row] = repr(error)
-        report.warn(f"the {name} patch does not fit this {target} and is skipped: {error!r}")
+
+
+def _names() -> list[str]:
+    return [library.name for library in PATCHED]
 
 
 def _state_of(name: str) -> str:
-    rows = [row for row in TARGETS if row[0] == name]
+    rows = [row for row in _ROWS if row[0] == name]
     for row in rows:
         if row in _failures:
             return f"skipped: {_failures[row]}"
@@ -164,4 +188,45 @@ def _export(variables: dict[str, str]) -> None:
         os.environ[name] = value
 
 
-_watcher = ImportWatcher(_imported)
+class _ImportWatcher:
+    """A finder that leaves the finding to the others, and patches a module once it has been executed."""
+
+    def __init__(self) -> None:
+        self._searching: set[tuple[int, str]] = set()
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in _WATCHED:
+            return None
+        search = (runtime.thread_id(), name)
+        if search in self._searching:  # another import hook is asking every finder, as this one does
+            return None
+        self._searching.add(search)
+        try:
+            for finder in sys.meta_path:
+                spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+                if spec is not None:
+                    if hasattr(spec.loader, "exec_module"):
+                        spec.loader = _NotifyingLoader(spec.loader)  # type: ignore[assignment]
+                    return spec
+            return None
+        finally:
+            self._searching.discard(search)
+
+
+class _NotifyingLoader:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        # The module sees only its real loader, which importlib.resources and others inspect.
+        module.__loader__ = self._loader
+        if module.__spec__ is not None:
+            module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        _imported(module)
+
+
+_watcher = _ImportWatcher()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from .. import __version__, settings
+from .. import __version__, activation, settings
 from . import doctor, probe, recover, run, sitecustomize, verify_locks
 
 _COMMANDS = {
@@ -31,7 +31,7 @@ def main(argv: list[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="surrogateescape")  # file names need not be valid text
     try:
         settings.switch()
-        settings.use(settings.read({}))
+        settings.use(activation.read_settings({}))
         status: int = _COMMANDS[arguments.name].run(arguments)
         return status
     except (OSError, ValueError) as error:

@@ -9,6 +9,7 @@ import sys
 from typing import Any, NamedTuple
 
 from .. import __version__, activation, locks, report, settings
+from ..activation.libraries import PATCHED, UNPATCHED, Library
 from ..filesystem import probe, scratch
 from ..publishing import recovery
 from ..staging import leftovers
@@ -16,20 +17,6 @@ from . import survey
 
 FORMAT = 1
 
-# distribution -> the patch that covers it
-_LIBRARIES = {
-    **dict.fromkeys(("portalocker", "filelock", "iopath", "fvcore", "detectron2"), "fcntl"),
-    **dict.fromkeys(("tensorflow", "tensorflow-cpu", "tensorflow-gpu", "tensorflow-aarch64"), "tensorflow"),
-    **{name: name.lower() for name in ("h5py", "netCDF4", "tables", "safetensors")},
-}
-# a library's patch -> what it makes up for
-_NEEDS = {
-    **dict.fromkeys(("h5py", "netcdf4", "tables", "sqlite3"), (*probe.IN_PLACE, "flock", "fcntl")),
-    "tensorflow": (*probe.RENAMING, "append"),
-    "safetensors": (*probe.RENAMING, "truncate"),
-}
-# These write from native code that has no patch.
-_UNPATCHED = ("lmdb", "tensorstore", "duckdb", "rocksdict", "plyvel", "rasterio")
 # variable -> its default
 _CACHES = {
     "HF_HOME": "~/.cache/huggingface",
@@ -119,9 +106,9 @@ def _examine(found: dict[str, Any], lacks: list[str], status: dict[str, Any]) ->
             problems.append(f"{point} {report.lacking(list(hazard.capabilities))}, which fsshim cannot make up for")
         elif hazard.patch in settings.current().disable:
             problems.append(_left_out(point, hazard.patch))
-    for patch, needs in _NEEDS.items():
-        if patch in settings.current().disable and set(needs) & set(lacks) and _has_library_for(patch):
-            problems.append(_left_out(point, patch))
+    for library in PATCHED:
+        if library.name in settings.current().disable and set(library.needs.split()) & set(lacks):
+            problems += [_left_out(point, library.name)] if _is_installed(library) else []
     not_fixed = [hazard.not_fixed for hazard in hazards if hazard.not_fixed]
     unlink = found["capabilities"]["unlink"]
     if not os.access(found["path"], os.X_OK if os.path.isdir(found["path"]) else os.R_OK):
@@ -152,8 +139,8 @@ def _left_out(point: str, patch: str) -> str:
     return f"{point} needs the {patch} patch, which FSSHIM_DISABLE leaves out"
 
 
-def _has_library_for(patch: str) -> bool:
-    return patch == "sqlite3" or any(_version_of(name) for name, its in _LIBRARIES.items() if its == patch)
+def _is_installed(library: Library) -> bool:
+    return not library.distributions or any(map(_version_of, library.distributions.split()))
 
 
 def _lock_problems(found: dict[str, Any]) -> list[str]:
@@ -181,10 +168,11 @@ def _scratch() -> dict[str, Any]:
 
 def _libraries() -> list[dict[str, Any]]:
     """From their metadata: importing TensorFlow would take longer than all the rest."""
-    patches: dict[str, str | None] = {**_LIBRARIES, **dict.fromkeys(_UNPATCHED)}
+    disabled = settings.current().disable
     return [
-        {"name": name, "version": version, "patched": bool(patch) and patch not in settings.current().disable}
-        for name, patch in patches.items()
+        {"name": name, "version": version, "patched": library in PATCHED and library.name not in disabled}
+        for library in (*PATCHED, *UNPATCHED)
+        for name in library.distributions.split()
         if (version := _version_of(name))
     ]
 

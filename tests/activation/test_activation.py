@@ -129,6 +129,30 @@ def test_a_patch_that_does_not_fit_is_skipped_and_reported(jobs):
     assert done.stderr.count("\n") == 1 and "h5py" in done.stderr
 
 
+@pytest.mark.parametrize("interruption", ["KeyboardInterrupt", "TimeoutError"])
+@pytest.mark.parametrize("step", ["import fcntl", "import fsshim.auto"])
+def test_an_interruption_of_a_patch_reaches_the_job(step, interruption, jobs):
+    code = f"""
+        import signal, sys
+        def interrupt(*_):
+            raise {interruption}
+        def trace(frame, *_):
+            if frame.f_code.co_name == "apply":
+                signal.raise_signal(signal.SIGALRM)
+        signal.signal(signal.SIGALRM, interrupt)
+        sys.settrace(trace)
+        try:
+            {step}
+        except {interruption}:
+            print("arrived")
+        {step}
+        import fcntl, fsshim
+        print(*(fsshim.status()["patches"][name] for name in ("open", "fcntl")))
+    """
+    done = jobs.run(code, shim="auto" not in step)
+    assert (done.stdout, done.stderr) == ("arrived\napplied applied\n", "")
+
+
 def test_a_patch_can_be_left_out(mount, jobs):
     m = mount("azureml")
     assert "Errno 30" in jobs.run(IN_MOUNT + RENAME, m.path, env={"FSSHIM_DISABLE": "H5py, OS"}, check=False).stderr

@@ -90,17 +90,18 @@ def test_a_target_folder_serves_any_python_and_chains_to_its_sitecustomize(wheel
     jobs.run(RENAME.format(way="import fsshim.auto"), folder, env={"PYTHONPATH": tmp_path / "target"}, **options)
 
 
-def test_sitecustomize_is_quiet_where_fsshim_cannot_run(tmp_path, jobs):
-    # Pythons before 3.8 are used where the machine has them. Otherwise the version number is all that is old.
+@pytest.mark.parametrize("version", ["2.7", "3.6", "3.7"])
+def test_a_python_that_is_too_old_says_so_only_when_asked(version, tmp_path, jobs):
+    python = next(Path.home().glob(f".pyenv/versions/{version}.*/bin/python"), None)
+    if not python:
+        raise Unavailable(f"pyenv has no Python {version}")
     (tmp_path / "sitecustomize.py").write_text("print('theirs')")
-    environment = {"PYTHONPATH": os.pathsep.join(map(str, [PROJECT / "sitecustomize", tmp_path]))}
+    path = os.pathsep.join(map(str, [PROJECT / "sitecustomize", tmp_path]))
     code = "import sys; print('fsshim' in sys.modules)"
-    for python in Path.home().glob(".pyenv/versions/[23].[67].*/bin/python"):
-        done = jobs.python("-B", "-c", code, python=python, shim=False, env=environment)
-        assert (done.stdout, done.stderr) == ("theirs\nFalse\n", "")
-    pretending = f"import sys; sys.version_info = (3, 7); import sitecustomize; {code}"
-    done = jobs.python("-S", "-c", pretending, shim=False, env=environment)
-    assert (done.stdout, done.stderr) == ("theirs\nFalse\n", "")
+    line = f"fsshim: off in Python {version}, because it needs 3.8 or later\n"
+    for switch, said in (None, ""), ("0", ""), ("1", line):
+        done = jobs.python("-B", "-c", code, python=python, env={"PYTHONPATH": path, "FSSHIM": switch})
+        assert (done.stdout, done.stderr) == ("theirs\nFalse\n", said)
 
 
 def test_the_readme_example_shows_what_fell_back(tmp_path):

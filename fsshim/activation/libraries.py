@@ -1,0 +1,64 @@
+"""The one table of libraries: what is patched and when, and which native writers have no patch."""
+
+from __future__ import annotations
+
+
+class Library:
+    """One row. The lists are words with spaces between them.
+
+    name           what FSSHIM_DISABLE and `fsshim.status()` call it
+    modules        each module to wait for, with its patch in fsshim.patches, or with "" if it has none
+    distributions  the names that pip knows it by; none for the standard library
+    needs          the capabilities without which it fails, unless its patch or `fsshim run --native` steps in
+    """
+
+    def __init__(self, name: str, modules: dict[str, str], distributions: str = "", needs: str = "") -> None:
+        self.name, self.modules, self.distributions, self.needs = name, modules, distributions, needs
+
+
+_IN_PLACE = "random-write update read-back truncate "
+_RENAMING = "rename replace rename-directory "
+_LOCKS = "flock fcntl "
+
+PATCHED = (
+    Library("open", {"io": "opening"}),
+    Library("os", {"os": "paths", "mmap": "mapping"}),
+    Library("fcntl", {"fcntl": "fcntl"}, "portalocker filelock iopath fvcore detectron2"),
+    Library("processes", {"os": "processes", "_posixsubprocess": "processes"}),
+    Library("sqlite3", {"sqlite3": "sqlite3"}, "", _IN_PLACE + _LOCKS),
+    Library("h5py", {"h5py": "h5py"}, "h5py", _IN_PLACE + _LOCKS),
+    Library("netcdf4", {"netCDF4": "netcdf4"}, "netCDF4", _IN_PLACE + _LOCKS),
+    Library("tables", {"tables": "tables"}, "tables", _IN_PLACE + _LOCKS),
+    Library("safetensors", {"safetensors": "safetensors"}, "safetensors", _RENAMING + "truncate"),
+    Library(
+        "tensorflow",
+        {
+            "tensorflow.python.lib.io.file_io": "tensorflow.gfile",
+            "tensorflow.python.ops.gen_summary_ops": "tensorflow.summaries",
+            "tensorflow.python.lib.io.tf_record": "tensorflow.reading",
+            "tensorflow.python.ops.gen_io_ops": "tensorflow.reading",
+            "tensorflow.python.training.py_checkpoint_reader": "tensorflow.reading",
+            "tensorflow.python.saved_model.save": "tensorflow.functions",
+            "tensorflow.python.training.saver": "tensorflow.sessions",
+            "tensorflow.python.checkpoint.checkpoint": "tensorflow.sessions",
+            "tensorflow.python.checkpoint.functional_saver": "tensorflow.checkpoints",
+            # Where older releases keep the last two.
+            "tensorflow.python.training.tracking.util": "tensorflow.sessions",
+            "tensorflow.python.training.saving.functional_saver": "tensorflow.checkpoints",
+        },
+        "tensorflow tensorflow-cpu tensorflow-gpu tensorflow-aarch64",
+        _RENAMING + "append",
+    ),
+)
+
+# These write from native code, where only `fsshim run --native` reaches.
+UNPATCHED = (
+    Library("orbax", {"orbax.checkpoint": ""}, "orbax-checkpoint", "rename fcntl"),
+    Library("tensorstore", {"tensorstore": ""}, "tensorstore", "rename replace fcntl"),
+    Library("LMDB", {"lmdb": ""}, "lmdb", _IN_PLACE + "mmap fcntl"),
+    Library("DuckDB", {"duckdb": ""}, "duckdb", "random-write update read-back fcntl"),
+    Library("delta-rs", {"deltalake": ""}, "deltalake", "rename hard-link"),
+    Library("RocksDB", {"rocksdict": ""}, "rocksdict", "rename replace write-after-fsync fcntl"),
+    Library("LevelDB", {"plyvel": ""}, "plyvel", "rename replace write-after-fsync fcntl"),
+    Library("rasterio", {"rasterio": ""}, "rasterio", "random-write read-back"),
+)
