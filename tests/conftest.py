@@ -1,4 +1,4 @@
-"""The `mount` and `jobs` fixtures, and the rules for skipping."""
+"""The `mount`, `jobs` and `real` fixtures, and the rules for skipping."""
 
 import itertools
 import os
@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from support import Unavailable
+from support.clients import Clients
 from support.jobs import Jobs
 from support.mounts import mounted
 
@@ -59,3 +60,16 @@ def jobs(tmp_path_factory, mount):
     # Asks for `mount` so that jobs are killed before their mounts go.
     with Jobs(tmp_path_factory.mktemp("jobs")) as jobs:
         yield jobs
+
+
+@pytest.fixture(scope="module")
+def servers():
+    with Clients() as clients:
+        yield clients
+
+
+@pytest.fixture
+def real(servers):
+    """`real("smb")` gives an empty share or bucket, mounted twice by a real client; see support/clients.py."""
+    with ExitStack() as stack:
+        yield lambda kind: stack.enter_context(servers.open(kind))

@@ -1,4 +1,4 @@
-"""Finds the interpreters that noxfile.py builds."""
+"""Finds the interpreters and programs that noxfile.py builds."""
 
 import os
 from pathlib import Path
@@ -14,10 +14,14 @@ def interpreter(name):
     if name not in NAMES:
         assert os.sep in str(name), f"{name!r} is neither a path nor one of {NAMES}"
         return Path(name)
-    failure = ENVIRONMENTS / f"{name}.unavailable"
+    return program(name, "python")
+
+
+def program(environment, name):
+    failure = ENVIRONMENTS / f"{environment}.unavailable"
     if failure.exists():
-        raise Unavailable(f"the {name} environment could not be built: {failure.read_text()}")
-    python = ENVIRONMENTS / name / "bin" / "python"
-    if not python.exists():
-        raise Unavailable(f"the {name} environment is missing; scripts/test builds it")
-    return python
+        raise Unavailable(f"the {environment} environment could not be built: {failure.read_text()}")
+    path = ENVIRONMENTS / environment / "bin" / name
+    if not path.exists():
+        raise Unavailable(f"the {environment} environment is missing; scripts/test builds it")
+    return path
