@@ -1,0 +1,48 @@
+"""Several handles on one file, and names that look like fsshim's own, behave as on a disk."""
+
+import pytest
+
+from support.trees import contents
+
+TWO_HANDLES = """
+    import itertools
+
+    for first, second in itertools.product(["w", "x", "w+", "a"], ["a", "a+", "w", "r+"]):
+        with open(f"{first} {second}", first) as held:
+            with open(f"{first} {second}", second) as other:
+                other.write("hhh")
+            held.write("lllllll")
+"""
+
+NAMES = """
+    import os, sys
+
+    for folder in ".", f"fsshim-{os.geteuid()}/copies/0123456789abcdef/data", "copies/x/data":
+        os.makedirs(folder, exist_ok=True)
+        for name in "fsshim:a", "record.json", "a (deleted)":
+            path = os.path.normpath(f"{folder}/{name}")
+            for mode in "w", "a", "r+":
+                with open(path, mode) as file:
+                    file.write(mode * 2)
+                    file.flush()
+                    os.fsync(file.fileno())
+            with open(path, "a") as file:
+                os.rename(path, f"{path}.moved")
+                file.write("late")
+        print(sorted(os.listdir(folder)))
+"""
+
+
+@pytest.mark.parametrize("profile", ["s3", "hdfs"])
+@pytest.mark.parametrize("code", [TWO_HANDLES, NAMES], ids=["two handles", "names"])
+def test_the_result_is_that_of_a_disk(mount, jobs, profile, code):
+    m = mount(profile)
+    assert jobs.run(code, cwd=m.path).stdout == jobs.run(code, shim=False).stdout
+    assert contents(m.backing) == contents(jobs.cwd)
+
+
+def test_names_like_those_of_scratch_are_ordinary_on_a_local_disk(mount, jobs, tmp_path):
+    staged = f"log = open({str(mount('s3').path / 'log')!r}, 'a+')\n    import os, sys"
+    code = NAMES.replace("import os, sys", staged)
+    assert jobs.run(code, cwd=tmp_path).stdout == jobs.run(NAMES, shim=False).stdout
+    assert contents(tmp_path) == contents(jobs.cwd)
