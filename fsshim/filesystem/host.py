@@ -2,107 +2,204 @@
 
 Each is one byte of /dev/zero, locked through an open file description of its own. Every user can lock that
 device, no cleaner deletes it, no job gets a private one, and the kernel lets go when the holder dies.
+A private table is a file that serves in the same way. Where the kernel has no such locks, `flocks` stands in.
 """
 
 from __future__ import annotations
 
-import _thread
-import contextlib
+import _io
 import errno
 import fcntl
-import functools
-import hashlib
 import os
 import posix
-import struct
 import sys
-from typing import Iterator, NamedTuple
+from _struct import Struct
+from functools import lru_cache, partial
+from itertools import compress
+from operator import methodcaller
 
 from .. import report, runtime
-from . import mounts
+from ..errors import attempt, ignoring
+from . import flocks, mounts
+
+try:  # hashlib would load OpenSSL
+    _sha256 = __import__("_sha2" if sys.version_info >= (3, 12) else "_sha256").sha256
+except ImportError:
+    from hashlib import sha256 as _sha256
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
 
 if sys.platform == "darwin":
     _TABLE, _TEST, _SET, _SET_WAITING = "/tmp/fsshim.locks", 92, 90, 91
-    _FLOCK, _FIELDS = struct.Struct("qqihh"), ("start", "length", "pid", "kind", "whence")
+    _FLOCK, _FIELDS = Struct("qqihh"), ("start", "length", "pid", "kind", "whence")
 else:
     _TABLE, _TEST, _SET, _SET_WAITING = "/dev/zero", 36, 37, 38  # F_OFD_*, which Python 3.8 does not name
-    _FLOCK, _FIELDS = struct.Struct("hhqqi4x"), ("kind", "whence", "start", "length", "pid")
+    _FLOCK, _FIELDS = Struct("hhqqi4x"), ("kind", "whence", "start", "length", "pid")
+
+# How long another program may keep a whole table locked before fsshim's locks are refused.
+_INTRUDER_SECONDS = 5.0
 
 _fcntl = getattr(fcntl.fcntl, "__wrapped__", fcntl.fcntl)  # never our own patch
 
 _open_locks: set[HostLock] = set()
-_entered: set[tuple[int, str]] = set()
-
-
-class Request(NamedTuple):
-    """C's struct flock."""
-
-    kind: int
-    start: int
-    length: int
-    whence: int = os.SEEK_SET
-    pid: int = 0
+_intruded_at: dict[str, float] = {}
 
 
 class HostLock:
-    """A description of the lock table, and whatever names are locked through it."""
+    """One holder of any number of names. It lasts until `close`, which can be repeated if it is interrupted."""
 
     def __init__(self, table: str = _TABLE) -> None:
         self.inheritable = False
-        self._descriptor = _open(table)
-        self._file = posix.fstat(self._descriptor)
-        _open_locks.add(self)
+        self.names: set[str] = set()
+        self.section: tuple[int, str] | None = None  # the thread and name of an `exclusive`
+        self.ending: list[Callable[[], object]] = []
+        self._table = table
+        self._files: dict[str, tuple[int, tuple[int, ...]]] = {}  # path -> descriptor, and its inode and device
 
-    def acquire(self, name: str, shared: bool = False, wait: bool = True) -> bool:
-        return lock_byte(self._descriptor, _byte_of(name), shared, wait)
+    def acquire(self, name: str, shared: bool = False, wait: bool = True, seconds: float | None = None) -> bool:
+        """Take or convert it. `seconds` limits the wait."""
+        _open_locks.add(self)
+        started = runtime.now()
+        while not self._try(name, shared, wait=False):
+            waited = runtime.now() - started
+            if not wait or (seconds is not None and waited >= seconds):
+                return False
+            can_queue = has_description_locks() and not self._meets_intruder(name) and seconds is None
+            if can_queue and self._try(name, shared, wait=True):
+                break
+            runtime.sleep(min(0.0005 + waited / 10, 0.02))
+        _intruded_at.pop(self._table, None)
+        self.names.add(name)
+        return True
 
     def release(self, name: str) -> None:
-        _fcntl(self._descriptor, _SET, pack_request(fcntl.F_UNLCK, _byte_of(name), 1))
+        self.names.discard(name)
+        if not has_description_locks():
+            self._close(_file_of(name, self._table), unlock=True)
+        elif (descriptor := self._descriptor(self._table)) is not None:
+            _fcntl(descriptor, _SET, pack_request(fcntl.F_UNLCK, _byte_of(name), 1))
 
     def close(self, unlock: bool = True) -> None:
         """Without `unlock`, a forked relative that shares the description keeps the locks."""
-        if self in _open_locks:
-            _open_locks.discard(self)
-            if not self._is_open():
-                return
-            if unlock:
-                unlock_all(self._descriptor)
-            posix.close(self._descriptor)
+        self.ending.clear()
+        self.names.clear()
+        for path in list(self._files) if self in _open_locks else ():
+            self._close(path, unlock)
+        _open_locks.discard(self)
 
-    def _is_open(self) -> bool:
+    def _try(self, name: str, shared: bool, wait: bool) -> bool:
+        if not has_description_locks():
+            return self._try_file(_file_of(name, self._table), shared, name in self.names)
+        descriptor = self._descriptor(self._table)
+        if descriptor is None:
+            descriptor = self._keep(self._table, _open(self._table))
+        return lock_byte(descriptor, _byte_of(name), shared, wait)
+
+    def _try_file(self, path: str, shared: bool, is_conversion: bool = False) -> bool:
+        descriptor = self._descriptor(path)
+        if descriptor is not None and is_conversion:
+            try:
+                return self._try_file(path + flocks.CONVERTING, False) and flocks.convert(descriptor, shared)
+            finally:
+                self._close(path + flocks.CONVERTING, unlock=True)
+        self._close(path, unlock=True)  # left by a try that was interrupted
+        for pause in flocks.PAUSES:
+            runtime.sleep(pause) if pause else None
+            descriptor = flocks.open_or_make(path)
+            if descriptor is not None and flocks.lock(self._keep(path, descriptor), path, shared):
+                return True
+            self._close(path, unlock=True)
+        return False
+
+    def _keep(self, path: str, descriptor: int) -> int:
+        self._files[path] = descriptor, posix.fstat(descriptor)[1:3]
+        return descriptor
+
+    def _descriptor(self, path: str) -> int | None:
         """A daemon closes every descriptor, and then ours may be the number of a file of its own."""
-        try:
-            return os.path.samestat(posix.fstat(self._descriptor), self._file)
-        except OSError:
+        descriptor, file = self._files.get(path, (-1, ()))
+        found = attempt(posix.fstat, descriptor) if file else None
+        return descriptor if found and found[1:3] == file else None
+
+    def _close(self, path: str, unlock: bool) -> None:
+        descriptor = self._descriptor(path)
+        if descriptor is not None and unlock:
+            _unlocking(descriptor)()
+        if self._files.pop(path, None) and descriptor is not None:
+            posix.close(descriptor)
+
+    def _meets_intruder(self, name: str) -> bool:
+        """fsshim locks single bytes. Anything wider is another program's, and may never end."""
+        found = _obstacle(self._files[self._table][0], _byte_of(name), 1)
+        if found["kind"] == fcntl.F_UNLCK or found["length"] == 1:
             return False
+        if runtime.now() - _intruded_at.setdefault(self._table, runtime.now()) > _INTRUDER_SECONDS:
+            reason = "is locked by another program, so fsshim cannot lock anything; `lslocks` shows by which"
+            report.fallback(self._table, "intruder", reason)
+            raise report.error(errno.ENOLCK, f"{self._table} {reason}")
+        return True
 
 
-@contextlib.contextmanager
-def exclusive(name: str, table: str = _TABLE) -> Iterator[None]:
-    with not_reentered(name):
-        lock = HostLock(table)
-        try:
-            lock.acquire(name)
-            yield
-        finally:
+def exclusive(name: str, table: str = _TABLE, seconds: float | None = None) -> Any:
+    """Take a lock for a `with` block. It ends with the block, with `close()`, or when the result is dropped.
+
+    No Python code runs to end it, so no exception can come in between.
+    """
+    section = (runtime.thread_id(), name)
+    if any(lock.section == section for lock in list(_open_locks)):
+        # A signal handler or finalizer would wait for ever on the code that it interrupted.
+        raise report.error(errno.EDEADLK, f"this thread is already busy with {name}")
+    lock = HostLock(table)
+    try:
+        lock.section = section
+        if not lock.acquire(name, seconds=seconds):
+            raise report.error(errno.EBUSY, f"waited {seconds:g} s for {name}")
+        ((descriptor, _),) = lock._files.values()
+        lock.ending += partial(_open_locks.discard, lock), _unlocking(descriptor), partial(posix.close, descriptor)
+        in_this_process = map(posix.getpid().__eq__, iter(posix.getpid, 0))
+        block: Any = _io._RawIOBase()  # its __exit__ and its destructor call `close`
+        block.close = partial([].extend, map(methodcaller("__call__"), compress(lock.ending, in_this_process)))
+        return block
+    except BaseException:
+        lock.close()
+        raise
+
+
+def not_reentered(name: str) -> Any:
+    """Only the check that `exclusive` makes: no other thread waits for it."""
+    return exclusive(f"{name} in thread {runtime.thread_id()} of {runtime.process.id} on {identity()}")
+
+
+def abandon_own() -> None:
+    """End the `exclusive` blocks that this thread will never return to."""
+    for lock in list(_open_locks):
+        if lock.section and lock.section[0] == runtime.thread_id():
             lock.close()
 
 
-@contextlib.contextmanager
-def not_reentered(name: str) -> Iterator[None]:
-    """A signal handler or finalizer would wait for ever on a lock held by the code that it interrupted."""
-    entry = (_thread.get_ident(), name)
-    if entry in _entered:
-        raise report.error(errno.EDEADLK, f"this thread is already busy with {name}")
-    _entered.add(entry)
-    try:
-        yield
-    finally:
-        _entered.discard(entry)
-
-
 def is_held(name: str, table: str = _TABLE) -> bool:
-    return is_locked(table, _byte_of(name), 1)
+    if not has_description_locks():
+        return flocks.is_held(_file_of(name, table))
+    found = _obstacle_in(table, _byte_of(name), 1)
+    # Under another program's write lock on the whole table, nobody has any name.
+    return found is not None and (found["length"] == 1 or found["kind"] == fcntl.F_RDLCK)
+
+
+def is_held_here(name: str) -> bool:
+    """By any thread of this process, in any table."""
+    return any(name in lock.names for lock in list(_open_locks))
+
+
+@lru_cache(maxsize=None)
+def has_description_locks() -> bool:
+    with ignoring(errno.ENOENT, errno.EACCES, errno.EPERM), _io.FileIO(_open(_TABLE)) as table:
+        with ignoring():
+            is_locked_by_other(table.fileno(), 0, 1)
+            unlock_all(table.fileno())
+            return True
+    return False
 
 
 def lock_byte(descriptor: int, position: int, shared: bool, wait: bool = False) -> bool:
@@ -111,10 +208,11 @@ def lock_byte(descriptor: int, position: int, shared: bool, wait: bool = False) 
         try:
             _fcntl(descriptor, _SET_WAITING if wait else _SET, request)
             return True
-        except InterruptedError:
-            continue
-        except (BlockingIOError, PermissionError):
-            return False
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                return False
+            if error.errno != errno.EINTR:
+                raise
 
 
 def unlock_all(descriptor: int) -> None:
@@ -122,63 +220,80 @@ def unlock_all(descriptor: int) -> None:
 
 
 def is_locked(path: str, start: int, length: int) -> bool:
-    try:
-        descriptor = posix.open(path, os.O_RDONLY)
-    except FileNotFoundError:
-        return False
-    try:
-        return is_locked_by_other(descriptor, start, length)
-    finally:
-        posix.close(descriptor)
+    return _obstacle_in(path, start, length) is not None
 
 
 def is_locked_by_other(descriptor: int, start: int, length: int) -> bool:
-    answer = _fcntl(descriptor, _TEST, pack_request(fcntl.F_WRLCK, start, length))
-    return bool(_FLOCK.unpack(answer)[_FIELDS.index("kind")] != fcntl.F_UNLCK)
+    return _obstacle(descriptor, start, length)["kind"] != fcntl.F_UNLCK
 
 
-def read_request(argument: object) -> Request | None:
-    """The argument of a lock command. Callers often leave out the last fields, which are then taken for zero."""
-    if not isinstance(argument, (bytes, bytearray, memoryview)):
-        return None
-    return Request(**dict(zip(_FIELDS, _FLOCK.unpack_from(bytes(argument).ljust(_FLOCK.size, b"\0")))))
+def read_request(argument: bytes) -> dict[str, int]:
+    """C's struct flock. Callers often leave out the last fields, which are then taken for zero."""
+    return dict(zip(_FIELDS, _FLOCK.unpack_from(argument.ljust(_FLOCK.size, b"\0"))))
 
 
-@functools.lru_cache(maxsize=None)
+@lru_cache(maxsize=256)
+def pack_request(kind: int, start: int, length: int) -> bytes:
+    fields = {"kind": kind, "start": start, "length": length}
+    return _FLOCK.pack(*[fields.get(field, 0) for field in _FIELDS])
+
+
+@lru_cache(maxsize=None)
 def identity() -> str:
     """The same for two processes only if they share the lock table, and so can tell whether the other lives."""
-    table = _open(_TABLE)
-    found = posix.fstat(table)
-    posix.close(table)
-    return digest(boot(), os.uname().nodename, found.st_dev, found.st_ino)
+    found = posix.stat(_TABLE if has_description_locks() else _shared_folder())
+    return digest(boot(), posix.uname().nodename, found.st_dev, found.st_ino)
 
 
-@functools.lru_cache(maxsize=None)
+@lru_cache(maxsize=None)
 def boot() -> str:
-    try:
-        return mounts.read_file("/proc/sys/kernel/random/boot_id").decode().strip()
-    except OSError:
-        return ""
+    return (attempt(mounts.read_file, "/proc/sys/kernel/random/boot_id") or b"").decode().strip()
 
 
 def digest(*parts: object) -> str:
-    return hashlib.sha256(os.fsencode("\0".join(map(str, parts)))).hexdigest()[:20]
+    return str(_sha256(os.fsencode("\0".join(map(str, parts)))).hexdigest()[:20])
 
 
 def new_token() -> str:
     """A name that is never used again. It does not come from `random`, which jobs seed."""
-    return os.urandom(8).hex()
+    return posix.urandom(8).hex()
 
 
-@functools.lru_cache(maxsize=256)
-def pack_request(kind: int, start: int, length: int) -> bytes:
-    request = Request(kind, start, length)
-    return _FLOCK.pack(*[getattr(request, field) for field in _FIELDS])
-
-
-@functools.lru_cache(maxsize=256)
+@lru_cache(maxsize=256)
 def _byte_of(name: str) -> int:
     return int(digest(name)[:15], 16)
+
+
+def _file_of(name: str, table: str) -> str:
+    return f"{_shared_folder() + '/fsshim-lock' if table == _TABLE else table}.{digest(name)}"
+
+
+@lru_cache(maxsize=None)
+def _shared_folder() -> str:
+    return "/dev/shm" if posix.access("/dev/shm", os.W_OK) else "/tmp"
+
+
+def _unlocking(descriptor: int) -> Callable[[], object]:
+    """A close is not enough, since a child that was forked this instant may have the description too."""
+    if has_description_locks():
+        return partial(_fcntl, descriptor, _SET, pack_request(fcntl.F_UNLCK, 0, 0))
+    return partial(flocks.flock, descriptor, fcntl.LOCK_UN)
+
+
+def _obstacle(descriptor: int, start: int, length: int) -> dict[str, int]:
+    return read_request(_fcntl(descriptor, _TEST, pack_request(fcntl.F_WRLCK, start, length)))
+
+
+def _obstacle_in(path: str, start: int, length: int) -> dict[str, int] | None:
+    try:
+        descriptor = posix.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return None
+    try:
+        found = _obstacle(descriptor, start, length)
+    finally:
+        posix.close(descriptor)
+    return None if found["kind"] == fcntl.F_UNLCK else found
 
 
 def _open(table: str) -> int:
@@ -186,8 +301,7 @@ def _open(table: str) -> int:
         return posix.open(table, os.O_RDWR)
     descriptor = posix.open(table, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     if table == _TABLE:
-        with contextlib.suppress(PermissionError):
-            posix.fchmod(descriptor, 0o666)
+        attempt(posix.fchmod, descriptor, 0o666)
     return descriptor
 
 
@@ -195,7 +309,6 @@ def _leave_to_parent() -> None:
     for lock in list(_open_locks):
         if not lock.inheritable:
             lock.close(unlock=False)
-    _entered.clear()
 
 
 runtime.at_fork(_leave_to_parent)

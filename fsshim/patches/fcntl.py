@@ -53,21 +53,23 @@ def _fcntl(original: Function, module: Any, lockf: Function) -> Function:
     commands = frozenset((*waits, *tests, _OFD_SETLK, _OFD_SETLKW))
 
     def fcntl(fd: Any, cmd: int, /, *arguments: Any) -> Any:
-        place = _on_a_mount(fd) if _is_one_of(cmd, commands) and len(arguments) == 1 else None
+        is_request = len(arguments) == 1 and isinstance(arguments[0], (bytes, bytearray, memoryview))
+        place = _on_a_mount(fd) if is_request and _is_one_of(cmd, commands) else None
         if place is None:
             return original(fd, cmd, *arguments)
         from ..filesystem import host
 
-        request = host.read_request(arguments[0])
-        if request is None or request.kind not in operations:
-            return original(fd, cmd, *arguments)
-        if cmd in waits and calls.locking.is_whole_file(place[0], request.length, request.start, request.whence):
-            operation = operations[request.kind]
-            calls.locking.call("fcntl", *place, operation if operation == _UNLOCK else operation | waits[cmd], lockf)
-            return bytes(arguments[0])
         granted = bytes(arguments[0])
+        request = host.read_request(granted)
+        kind, start, length = request["kind"], request["start"], request["length"]
+        if kind not in operations:
+            return original(fd, cmd, *arguments)
+        if cmd in waits and calls.locking.is_whole_file(place[0], length, start, request["whence"]):
+            operation = operations[kind]
+            calls.locking.call("fcntl", *place, operation if operation == _UNLOCK else operation | waits[cmd], lockf)
+            return granted
         if cmd in tests:
-            granted = host.pack_request(module.F_UNLCK, request.start, request.length)[: len(granted)]
+            granted = host.pack_request(module.F_UNLCK, start, length)[: len(granted)]
         return calls.locking.call_on_range(*place, lambda: original(place[0], cmd, *arguments), granted)
 
     return fcntl

@@ -60,3 +60,45 @@ def two_hosts(mount, profile, **overrides):
 
 def names_in(folder):
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
+
+
+# Makes this process and its children see a kernel before 3.15: fcntl commands 36 to 38 give EINVAL.
+OLD_KERNEL = """
+import ctypes, os, struct
+number = {"x86_64": 72, "aarch64": 25}[os.uname().machine]
+steps = [(0x20, 0, 0, 0), (0x15, 0, 4, number), (0x20, 0, 0, 24), (0x35, 0, 2, 36), (0x25, 1, 0, 38)]
+steps += [(6, 0, 0, 0x50000 | 22), (6, 0, 0, 0x7FFF0000)]
+program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+prctl, word = ctypes.CDLL(None).prctl, ctypes.c_ulong
+assert prctl(38, word(1), word(0), word(0), word(0)) == 0
+assert prctl(22, word(2), struct.pack("HP", len(steps), ctypes.addressof(program))) == 0
+"""
+
+# `sweep(work, check)` interrupts `work` at each line that fsshim executes for it in turn, and checks after each.
+SWEEP = """
+import os, sys, fsshim
+
+def sweep(work, check, step=1):
+    package = os.path.dirname(fsshim.__file__)
+    work()
+    for chosen in range(0, 10**6, step):
+        lines, place, error = iter(range(10**6)), [], (KeyboardInterrupt, TimeoutError)[chosen // step % 2]
+
+        def trace(frame, event, _):
+            if not frame.f_code.co_filename.startswith(package):
+                return None
+            if event == "line" and next(lines) == chosen:
+                place.append(f"{error.__name__} at {frame.f_code.co_filename}:{frame.f_lineno}")
+                raise error
+            return trace
+
+        try:
+            sys.settrace(trace)
+            work()
+        except error:
+            check(place)  # while the traceback still keeps every frame alive
+        else:
+            sys.settrace(None)
+            assert not place, f"swallowed: {place}"
+            return chosen
+"""
