@@ -4,37 +4,14 @@ from __future__ import annotations
 
 import os
 
+from .capabilities import CAPABILITIES as CAPABILITIES
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Mapping, Sequence, Union
 
     AnyPath = Union[str, bytes, os.PathLike[str], os.PathLike[bytes]]
 
-CAPABILITIES = {
-    "flock": "flock locks",
-    "flock-any-mode": "flock whatever the open mode",
-    "fcntl": "fcntl locks",
-    "random-write": "random writes",
-    "update": "updates in place",
-    "append": "appends",
-    "overwrite": "overwriting a file",
-    "read-back": "reading through a write handle",
-    "read-while-writing": "reading a file that is being written",
-    "write-after-fsync": "writes after fsync",
-    "truncate": "truncate",
-    "rename": "rename",
-    "replace": "rename onto an existing name",
-    "rename-directory": "rename of a non-empty directory",
-    "unlink": "delete",
-    "hard-link": "hard links",
-    "symlink": "symbolic links",
-    "chmod": "chmod",
-    "utime": "utime",
-    "xattr": "extended attributes",
-    "fsync": "fsync",
-    "directory-fsync": "fsync of a directory",
-    "mmap": "shared mmap",
-}
 
 # Stands in for an unreadable FSSHIM_LOCKS, where the default might be weaker than what was meant.
 INVALID = "invalid"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .. import report, settings
 
 if TYPE_CHECKING:
-    from ..filesystem.probe import Answer
+    from ..filesystem.answers import Answer
 
 FORMAT = 1
 
@@ -24,6 +24,7 @@ def survey(path: settings.AnyPath) -> dict[str, Any]:
     mount = mounts.mount_of(real)
     kind = kinds.kind_of(mount)
     answers = probe.ask(real, list(settings.CAPABILITIES), fresh=True)
+    advice_fits = not kind.advice_cures or any(answers[name].works is False for name in kind.advice_cures)
     return {
         "version": FORMAT,
         "path": real,
@@ -40,7 +41,7 @@ def survey(path: settings.AnyPath) -> dict[str, Any]:
             for name, answer in answers.items()
         },
         "locks": {family: _locks(real, family, answers) for family in ("flock", "fcntl")},
-        "advice": kind.advice,
+        "advice": kind.advice if advice_fits else None,
     }
 
 

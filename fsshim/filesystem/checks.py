@@ -1,317 +1,264 @@
-"""The probe's experiments. Each gets a name of its own to use, and compares bytes, not return codes.
-
-This usually runs in the probe's process (see prober.py), so it imports nothing from fsshim.
-"""
+"""The probe's experiments. Each gets a name of its own to use, and compares bytes, not return codes."""
 
 from __future__ import annotations
 
-import contextlib
+import _thread
 import errno
-import fcntl
 import mmap
 import os
-import signal
-import threading
-import time
+import posix
+
+from .. import runtime
+from ..errors import attempt, ignoring
+from ..pathnames import basename, dirname
+from . import lock_checks
+from .specimens import (
+    A,
+    B,
+    C,
+    Unsupported,
+    Untestable,
+    closing,
+    created,
+    expect,
+    make_folder,
+    opened,
+    read_uncached,
+    size_of,
+    soon,
+    store,
+    stored_bytes,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable
 
-LOCK_SECONDS = 3
-# Larger than a page, so that the kernel cannot merge two writes into one sequential one.
-A, B, C = (bytes([letter]) * 8192 for letter in b"abc")
-
-
-class Unsupported(Exception):
-    """The mount reported success and did something else."""
-
-
-class Untestable(Exception):
-    """What failed was the preparation, not the operation under test."""
-
-
-def create(path: str, data: bytes = b"", mode: int = os.O_WRONLY) -> int:
-    try:
-        descriptor = os.open(path, mode | os.O_CREAT, 0o600)
-        if data:
-            os.write(descriptor, data)
-    except OSError as error:
-        if mode == os.O_WRONLY:
-            raise Untestable(error.strerror) from error
-        raise
-    return descriptor
-
-
-def store(path: str, data: bytes = A) -> str:
-    try:
-        os.close(create(path, data))
-        expect(path, data)
-    except (OSError, Unsupported) as error:
-        raise Untestable(f"a plain write failed: {error}") from error
-    return path
-
-
-def expect(path: str, data: bytes) -> None:
-    # On some mounts a file is finished a moment after close returns.
-    for pause in (0, 0.05, 0.2, 0.75):
-        time.sleep(pause)
-        try:
-            if _stored_bytes(path) == data:
-                return
-        except OSError:
-            continue
-    raise Unsupported("reports success but stores the wrong bytes")
-
-
-def _stored_bytes(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        if hasattr(os, "posix_fadvise"):  # or the page cache answers with what we meant to write
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        return file.read()
-
-
-def _finish(descriptor: int, path: str, data: bytes) -> None:
-    os.close(descriptor)
-    expect(path, data)
+_IGNORED = "accepted but ignored"
+# rclone holds a reader for five seconds, or until the writer closes.
+_READER_SECONDS = 2.0
 
 
 def random_write(path: str) -> None:
-    descriptor = create(path, A + B)
-    try:
-        os.fsync(descriptor)  # NFS would otherwise sort the writes before sending them
-    except OSError:
-        pass
-    os.pwrite(descriptor, C, 0)
-    os.pwrite(descriptor, A, 3 * len(A))
-    _finish(descriptor, path, C + B + bytes(len(A)) + A)
+    with created(path, A + B) as file:
+        attempt(posix.fsync, file)  # NFS would otherwise sort the writes before sending them
+        posix.pwrite(file, C, 0)
+        posix.pwrite(file, A, 3 * len(A))
+    expect(path, C + B + bytes(len(A)) + A, before=A + B)
 
 
-def update(path: str) -> None:
-    descriptor = os.open(store(path, A + B), os.O_RDWR)
-    os.write(descriptor, C)
-    _finish(descriptor, path, C + B)
-
-
-def append(path: str) -> None:
-    descriptor = os.open(store(path), os.O_WRONLY | os.O_APPEND)
-    os.write(descriptor, B)
-    _finish(descriptor, path, A + B)
-
-
-def overwrite(path: str) -> None:
-    descriptor = os.open(store(path, A + B), os.O_WRONLY | os.O_TRUNC)
-    os.write(descriptor, C)
-    _finish(descriptor, path, C)
+def _reopen(path: str, flags: int, result: bytes) -> None:
+    with opened(store(path, A + B), flags) as file:
+        posix.write(file, C)
+    expect(path, result, before=A + B)
 
 
 def read_back(path: str) -> None:
-    descriptor = create(path, A + B, os.O_RDWR)
-    if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-    if os.pread(descriptor, len(A), 0) != A:
-        raise Unsupported("reads back the wrong bytes")
+    try:
+        file = posix.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError:
+        store(path + "-2")  # if nothing can be created, this says so
+        raise
+    with closing(file):
+        posix.write(file, A + B)
+        if read_uncached(file)[: len(A)] != A:
+            raise Unsupported("reads back the wrong bytes")
 
 
 def read_while_writing(path: str) -> None:
-    descriptor = create(path, A)
-    seen: list[bytes] = []
+    seen, reading = [], runtime.new_lock()
 
     def read() -> None:
-        with contextlib.suppress(OSError):
-            seen.append(_stored_bytes(path))
+        seen.append(attempt(stored_bytes, path))
+        reading.release()
 
-    reader = threading.Thread(target=read)
-    reader.start()
-    reader.join(1)
-    if seen != [A]:
-        os.close(descriptor)  # rclone holds a reader until then
-        reader.join()
+    with created(path) as file:
+        reading.acquire()
+        _thread.start_new_thread(read, ())
+        is_shown = reading.acquire(timeout=_READER_SECONDS) and seen == [A]
+        if is_shown:
+            posix.write(file, B)
+    if not is_shown:
+        soon(lambda: seen)
         raise Unsupported("shows a file only once it is closed")
-    os.write(descriptor, B)
-    _finish(descriptor, path, A + B)
+    expect(path, A + B, before=A)
 
 
 def write_after_fsync(path: str) -> None:
-    descriptor = create(path, A)
-    try:
-        os.fsync(descriptor)
-    except OSError:
-        pass  # a refused fsync is another capability
-    os.write(descriptor, B)
-    _finish(descriptor, path, A + B)
+    with created(path) as file:
+        attempt(posix.fsync, file)  # a refused fsync is another capability
+        posix.write(file, B)
+    expect(path, A + B, before=A)
 
 
 def truncate(path: str) -> None:
-    descriptor = create(path, A + B)
-    os.ftruncate(descriptor, len(A))
-    _finish(descriptor, path, A)
+    with created(path, A + B) as file:
+        posix.ftruncate(file, len(A))
+    expect(path, A)
+
+
+def _expect_name(path: str) -> None:
+    if not soon(lambda: size_of(path) == len(A)):
+        raise Unsupported("reports success but the file is not there")
 
 
 def rename(path: str) -> None:
-    os.rename(store(path), path + "-2")
-    expect(path + "-2", A)
+    posix.rename(store(path), path + "-2")
+    _expect_name(path + "-2")
 
 
 def replace(path: str) -> None:
-    store(path + "-2", B)
-    store(path)
-    time.sleep(0.05)  # libfuse renames an open target out of the way, and learns of a close only later
-    os.rename(path, path + "-2")
-    expect(path + "-2", A)
+    # The target comes first: libfuse renames an open one out of the way, and learns of a close only later.
+    store(path + "-2", A + B)
+    posix.rename(store(path), path + "-2")
+    _expect_name(path + "-2")
+
+
+def replace_open(path: str) -> None:
+    with opened(store(path + "-2", A + B)):
+        posix.rename(store(path), path + "-2")
+    _expect_name(path + "-2")
 
 
 def rename_directory(path: str) -> None:
-    os.mkdir(path)
+    # s3fs fails only at a subfolder.
+    file = store(make_folder(make_folder(path) + "/folder") + "/file")
     # rclone loses track of a file that the kernel still remembers, so have it remembered. A real open would
     # make SMB refuse the rename.
-    reminder = os.open(store(path + "/file"), os.O_PATH) if hasattr(os, "O_PATH") else None
-    try:
-        os.rename(path, path + "-2")
-        expect(path + "-2/file", A)
-    finally:
-        if reminder is not None:
-            os.close(reminder)
+    with opened(file, os.O_PATH) if hasattr(os, "O_PATH") else opened("/"):
+        posix.rename(path, path + "-2")
+        expect(path + "-2/folder/file", A)
 
 
-def unlink(path: str) -> None:
-    store(path)
-    for pause in (0.005, 0.05, 0.25, 0.75):  # libfuse may have yet to hear of the close
-        with contextlib.suppress(OSError):
-            return os.unlink(path)
-        time.sleep(pause)
-    try:
-        os.unlink(path)
-    except PermissionError as error:  # of a file just made, as under a bucket policy that denies deletes
-        raise Unsupported(f"errno {error.errno}, {error.strerror}") from error
+def fresh_names(path: str) -> None:
+    if not posix.access(path + "-2" if _is_renamed(store(path)) else path, os.F_OK):
+        raise Unsupported("a renamed file is missing for a moment")
 
 
-def unlink_open(path: str) -> None:
-    with open(store(path), "rb"):
-        os.unlink(path)
-
-
-def hard_link(path: str) -> None:
-    os.link(store(path), path + "-2")
-    expect(path + "-2", A)
-
-
-def symlink(path: str) -> None:
-    os.symlink(os.path.basename(store(path)), path + "-2")
-    expect(path + "-2", A)
-
-
-def chmod(path: str) -> str | None:
-    os.chmod(store(path), 0o640)
-    return None if os.stat(path).st_mode & 0o777 == 0o640 else "accepted but ignored"
-
-
-def utime(path: str) -> str | None:
-    os.utime(store(path), (1e9, 1e9))
-    return None if abs(os.stat(path).st_mtime - 1e9) <= 2 else "accepted but ignored"
-
-
-def xattr(path: str) -> None:
-    if not hasattr(os, "setxattr"):
-        raise Untestable("not on this platform")
-    os.setxattr(store(path), "user.fsshim", b"1")
-
-
-def fsync(path: str) -> None:
-    os.fsync(create(path, A))
-
-
-def directory_fsync(path: str) -> None:
-    os.fsync(os.open(os.path.dirname(path), os.O_RDONLY))
-
-
-def shared_mmap(path: str) -> None:
-    with mmap.mmap(os.open(store(path), os.O_RDONLY), 0, mmap.MAP_SHARED, mmap.PROT_READ) as mapping:
-        if mapping[:] != A:
-            raise Unsupported("maps the wrong bytes")
-
-
-def _lock(call: Callable[[int, int], object], descriptor: int, operation: int) -> bool:
-    """Make one lock call. The alarm kills this process, since NFS can hang even on a non-blocking one."""
-    signal.alarm(LOCK_SECONDS)
-    try:
-        call(descriptor, operation if operation == fcntl.LOCK_UN else operation | fcntl.LOCK_NB)
+def _is_renamed(path: str) -> bool:
+    with ignoring():
+        posix.rename(path, path + "-2")
         return True
-    except OSError as error:
-        if error.errno in (errno.EAGAIN, errno.EACCES):
-            return False
-        raise
-    finally:
-        signal.alarm(0)
-
-
-def _exclusion(call: Callable[[int, int], object], path: str) -> str | None:
-    descriptor = create(path, A)
-    if not _lock(call, descriptor, fcntl.LOCK_EX):
-        raise Unsupported("refuses a lock that nobody holds")
-    # Then it needs no rival, whose open rclone would hold up for five seconds.
-    kept_by_kernel = _is_kept_by_kernel(descriptor)
-    if not kept_by_kernel and _rival_gets_it(call, path):
-        raise Unsupported("grants a lock that is already held")
-    _lock(call, descriptor, fcntl.LOCK_UN)
-    return "kept by the kernel" if kept_by_kernel else None
-
-
-def _is_kept_by_kernel(descriptor: int) -> bool:
-    with contextlib.suppress(OSError), open(f"/proc/self/fdinfo/{descriptor}") as description:
-        return "lock:" in description.read()
     return False
 
 
-def _rival_gets_it(call: Callable[[int, int], object], path: str) -> bool:
-    rival = os.fork()
-    if rival == 0:
-        granted = False
+def unlink_open(path: str) -> None:
+    with opened(store(make_folder(path) + "/file")):
+        posix.unlink(path + "/file")
+        with ignoring(errno.ENOENT):  # a folder may go with its last file
+            posix.rmdir(path)
+
+
+def hard_link(path: str) -> None:
+    posix.link(store(path), path + "-2")
+    _expect_name(path + "-2")
+
+
+def symlink(path: str) -> None:
+    posix.symlink(basename(store(path)), path + "-2")
+    _expect_name(path + "-2")
+
+
+def chmod(path: str) -> str | None:
+    posix.chmod(store(path), 0o640)
+    return None if posix.stat(path).st_mode & 0o777 == 0o640 else _IGNORED
+
+
+def chown(path: str) -> str | None:
+    """To an owner that a disk would accept from us. A pipe shows whether we may give files away."""
+    owner = (posix.geteuid(), posix.getegid())
+    reading, writing = posix.pipe()
+    with closing(reading), closing(writing), ignoring():
+        posix.fchown(reading, 1, 1)
+        owner = (1, 1)
+    posix.chown(store(path), *owner)
+    return None if posix.stat(path).st_uid == owner[0] else _IGNORED
+
+
+def utime(path: str) -> str | None:
+    posix.utime(store(path), (1e9, 1e9))
+    return None if abs(posix.stat(path).st_mtime - 1e9) <= 2 else _IGNORED
+
+
+def xattr(path: str) -> None:
+    if not hasattr(posix, "setxattr"):
+        raise Untestable("not on this platform")
+    posix.setxattr(store(path), "user.fsshim", b"1")
+
+
+def copy_xattr(path: str) -> None:
+    if hasattr(posix, "listxattr"):
+        # A disk refuses security labels too.
+        names = [name for name in attempt(posix.listxattr, store(path)) or () if not name.startswith("security.")]
+        copy = store(path + "-2") if names else path
+        for name in names:
+            posix.setxattr(copy, name, posix.getxattr(path, name))
+
+
+def fsync(path: str) -> None:
+    with created(path) as file:
+        posix.fsync(file)
+
+
+def directory_fsync(path: str) -> None:
+    with opened(dirname(path)) as folder:
+        posix.fsync(folder)
+
+
+def shared_mmap(path: str) -> None:
+    with opened(store(path)) as file:
+        mmap.mmap(file, len(A), mmap.MAP_SHARED, mmap.PROT_READ).close()
+
+
+def sendfile(path: str) -> None:
+    data = A * 24  # GPFS stops after 64 KiB
+    with opened(store(path, data)) as source, created(path + "-2") as target:
+        sent = 0
+        while sent < len(data):
+            sent += (count := posix.sendfile(target, source, sent, len(data)))
+            if not count:
+                raise Unsupported("stops early")
+
+
+def socket(path: str) -> None:
+    sockets = runtime.load("_socket")
+    with closing(posix.open(make_folder(path), os.O_RDONLY)) as folder:
+        listener = sockets.socket(sockets.AF_UNIX)
         try:
-            granted = _lock(call, os.open(path, os.O_RDONLY), fcntl.LOCK_SH)
+            # An address has room for about a hundred bytes.
+            listener.bind(f"/proc/self/fd/{folder}/s" if posix.access("/proc/self/fd", os.F_OK) else f"{path}/s")
         finally:
-            os._exit(granted)
-    return bool(os.waitpid(rival, 0)[1])
+            listener.close()
 
 
-def flock_any_mode(path: str) -> None:
-    _lock(fcntl.flock, os.open(store(path), os.O_RDONLY), fcntl.LOCK_EX)
-
-
-def lock_existing(capability: str, path: str) -> None:
-    """In a folder that cannot be written, all that can be tried is a shared lock on the file being read."""
-    try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    except OSError as error:
-        raise Untestable(error.strerror) from error
-    call = fcntl.flock if capability == "flock" else fcntl.lockf
-    if _lock(call, descriptor, fcntl.LOCK_SH):
-        _lock(call, descriptor, fcntl.LOCK_UN)
-
-
-CHECKS: dict[str, Callable[[str], str | None]] = {
-    "flock": lambda path: _exclusion(fcntl.flock, path),
-    "flock-any-mode": flock_any_mode,
-    "fcntl": lambda path: _exclusion(fcntl.lockf, path),
+# "unlink" has no check. Clearing up after the others shows it.
+CHECKS: dict[str, Callable[[str], object]] = {
+    **lock_checks.CHECKS,
     "random-write": random_write,
-    "update": update,
-    "append": append,
-    "overwrite": overwrite,
+    "update": lambda path: _reopen(path, os.O_RDWR, C + B),
+    "append": lambda path: _reopen(path, os.O_WRONLY | os.O_APPEND, A + B + C),
+    "overwrite": lambda path: _reopen(path, os.O_WRONLY | os.O_TRUNC, C),
     "read-back": read_back,
     "read-while-writing": read_while_writing,
     "write-after-fsync": write_after_fsync,
     "truncate": truncate,
     "rename": rename,
     "replace": replace,
+    "replace-open": replace_open,
     "rename-directory": rename_directory,
-    "unlink": unlink,
+    "fresh-names": fresh_names,
     "unlink-open": unlink_open,
     "hard-link": hard_link,
     "symlink": symlink,
     "chmod": chmod,
+    "chown": chown,
     "utime": utime,
     "xattr": xattr,
+    "copy-xattr": copy_xattr,
     "fsync": fsync,
     "directory-fsync": directory_fsync,
     "mmap": shared_mmap,
+    "sendfile": sendfile,
+    "socket": socket,
+    "fifo": lambda path: posix.mkfifo(make_folder(path) + "/fifo"),
 }

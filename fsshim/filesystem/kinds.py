@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import glob
 import os
+import posix
 import re
-from typing import Mapping, NamedTuple
+from typing import Iterator, Mapping, NamedTuple
 
+from ..errors import attempt, ignoring
 from ..pathnames import basename
 from . import mounts
 from .mounts import Mount
@@ -24,41 +25,58 @@ class Kind(NamedTuple):
     # What makes a file-based lock hold between hosts here: "mkdir", "listing", or nothing known.
     protocol: str | None = None
     advice: str | None = None
-    # Answers that need no probe.
+    # Answers that need no probe. The others are probed.
     known: Mapping[str, bool] = {}
     # It takes the close of any duplicate, such as a child's, for the end of the file.
     any_close_ends_upload: bool = False
+    # The advice is given only where one of these is missing. With none, it always is.
+    advice_cures: tuple[str, ...] = ()
 
 
-_NFS_ADVICE = "mount with vers=4 and without nolock or local_lock, for kernel locks across hosts"
-# Each of these leaves locks to the kernel of its own host.
-_FUSE_KINDS = {
-    "fuse_dfs": Kind("HDFS FUSE", HOST, HOST),
-    "gcsfuse": Kind(
-        "gcsfuse", HOST, HOST, "mkdir", "use a hierarchical bucket or --rename-dir-limit to rename folders"
-    ),
-    "blobfuse": Kind("blobfuse", HOST, HOST),
-    "blobfuse2": Kind("blobfuse2", HOST, HOST),
-    "rclone": Kind(
-        "rclone",
-        HOST,
-        HOST,
-        advice="mount with --vfs-cache-mode writes for random writes and appends",
-        any_close_ends_upload=True,
-    ),
-    "s3fs": Kind("s3fs", HOST, HOST),
-    "goofys": Kind("goofys", HOST, HOST),
-    "alluxio-fuse": Kind("Alluxio", HOST, HOST),
-}
-# By default it keeps every file that is created, a probe's too, so it is described and not probed.
-_MOUNTPOINT = {
-    **dict.fromkeys(("flock", "flock-any-mode", "fcntl", "fsync", "directory-fsync"), True),
-    **dict.fromkeys(("random-write", "update", "append", "read-back", "read-while-writing", "truncate"), False),
-    **dict.fromkeys(("write-after-fsync", "rename", "replace", "rename-directory", "hard-link"), False),
-    **dict.fromkeys(("symlink", "chmod", "utime", "xattr"), False),
-}
+def _facts(works: str, lacks: str = "") -> dict[str, bool]:
+    return {**dict.fromkeys(works.split(), True), **dict.fromkeys(lacks.split(), False)}
+
+
+def _fuse(name: str, works: str = "", lacks: str = "") -> Kind:
+    """One that leaves locks to the kernel of its own host, and has no hard links."""
+    return Kind(name, HOST, HOST, known=_facts(f"flock flock-any-mode fcntl {works}", f"hard-link {lacks}"))
+
+
 MOUNTPOINT = "Mountpoint for S3"
 NFS = "NFS"
+SMB = "SMB"
+
+_NFS_ADVICE = "mount with vers=4 and without nolock or local_lock, for kernel locks across hosts"
+# Deleting is never taken for granted, since a bucket's policy can deny it.
+_WRITES = "random-write update append overwrite read-back read-while-writing write-after-fsync truncate fsync"
+_FUSE_KINDS = {
+    "fuse_dfs": _fuse("HDFS FUSE", "rename overwrite fsync", "random-write update read-back truncate replace symlink"),
+    "gcsfuse": _fuse("gcsfuse", f"{_WRITES} rename replace mmap", "fresh-names")._replace(
+        protocol="mkdir",
+        advice="use a hierarchical bucket or --rename-dir-limit to rename folders",
+        advice_cures=("rename-directory",),
+    ),
+    "blobfuse": _fuse("blobfuse", "rename replace"),
+    "blobfuse2": _fuse("blobfuse2", "rename replace", "fresh-names"),
+    # How it writes depends on its cache mode, which is not a mount option.
+    "rclone": _fuse("rclone", "rename replace overwrite write-after-fsync fsync", "fresh-names")._replace(
+        advice="mount with --vfs-cache-mode writes for random writes and appends",
+        advice_cures=("random-write", "append"),
+        any_close_ends_upload=True,
+    ),
+    "s3fs": _fuse("s3fs", f"{_WRITES} rename replace", "fresh-names"),
+    "goofys": _fuse("goofys", "rename replace", "random-write update append truncate symlink"),
+    "alluxio-fuse": _fuse("Alluxio", "rename replace", "random-write update append read-back symlink"),
+}
+# By default it keeps every file that is created, a probe's too, so all that can be is described.
+_MOUNTPOINT = _fuse(
+    MOUNTPOINT,
+    "fsync directory-fsync fresh-names sendfile copy-xattr",
+    "random-write update append read-back read-while-writing truncate write-after-fsync rename replace "
+    "rename-directory replace-open symlink chmod chown utime xattr socket fifo",
+)
+# The block size, blocks and inodes that gcsfuse makes up for statfs.
+_GCSFUSE_SPACE = (1 << 17, 1 << 33, 1 << 50)
 
 _kinds: dict[tuple[object, ...], Kind] = {}
 
@@ -70,16 +88,22 @@ def kind_of(mount: Mount) -> Kind:
     return _kinds[key]
 
 
+def ends_upload_at_any_close(mount: Mount) -> bool:
+    """Unlike `kind_of`, this is safe to ask of every mount in the table, a hung one too."""
+    kind = _FUSE_KINDS.get(_program(mount))
+    return kind is not None and kind.any_close_ends_upload
+
+
+def _program(mount: Mount) -> str:
+    return (mount.type.partition(".")[2] or mount.source) if mount.type.startswith("fuse") else ""
+
+
 def classify(mount: Mount, kernel_release: str, proc: str = "/proc") -> Kind:
     options = mount.options
     if mount.local:
         return Kind("local disk", HOST, HOST)
     if mount.type in ("nfs", "nfs4"):
-        flock, fcntl = (
-            HOST if {"nolock", "local_lock=all", f"local_lock={family}"} & set(options) else CLUSTER
-            for family in ("flock", "posix")
-        )
-        return Kind(NFS, flock, fcntl, "mkdir", _NFS_ADVICE if HOST in (flock, fcntl) else None)
+        return _nfs(set(options))
     if mount.type == "lustre":
         if "flock" in options:
             return Kind("Lustre", CLUSTER, CLUSTER, "mkdir")
@@ -92,27 +116,54 @@ def classify(mount: Mount, kernel_release: str, proc: str = "/proc") -> Kind:
         scope = _beegfs_scope(options, proc)
         return Kind("BeeGFS", scope, scope, "mkdir", None if scope == CLUSTER else "set tuneUseGlobalFileLocks=true")
     if mount.type in ("cifs", "smb3"):
-        if "nobrl" in options:
-            return Kind("SMB", HOST, HOST, advice="mount without nobrl, for kernel locks across hosts")
-        sends_flock = [int(number) for number in re.findall(r"\d+", kernel_release)[:2]] >= [5, 5]
-        return Kind("SMB", CLUSTER if sends_flock else HOST, CLUSTER)
+        return _smb(set(options), kernel_release)
     if mount.type == "dvs":
         return Kind("Cray DVS", FAILS, UNKNOWN)
     if mount.type == "vboxsf":
         return Kind("VirtualBox shared folder", HOST, HOST)
     if mount.type.startswith("fuse"):
-        program = mount.type.partition(".")[2] or mount.source
+        program = _program(mount)
         if "mountpoint-s3" in (program, mount.source):
             return _mountpoint(mount, proc)
-        return _FUSE_KINDS.get(program, Kind("FUSE"))
+        return _FUSE_KINDS.get(program) or (_FUSE_KINDS["gcsfuse"] if _is_gcsfuse_in_a_pod(mount) else Kind("FUSE"))
     return Kind(mount.type)
+
+
+def _nfs(options: set[str]) -> Kind:
+    flock, fcntl = (
+        HOST if {"nolock", "local_lock=all", f"local_lock={family}"} & options else CLUSTER
+        for family in ("flock", "posix")
+    )
+    known = _facts("rename", "unlink-open")
+    if not {"vers=3", "nolock"} <= options:  # as the HDFS gateway is mounted, which cannot
+        known["replace"] = True
+    if not {"lookupcache=none", "lookupcache=pos", "lookupcache=positive", "noac", "acdirmax=0"} & options:
+        known["fresh-names"] = False
+    return Kind(NFS, flock, fcntl, "mkdir", _NFS_ADVICE if HOST in (flock, fcntl) else None, known)
+
+
+def _smb(options: set[str], kernel_release: str) -> Kind:
+    known = _facts("rename replace")
+    if "nobrl" in options:
+        return Kind(SMB, HOST, HOST, None, "mount without nobrl, for kernel locks across hosts", known)
+    known["advisory-locks"] = bool({"unix", "posix"} & options) and "forcemand" not in options
+    sends_flock = [int(number) for number in re.findall(r"\d+", kernel_release)[:2]] >= [5, 5]
+    return Kind(SMB, CLUSTER if sends_flock else HOST, CLUSTER, known=known)
+
+
+def _is_gcsfuse_in_a_pod(mount: Mount) -> bool:
+    """Kubernetes mounts it as plain `fuse`, named after the bucket. gcsfuse answers statfs without the network."""
+    if mount.type != "fuse" or "default_permissions" not in mount.options:
+        return False
+    space = attempt(posix.statvfs, mount.point)
+    return space is not None and (space.f_frsize, space.f_blocks, space.f_files) == _GCSFUSE_SPACE
 
 
 def _beegfs_scope(options: list[str], proc: str) -> str:
     """The setting is not a mount option. Each client lists it with its configuration file."""
     own_file = [option.replace("=", " = ", 1) for option in options if option.startswith("cfgFile=")]
     answers = set()
-    for text in _contents(f"{proc}/fs/beegfs/*/config"):
+    for text in _contents(f"{proc}/fs/beegfs", "config"):
         if all(line in text for line in own_file):
             answers.update(re.findall(r"tuneUseGlobalFileLocks\s*=\s*(\w+)", text))
     return CLUSTER if answers and answers <= {"1", "true"} else HOST
@@ -120,26 +171,37 @@ def _beegfs_scope(options: list[str], proc: str) -> str:
 
 def _mountpoint(mount: Mount, proc: str) -> Kind:
     """Its flags are not mount options either, but its command line shows them, if that is in view."""
-    known = dict(_MOUNTPOINT)
+    known = dict(_MOUNTPOINT.known)
     protocol: str | None = "listing"
-    for command in _contents(f"{proc}/[0-9]*/cmdline"):
+    for command in _contents(proc, "cmdline"):
         program, *arguments = command.split("\0")
-        if basename(program) == "mount-s3" and mount.point in [word.rstrip("/") for word in arguments]:
-            flags = {word.partition("=")[0] for word in arguments}
-            known.update(unlink="--allow-delete" in flags, overwrite="--allow-overwrite" in flags)
-            is_fresh = re.search(r"\0--metadata-ttl[=\0](minimal|0)\0", command)
-            if flags & {"--cache", "--metadata-ttl"} and not is_fresh:
-                protocol = None
+        if basename(program).endswith("mount-s3") and mount.point in [word.rstrip("/") for word in arguments]:
+            flags = _mountpoint_flags(arguments)
+            known.update(unlink="allow-delete" in flags, overwrite="allow-overwrite" in flags)
+            known["unlink-open"] = known["unlink"]
+            if any(re.search(r"--x-s3(/|$)", word) for word in arguments):  # a bucket of S3 Express
+                known.update(rename=True, replace=known["overwrite"])
+                known.update(dict.fromkeys(("append", "write-after-fsync"), "incremental-upload" in flags))
+            if flags.get("metadata-ttl", "60" if {"cache", "cache-xz"} & set(flags) else "0") not in ("minimal", "0"):
+                protocol, known["fresh-names"] = None, False
     complete = known.get("unlink") and known.get("overwrite")
     advice = None if complete else "mount with --allow-delete and --allow-overwrite"
-    return Kind(MOUNTPOINT, HOST, HOST, protocol, advice, known)
+    return _MOUNTPOINT._replace(protocol=protocol, advice=advice, known=known)
 
 
-def _contents(pattern: str) -> list[str]:
-    texts = []
-    for path in glob.glob(pattern):
-        try:
-            texts.append(os.fsdecode(mounts.read_file(path)))
-        except OSError:
-            continue  # gone, or somebody else's
-    return texts
+def _mountpoint_flags(arguments: list[str]) -> dict[str, str]:
+    """From `--name value`, `--name=value` or, when fstab started it, `-o name=value,name`."""
+    flags = []
+    for word, following in zip(arguments, [*arguments[1:], ""]):
+        if word == "-o":
+            flags += following.split(",")
+        elif word.startswith("--"):
+            flags.append(word[2:] if "=" in word else f"{word[2:]}={following}")
+    return {name: value for name, _, value in (flag.partition("=") for flag in flags)}
+
+
+def _contents(folder: str, name: str) -> Iterator[str]:
+    """The text of the file `name` in each subfolder."""
+    for subfolder in attempt(posix.listdir, folder) or ():
+        with ignoring():  # it is gone, or somebody else's
+            yield os.fsdecode(mounts.read_file(f"{folder}/{subfolder}/{name}"))

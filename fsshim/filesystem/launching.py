@@ -1,109 +1,163 @@
-"""Getting the probe run without disturbing the job."""
+"""Starting a program of fsshim's own, in such a way that the job cannot tell.
+
+A child that execs sends SIGCHLD and shows in os.wait. So a go-between, which is cloned with no exit signal and never
+execs, starts the program and leaves it to init. The go-between shares the job's memory and cannot run Python: it
+runs a chain of C calls, which makecontext links together.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import errno
-import itertools
-import json
+import _signal  # type: ignore[import-not-found,unused-ignore]
 import os
 import posix
-import select
 import sys
-from typing import TYPE_CHECKING
 
-from .. import report
-from ..errors import ignoring
-from ..pathnames import dirname, join
+from .. import runtime
+from ..errors import attempt
+from ..pathnames import basename
 from . import descriptors, kinds, mounts
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .prober import Answer
+    from typing import Any, Mapping, Sequence, Tuple
 
-_PROBE_SECONDS = 25.0
+    # the name of a function of the C library, and its arguments
+    Call = Tuple[Any, ...]
+
+_CLONE_VM, _CLONE_VFORK, _WALL = 0x100, 0x4000, 0x40000000
+_SPAWN_FLAGS = 0x04 | 0x08 | 0x40  # POSIX_SPAWN_SETSIGDEF, SETSIGMASK and USEVFORK
+_STACK_BYTES, _FRAME_BYTES, _CONTEXT_WORDS = 1 << 18, 512, 1024
+_LAST_DESCRIPTOR = (1 << 31) - 1
+_DAEMONIZE = "import os, sys; os.fork() or (os.setsid(), os.chdir('/'), os.execv(sys.argv[1], sys.argv[1:]))"
+
+# Each go-between that may still be running: its process id, and the memory that it runs on.
+_go_betweens: list[tuple[list[int], object]] = []
 
 
-def probe(path: str, names: list[str]) -> dict[str, Answer]:
-    """Lock calls can hang past any signal, so they are only ever tried in another process."""
-    mount = mounts.mount_of(path)
-    on_locks = [name for name in names if name.startswith(("flock", "fcntl"))]
-    can_start = bool(sys.executable) and not getattr(sys, "frozen", False)
-    if can_start and (not _would_end_an_upload() or (on_locks and not kinds.kind_of(mount).any_close_ends_upload)):
-        try:
-            return _in_another_process(path, names)
-        except (OSError, ValueError) as problem:
-            if isinstance(problem, OSError) and problem.errno is None:
-                raise  # the job's own, from a signal handler
-            report.debug(f"the probe of {path} failed: {problem}")
-            if isinstance(problem, TimeoutError):
-                report.fallback(mount.point, "probe", "did not answer the probe in time; calls stay native")
-                return dict.fromkeys(names, (None, "no answer in time"))
-    from . import prober
+def start_detached(
+    arguments: Sequence[str], keep: Mapping[int, int] | None = None, environment: Mapping[str, str] | None = None
+) -> bool:
+    """Run this interpreter as a daemon with fsshim off, and return whether it started.
 
-    answers: dict[str, Answer] = dict.fromkeys(on_locks, (None, "no process could be started to try a lock"))
-    others = [name for name in names if name not in on_locks]
-    return {**answers, **prober.probe_folder(path, others, _on_threads)} if others else answers
+    `keep` maps descriptors of the daemon to ours. It gets no others, except /dev/null for its standard streams.
+    """
+    # In a frozen or embedding program, sys.executable is that program.
+    if getattr(sys, "frozen", False) or not any(name in basename(sys.executable or "") for name in ("ython", "pypy")):
+        return False
+    variables = {**(os.environ if environment is None else environment), "FSSHIM": "0", "PYTHONINSPECT": ""}
+    null = attempt(posix.open, os.devnull, os.O_RDWR)
+    if null is None:
+        return False
+    try:
+        wanted = {0: null, 1: null, 2: null, **(keep or {})}
+        ctypes = _ctypes()
+        command = [sys.executable, *arguments]
+        if ctypes and sys.platform == "linux" and hasattr(ctypes.CDLL(None), "makecontext"):
+            if attempt(_start_unseen, ctypes, command, wanted, variables):
+                return True
+        return bool(attempt(_start_as_child, command, wanted, variables))
+    finally:
+        posix.close(null)
 
 
 def uploads_that_a_child_would_end() -> dict[str, list[int]]:
     """A child closes its copy of every descriptor, and rclone takes any close for the end of the file."""
     found: dict[str, list[int]] = {}
     for mount in list(mounts.table().values()):
-        if not mount.local and kinds.kind_of(mount).any_close_ends_upload:
+        if kinds.ends_upload_at_any_close(mount):
             found.update(descriptors.own_users(mount.point))
     return found
 
 
-def _would_end_an_upload() -> bool:
-    for writer in itertools.chain(*uploads_that_a_child_would_end().values()):
-        with ignoring():
-            if posix.lseek(writer, 0, os.SEEK_CUR):
-                return True
-    return False
+def would_end_an_upload() -> bool:
+    """Whether starting any process now would cut short a file that this one is writing."""
+    writers = [writer for found in uploads_that_a_child_would_end().values() for writer in found]
+    return any(attempt(posix.lseek, writer, 0, os.SEEK_CUR) for writer in writers)
 
 
-def _on_threads(folder: str, names: set[str]) -> dict[str, Answer]:
-    from . import prober
+def start_python(arguments: list[str]) -> None:
+    start_detached(arguments)
 
+
+def _ctypes() -> Any:
     try:
-        return prober.run_on_threads(folder, {name for name in names if not name.startswith(("flock", "fcntl"))})
-    finally:
-        # The checks leave their files open, as they usually have a process to themselves.
-        for found in (descriptors.own_users(folder, writers) for writers in (True, False)):
-            for descriptor in itertools.chain(*found.values()):
-                with ignoring():
-                    posix.close(descriptor)
+        return runtime.load("ctypes") or sys.modules.get("ctypes")
+    except ImportError:
+        return None
 
 
-def _in_another_process(path: str, names: list[str]) -> dict[str, Answer]:
-    program = join(dirname(os.path.abspath(__file__)), "prober.py")
-    reading, writing = posix.pipe()
-    try:
-        try:
-            start_python(["-S", program, path, *names], writing)
-        finally:
-            posix.close(writing)
-        waiting = select.poll()
-        waiting.register(reading, select.POLLIN)
-        text = b""
-        while not text.endswith(b"\n"):
-            if not waiting.poll(_PROBE_SECONDS * 1000):
-                raise TimeoutError(errno.ETIMEDOUT, "it took too long")
-            chunk = posix.read(reading, 1 << 16)
-            if not chunk:
-                raise ChildProcessError(errno.ECHILD, "it gave no answer")
-            text += chunk
-        return {name: (works, remark) for name, (works, remark) in json.loads(text).items()}
-    finally:
-        posix.close(reading)
+def _moves(wanted: dict[int, int]) -> list[tuple[int, int]]:
+    """The dup2 calls that put each descriptor in its place, by way of numbers that none of them has."""
+    spare = list(enumerate(wanted, max(*wanted, *wanted.values()) + 1))
+    return [(wanted[place], number) for number, place in spare] + spare
 
 
-def start_python(arguments: list[str], output: int | None = None) -> None:
-    """Start a program of fsshim's own, which must fork and let its first process exit at once."""
-    actions: list[tuple[object, ...]] = [] if output is None else [(os.POSIX_SPAWN_DUP2, output, 1)]
-    silent = (0, 1, 2) if output is None else (0, 2)
-    actions += [(os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0) for number in silent]
-    environment = {**os.environ, "PYTHONSAFEPATH": "", "PYTHONINSPECT": ""}
-    child = posix.posix_spawn(sys.executable, [sys.executable, *arguments], environment, file_actions=actions)
-    with contextlib.suppress(ChildProcessError):  # the job reaps every child itself
-        posix.waitpid(child, 0)
+def _unwanted(wanted: dict[int, int]) -> list[int]:
+    return sorted({*(attempt(descriptors.own) or range(256)), *(to for _, to in _moves(wanted))} - set(wanted))
+
+
+def _start_unseen(ctypes: Any, command: list[str], wanted: dict[int, int], variables: dict[str, str]) -> bool:
+    libc = ctypes.CDLL(None)
+    attributes, no_signals, all_signals = (ctypes.create_string_buffer(1024) for _ in range(3))
+    libc.sigfillset(all_signals)
+    libc.posix_spawnattr_init(attributes)
+    libc.posix_spawnattr_setflags(attributes, _SPAWN_FLAGS)
+    libc.posix_spawnattr_setsigmask(attributes, no_signals)
+    libc.posix_spawnattr_setsigdefault(attributes, all_signals)
+    words, assignments = (
+        (ctypes.c_char_p * (len(texts) + 1))(*map(os.fsencode, texts))
+        for texts in (command, [f"{name}={value}" for name, value in variables.items()])
+    )
+    daemon = (ctypes.c_int * 1)()
+
+    calls: list[Call] = [("setsid",), ("signal", _signal.SIGCHLD, None), ("chdir", b"/")]
+    calls += [("dup2", *move) for move in _moves(wanted)]
+    if hasattr(libc, "close_range") and libc.close_range(_LAST_DESCRIPTOR, _LAST_DESCRIPTOR, 0) == 0:
+        calls += [("close", number) for number in range(max(wanted)) if number not in wanted]
+        calls += [("close_range", max(wanted) + 1, _LAST_DESCRIPTOR, 0)]
+    else:
+        calls += [("close", number) for number in _unwanted(wanted)]
+    calls += [("posix_spawn", daemon, os.fsencode(command[0]), None, attributes, words, assignments)]
+    # A job that is its container's init would inherit the daemon, so there the go-between stays as its parent.
+    stays = posix.getpid() == 1
+    if stays:
+        calls += [*(("close", number) for number in wanted), ("wait", None)]
+    first, stack = memory = _link(ctypes, libc, [*calls, ("_exit", 0)])
+
+    _go_betweens[:] = [each for each in _go_betweens if not each[0] or not _has_ended(each[0][0], os.WNOHANG)]
+    started: list[int] = []
+    _go_betweens.append((started, (memory, calls)))
+    flags = _CLONE_VM if stays else _CLONE_VM | _CLONE_VFORK
+    started.append(libc.clone(libc.setcontext, ctypes.byref(stack, _STACK_BYTES // 2), flags, first))
+    while not _has_ended(started[0], os.WNOHANG if stays else 0) and not daemon[0]:
+        runtime.sleep(0.0005)
+    return bool(daemon[0])
+
+
+def _link(ctypes: Any, libc: Any, calls: list[Call]) -> tuple[Any, Any]:
+    """An array of contexts, each of which makes one call and goes on to the next, and the stack that they share."""
+    stack = ctypes.create_string_buffer(_STACK_BYTES + _FRAME_BYTES * len(calls))
+    contexts = (ctypes.c_size_t * _CONTEXT_WORDS * (len(calls) + 1))()
+    for index, (name, *arguments) in enumerate(calls):
+        libc.getcontext(contexts[index])
+        # uc_link and uc_stack. Each call starts above those before it, so they leave its first frame alone.
+        size = _STACK_BYTES + _FRAME_BYTES * index
+        contexts[index][1:5] = ctypes.addressof(contexts[index + 1]), ctypes.addressof(stack), 0, size
+        libc.makecontext(contexts[index], getattr(libc, name), len(arguments), *arguments)
+    return contexts, stack
+
+
+def _has_ended(go_between: int, options: int) -> bool:
+    return go_between < 0 or attempt(posix.waitpid, go_between, _WALL | options) != (0, 0)
+
+
+def _start_as_child(command: list[str], wanted: dict[int, int], variables: dict[str, str]) -> bool:
+    """Without glibc or ctypes. The job gets one SIGCHLD."""
+    actions: list[Call] = [(os.POSIX_SPAWN_DUP2, *move) for move in _moves(wanted)]
+    spares = [to for _, to in _moves(wanted)]
+    inherited = [number for number in _unwanted(wanted) if number in spares or attempt(posix.get_inheritable, number)]
+    actions += [(os.POSIX_SPAWN_CLOSE, number) for number in inherited]
+    words = [sys.executable, "-I", "-S", "-c", _DAEMONIZE, *command]
+    child = posix.posix_spawn(words[0], words, variables, file_actions=actions, setsigmask=())
+    ending = attempt(posix.waitpid, child, 0)  # None if the job reaps every child itself
+    return not ending or not ending[1]

@@ -1,27 +1,27 @@
-"""What a mount can do: assumed, known or probed, and remembered for every process of this user."""
+"""What a mount can do: assumed, known of its kind, or probed. Every path here is a real one."""
 
 from __future__ import annotations
 
+import contextlib
 import errno
-import functools
 import os
 import posix
 import stat
-import time
-from typing import Iterable, NamedTuple
+from time import monotonic
+from typing import Iterable
 
-from .. import report
-from ..errors import ignoring
-from ..pathnames import dirname, join
-from . import host, kinds, launching, mounts, scratch
+from .. import report, settings
+from ..capabilities import CAPABILITIES
+from ..errors import attempt, ignoring
+from ..pathnames import dirname
+from . import answers, asking, host, kinds, mounts
+from .answers import Answer as Answer
 from .mounts import Mount
 
 # What a library that goes back and forth in its file relies on.
 IN_PLACE = ("random-write", "update", "read-back", "truncate")
 # What the holder of any file object may rely on.
 LIKE_A_DISK = (*IN_PLACE, "append", "write-after-fsync")
-# Probed together, since a job that needs one soon needs the others, and each probe starts a process.
-WRITING = (*LIKE_A_DISK, "overwrite", "read-while-writing", "mmap")
 RENAMING = ("rename", "replace", "rename-directory")
 
 # Every way in which some mount says "unsupported". Most also mean a real fault, so the probe decides.
@@ -30,30 +30,39 @@ UNSUPPORTED = frozenset(
     + (errno.ESPIPE, errno.EROFS, errno.EIO, errno.EEXIST, errno.EMFILE)
 )
 
-# How long an answer is believed when nothing tells this mount from the next one at the same place.
-_UNIDENTIFIED_SECONDS = 60.0
 _LOCK_FAMILIES = ("flock", "fcntl")
+# All else works on a cluster filesystem.
+_DOUBTFUL_ON_CLUSTERS = (*_LOCK_FAMILIES, "flock-any-mode", "chown", "copy-xattr", "sendfile")
+# Only the kind tells, so there is no check for it.
+_NEVER_PROBED = "advisory-locks"
+_SHARED_ONLY = "shared lock only"
+_RELOAD_SECONDS, _DOUBT_SECONDS = 1.0, 60.0
+_NOTHING: tuple[float, dict[str, Answer]] = (0.0, {})
+
+# mount -> (until when, all that is settled about it)
+_settled: dict[Mount, tuple[float, dict[str, Answer]]] = {}
+# (device, folder) -> (until when, what a probe in that folder could not settle)
+_doubts: dict[tuple[str, str], tuple[float, dict[str, Answer]]] = {}
 
 
-class Answer(NamedTuple):
-    works: bool | None  # None: could not test
-    remark: str | None
-    source: str  # "assumed", "known" or "probed"
-
-
-# (mount identity, and the folder if the answer is only about that) -> (until when, answers)
-_remembered: dict[tuple[str, str], tuple[float, dict[str, Answer]]] = {}
-
-
-def missing(path: str, *capabilities: str) -> list[str]:
-    """Those of `capabilities` that are known to be unsupported at a real path."""
-    return [name for name, answer in ask(path, capabilities).items() if answer.works is False]
+def known(path: str, capability: str) -> bool | None:
+    """Whether it works, if that can be told without a probe."""
+    if settings.current().assume and capability in (assumed := mounts.assumptions(path)):
+        return assumed[capability]
+    answer = _settled_about(mounts.mount_of(path)).get(capability)
+    return answer.works if answer else None
 
 
 def known_to_work(path: str, *capabilities: str) -> bool:
-    """From what this process has already found out. It never sets off a probe."""
-    answers = _recall(_identify(mounts.mount_of(path))[0], "")
-    return all(name in answers and answers[name].works for name in capabilities) and not mounts.assumptions(path)
+    return all(known(path, name) for name in capabilities)
+
+
+def missing(path: str, *capabilities: str) -> list[str]:
+    """Those of `capabilities` that are unsupported. It probes for those that are not known, and for no others."""
+    found = _settled_about(mounts.mount_of(path))
+    if settings.current().assume or [name for name in capabilities if name not in found]:
+        found = ask(path, capabilities)
+    return [name for name in capabilities if found[name].works is False]
 
 
 def refuse_if_assumed_missing(path: str, capability: str) -> None:
@@ -63,25 +72,20 @@ def refuse_if_assumed_missing(path: str, capability: str) -> None:
 
 
 def ask(path: str, capabilities: Iterable[str], fresh: bool = False) -> dict[str, Answer]:
-    """`fresh` is for a person who asks: it ignores the cache, and never leaves a file on Mountpoint."""
-    mount = mounts.mount_of(path)
+    """`fresh` is for a person who asks: it ignores stored answers, and tests what the kind is said to support."""
+    mount, names = mounts.mount_of(path), list(capabilities)
     kind = kinds.kind_of(mount)
-    assumed = mounts.assumptions(path)
-    answers = {}
-    for name in capabilities:
-        is_lock = name.startswith(_LOCK_FAMILIES)
-        if name in assumed:
-            answers[name] = Answer(assumed[name], None, "assumed")
-        elif name in _LOCK_FAMILIES and getattr(kind, name) == kinds.FAILS:
-            answers[name] = Answer(False, None, "known")
-        elif name in kind.known or mount.local or (mount.type in mounts.CLUSTER_TYPES and not is_lock):
-            answers[name] = Answer(kind.known.get(name, True), None, "known")
-        elif kind.known and (fresh or name == "mmap"):
-            answers[name] = Answer(None, "a probe file might stay for good", "known")
-    unknown = [name for name in capabilities if name not in answers]
+    found = dict(_described(mount) if fresh else _settled_about(mount))
+    if kind.name == kinds.MOUNTPOINT:
+        for name in names if fresh else ["mmap"]:
+            found.setdefault(name, Answer(None, "a probe file might stay for good", "known"))
+    elif fresh and not mount.read_only:
+        found = {name: a for name, a in found.items() if not kind.known.get(name) or name == _NEVER_PROBED}
+    found.update({name: Answer(works, None, "assumed") for name, works in mounts.assumptions(path).items()})
+    unknown = [name for name in names if name not in found]
     if unknown:
-        answers = {**_probed(path, mount, unknown, fresh), **answers}  # a probe answers more than it was asked
-    return {name: answers[name] for name in capabilities}
+        found = {**_probed(path, mount, unknown, fresh), **found}
+    return {name: found[name] for name in names}
 
 
 def scope(path: str, family: str, answer: Answer | None = None) -> str:
@@ -97,87 +101,67 @@ def scope(path: str, family: str, answer: Answer | None = None) -> str:
     return kinds.UNKNOWN if reach == kinds.FAILS else reach
 
 
+def _settled_about(mount: Mount) -> dict[str, Answer]:
+    until, found = _settled.get(mount, _NOTHING)
+    return found if until > monotonic() else _reload(mount)
+
+
+def _reload(mount: Mount) -> dict[str, Answer]:
+    """What a probe saw outranks what is said of the kind."""
+    found = _described(mount) if mount.local else {**_described(mount), **answers.load(mount)}
+    if len(_settled) > 64:  # each reading of the mount table makes new objects
+        _settled.clear()
+    _settled[mount] = (monotonic() + _RELOAD_SECONDS, found)
+    return found
+
+
+def _described(mount: Mount) -> dict[str, Answer]:
+    kind = kinds.kind_of(mount)
+    facts = {_NEVER_PROBED: True, **kind.known}
+    if mount.local or mount.type in mounts.CLUSTER_TYPES:
+        facts = {**{name: True for name in CAPABILITIES if mount.local or name not in _DOUBTFUL_ON_CLUSTERS}, **facts}
+    facts.update({family: False for family in _LOCK_FAMILIES if getattr(kind, family) == kinds.FAILS})
+    return {name: Answer(works, None, "known") for name, works in facts.items()}
+
+
 def _probed(path: str, mount: Mount, names: list[str], fresh: bool) -> dict[str, Answer]:
-    identity, is_unique = _identify(mount)
-    known = {} if fresh else {**_recall(identity, dirname(path)), **_recall(identity, "")}
-    if all(name in known for name in names):
-        return known
-    # Ranks that start together wait here for the first one's answers.
-    with host.exclusive(f"the probe of {identity} by {os.geteuid()}"):
-        stored = _load(identity, is_unique)
-        wanted = [name for name in names if fresh or name not in stored]
-        for needed, group in ((WRITING, WRITING + RENAMING), (RENAMING, RENAMING), (_LOCK_FAMILIES, _LOCK_FAMILIES)):
-            if set(wanted) & set(needed) and not kinds.kind_of(mount).known:
-                wanted += [name for name in group if name not in stored and name not in wanted]
+    place = (mount.device, dirname(path))
+    until, doubts = _doubts.get(place, _NOTHING)
+    doubts = doubts if until > monotonic() and not fresh else {}
+    if all(name in doubts for name in names):
+        return doubts
+    with contextlib.ExitStack() as turn:
+        # Ranks that start together wait here for the first one's answers. Without a turn, each asks for itself.
+        with ignoring():
+            turn.enter_context(host.exclusive(f"the probe of {answers.identify(mount)[0]} by {os.geteuid()}"))
+        earlier = {} if fresh else {**doubts, **_reload(mount)}
+        wanted = [name for name in names if name not in earlier]
         found = _run(path, mount, wanted) if wanted else {}
         # A lock that worked on a file we could only read has not shown that it excludes.
-        sure = {name: a for name, a in found.items() if a.works is not None and a.remark != "shared lock only"}
+        sure = {name: a for name, a in found.items() if a.works is not None and a.remark != _SHARED_ONLY}
         if sure:
-            stored.update(sure)
-            _store(identity, stored)
-    _remembered[identity, ""] = (time.monotonic() + _UNIDENTIFIED_SECONDS, stored)
-    unsure = {name: answer for name, answer in found.items() if name not in stored}
-    if unsure:
-        if len(_remembered) > 4096:
-            _remembered.clear()
-        here = dirname(path)
-        _remembered[identity, here] = (time.monotonic() + _UNIDENTIFIED_SECONDS, {**_recall(identity, here), **unsure})
-    return {**unsure, **stored}
-
-
-def _recall(identity: str, folder: str) -> dict[str, Answer]:
-    until, answers = _remembered.get((identity, folder), (0.0, {}))
-    return answers if until > time.monotonic() else {}
-
-
-@functools.lru_cache(maxsize=16)  # each reading of the mount table makes new objects
-def _identify(mount: Mount) -> tuple[str, bool]:
-    """Two mounts in a row can have the same line in the table. Their entries in sysfs still differ."""
-    try:
-        serial = posix.lstat(f"/sys/class/bdi/{mount.device}").st_ino
-    except OSError:
-        serial = 0
-    line = (mount.device, mount.point, mount.type, mount.source, mount.options)
-    return host.digest(host.boot(), serial, *line), bool(serial)
-
-
-def _load(identity: str, is_unique: bool) -> dict[str, Answer]:
-    try:
-        path = join(scratch.folder("probes-v1"), identity)
-        age = abs(time.time() - posix.stat(path).st_mtime)
-        answers = {name: Answer(*answer) for name, answer in (scratch.load(path) or {}).items()}
-    except OSError:
-        return {}
-    if is_unique or age < _UNIDENTIFIED_SECONDS:
-        return answers
-    # These are the dear ones to find out again, and a stale "no" costs only speed.
-    if "unlink" in answers and not answers["unlink"].works:
-        return answers
-    return {name: answer for name, answer in answers.items() if answer.remark == "never returns"}
-
-
-def _store(identity: str, answers: dict[str, Answer]) -> None:
-    with ignoring():  # without scratch, each process probes for itself
-        folder = scratch.folder("probes-v1")
-        scratch.save(join(folder, identity), answers)
-        for entry in sorted(posix.scandir(folder), key=lambda entry: entry.stat().st_mtime)[:-256]:
-            posix.unlink(entry.path)
+            answers.add(mount, sure)
+            _settled.clear()
+    if len(sure) < len(found):
+        if len(_doubts) > 4096:
+            _doubts.clear()
+        _doubts[place] = (monotonic() + _DOUBT_SECONDS, {**doubts, **{n: found[n] for n in found if n not in sure}})
+    return {**found, **earlier}
 
 
 def _run(path: str, mount: Mount, names: list[str]) -> dict[str, Answer]:
-    try:
-        mode = posix.stat(path).st_mode
-    except OSError:
-        mode = 0
-    folder = dirname(path)
-    if stat.S_ISDIR(mode) and (path == mount.point or posix.access(path, os.W_OK)):
-        folder = path
-    answers: dict[str, tuple[bool | None, str | None]] = dict.fromkeys(names, (None, "the folder cannot be written"))
-    if not mount.read_only and posix.access(folder, os.W_OK):
-        answers.update(launching.probe(folder, names))
-    locks = [name for name in names if name in _LOCK_FAMILIES and answers[name][0] is None]
+    status = attempt(posix.stat, path)
+    mode = status.st_mode if status else 0
+    folder = path if stat.S_ISDIR(mode) and (path == mount.point or posix.access(path, os.W_OK)) else dirname(path)
+    # On Mountpoint, the job's empty folder would go with the probe's last file. The top one never does.
+    places = [mount.point, folder] if kinds.kind_of(mount).name == kinds.MOUNTPOINT else [folder]
+    found: dict[str, tuple[bool | None, str | None]] = dict.fromkeys(names, (None, "the folder cannot be written"))
+    for place in dict.fromkeys(places):
+        if all(found[name][0] is None for name in names) and not mount.read_only and posix.access(place, os.W_OK):
+            found.update(asking.ask(place, names))
+    locks = [name for name in names if name in _LOCK_FAMILIES and found[name][0] is None]
     if locks and stat.S_ISREG(mode):
-        for name, answer in launching.probe(path, locks).items():
-            answers[name] = (True, "shared lock only") if answer[0] else answer
-    report.debug(f"probed {folder}: " + ", ".join(f"{name}={answer[0]}" for name, answer in answers.items()))
-    return {name: Answer(*answer, "probed") for name, answer in answers.items()}
+        for name, answer in asking.ask(path, locks).items():
+            found[name] = (True, _SHARED_ONLY) if answer[0] else answer
+    report.debug(f"probed {folder}: " + ", ".join(f"{name}={answer[0]}" for name, answer in found.items()))
+    return {name: Answer(*answer, "probed") for name, answer in found.items()}

@@ -1,190 +1,208 @@
-"""The probe's own program: `prober.py PATH CAPABILITY...` prints one line of JSON.
+"""The probe's own program. It runs checks in a hidden folder, and removes that again.
 
 A call on a mount can hang beyond the reach of any signal, and a thread stuck in one would keep the job from
-exiting. So each check runs in a process that nobody has to wait for. PATH is a folder to write in, or a file
-to try a lock on.
+exiting. So each check runs in a process that nobody has to wait for. The job waits for this module's imports,
+so they are few.
 """
 
 from __future__ import annotations
 
-import contextlib
+import _signal  # type: ignore[import-not-found,unused-ignore]
 import errno
-import functools
-import itertools
-import json
+import marshal
 import os
 import posix
 import select
-import signal
-import sys
-import threading
-import time
+
+from .. import runtime
+from ..errors import attempt, ignoring, is_failed_call
+from ..pathnames import dirname, join
+from . import checks, lock_checks, mounts, specimens
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable, Optional, Tuple
+    from typing import Callable, Dict, List, Optional, Tuple
 
+    Check = Callable[[str], object]
     # whether it works (None: could not test), and a remark
-    Answer = Tuple[Optional[bool], Optional[str]]
-if TYPE_CHECKING or __package__:
-    from . import checks
-else:
-    import checks
+    Finding = Tuple[Optional[bool], Optional[str]]
+    Runner = Callable[[str, List[str]], Dict[str, Finding]]
 
-CHECK_SECONDS = 15
-HANGS = "never returns"
-_PREFIX = ".fsshim-probe-"
-_ANSWERS = "answers-v1.json"
-# These say something about the folder or the moment, and nothing about the mount.
-_CIRCUMSTANCES = (errno.EACCES, errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.ENOTCONN, errno.ETIMEDOUT)
+_CHECK_SECONDS = 15
+_HANGS = "never returns"
+_ANSWERS = "answers-v2.json"
+# These say something about the moment, and nothing about the mount. Rights explain no refusal in our own folder.
+_CIRCUMSTANCES = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.ENOTCONN, errno.ETIMEDOUT)
 
 
-def answer(check: Callable[[], str | None]) -> Answer:
+def main(path: str, *names: str) -> None:
+    """`path` is a folder to write in, or a file to try locks on. The findings go to stdout in one write."""
+    posix.umask(0o022)
+    if mounts.is_folder(path):
+        found = probe_folder(path, list(names), run_apart)
+    else:
+        found = _collect({name: _start(lambda path: lock_checks.lock_existing(name, path), path) for name in names})  # noqa: B023
+    posix.write(1, marshal.dumps(found))
+    posix._exit(0)
+
+
+def probe_folder(folder: str, names: list[str], run: Runner) -> dict[str, Finding]:
+    earlier = _findings_left_in(folder)
+    if earlier.keys() >= set(names):
+        return earlier
+    own = join(folder, mounts.PROBE_PREFIX + posix.urandom(8).hex())
     try:
-        return True, check()
-    except checks.Untestable as reason:
+        made = _try(specimens.make_folder, own)
+        if not made[0]:
+            return dict.fromkeys(names, made)
+        found = run(own, [name for name in names if name != "unlink"])
+        found["unlink"] = _try(_delete_a_file, own)
+        if found["unlink"][0] is False:
+            # A folder that cannot be removed is made once, so it has to answer every question.
+            found.update(run(own, [name for name in checks.CHECKS if name not in found]))
+            attempt(_leave_findings, own, found)
+        return found
+    finally:
+        _remove(own)
+        _restore(folder)
+
+
+def run_apart(folder: str, names: list[str]) -> dict[str, Finding]:
+    return _collect({name: _start(checks.CHECKS[name], join(folder, name)) for name in names})
+
+
+def run_here(folder: str, names: list[str]) -> dict[str, Finding]:
+    """For a job that cannot start a process."""
+    return {name: _try(checks.CHECKS[name], join(folder, name)) for name in names if name not in lock_checks.CHECKS}
+
+
+def _try(check: Check, path: str) -> Finding:
+    try:
+        remark = check(path)
+        return True, remark if isinstance(remark, str) else None
+    except specimens.Untestable as reason:
         return None, str(reason)
-    except checks.Unsupported as reason:
+    except specimens.Unsupported as reason:
         return False, str(reason)
     except OSError as error:
+        if not is_failed_call(error):
+            raise
         return None if error.errno in _CIRCUMSTANCES else False, f"errno {error.errno}, {error.strerror}"
 
 
-def run_apart(jobs: dict[str, Callable[[], str | None]]) -> dict[str, Answer]:
-    """Run the checks side by side, each in its own process."""
-    workers = {}
-    for name, check in jobs.items():
-        reading, writing = os.pipe()
-        worker = os.fork()
-        if worker == 0:
-            try:
-                os.dup2(writing, 1)
-                os.write(1, json.dumps(answer(check)).encode())
-            finally:
-                os._exit(0)
-        os.close(writing)
-        workers[name] = (worker, reading)
-    deadline = time.monotonic() + CHECK_SECONDS
-    return {name: _collect(worker, reading, deadline) for name, (worker, reading) in workers.items()}
+def _start(check: Check, path: str) -> tuple[int, int]:
+    """The process that runs a check, and the pipe that its finding comes through."""
+    reading, writing = posix.pipe()
+    worker = posix.fork()
+    if worker == 0:
+        try:
+            posix.dup2(writing, 1)
+            posix.write(1, marshal.dumps(_try(check, path)))
+        finally:
+            posix._exit(0)
+    posix.close(writing)
+    return worker, reading
 
 
-def _collect(worker: int, reading: int, deadline: float) -> Answer:
+def _collect(workers: dict[str, tuple[int, int]]) -> dict[str, Finding]:
+    deadline = runtime.now() + _CHECK_SECONDS
+    return {name: _await(worker, reading, deadline) for name, (worker, reading) in workers.items()}
+
+
+def _await(worker: int, reading: int, deadline: float) -> Finding:
     while not select.select([reading], [], [], 0.1)[0]:
         if _is_dying(worker):
-            return False, HANGS
-        if time.monotonic() > deadline:
-            os.kill(worker, signal.SIGKILL)
+            return False, _HANGS
+        if runtime.now() > deadline:
+            posix.kill(worker, _signal.SIGKILL)
             return None, "no answer in time"
-    text = os.read(reading, 4096)
-    status = os.waitpid(worker, 0)[1]  # its files are closed only once it is gone
+    text = posix.read(reading, 4096)
+    status = posix.waitpid(worker, 0)[1]  # its files are closed only once it is gone
     if text:
-        works, remark = json.loads(text)
+        works, remark = marshal.loads(text)
         return works, remark
-    if os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGALRM:
-        return False, HANGS
+    if os.WIFSIGNALED(status) and os.WTERMSIG(status) == _signal.SIGALRM:
+        return False, _HANGS
     return None, "the check crashed"
 
 
 def _is_dying(worker: int) -> bool:
     """Whether the alarm around a lock call has gone off in a process that is too stuck to die."""
-    with contextlib.suppress(OSError), open(f"/proc/{worker}/status") as status:
-        pending = [int(line.split()[1], 16) for line in status if line.startswith(("SigPnd", "ShdPnd"))]
-        return any(mask >> (signal.SIGALRM - 1) & 1 for mask in pending)
-    return False
+    lines = (attempt(mounts.read_file, f"/proc/{worker}/status") or b"").splitlines()
+    pending = [int(line.split()[1], 16) for line in lines if line.startswith((b"SigPnd", b"ShdPnd"))]
+    return any(mask >> (_signal.SIGALRM - 1) & 1 for mask in pending)
 
 
-def run_in_processes(folder: str, names: set[str]) -> dict[str, Answer]:
-    return run_apart({name: functools.partial(checks.CHECKS[name], os.path.join(folder, name)) for name in names})
+def _delete_a_file(folder: str) -> None:
+    """One that a check left, if there is any. A hung lock call keeps its file open."""
+    _restore(folder)
+    with specimens.preparing():
+        files = [e.path for e in list(posix.scandir(folder)) if e.name in checks.CHECKS and e.is_file()]
+    closed = [path for path in files if not path.endswith(tuple(lock_checks.CHECKS))]
+    path = closed[0] if closed else specimens.store(join(folder, "unlink"))
+    # libfuse may have yet to hear of the close.
+    if not specimens.soon(lambda: _unlink(path)):
+        _unlink(path)
 
 
-def run_on_threads(folder: str, names: set[str]) -> dict[str, Answer]:
-    """For a job that cannot start a process. A check that hangs is left behind."""
-    answers: dict[str, Answer] = dict.fromkeys(names, (None, "no answer in time"))
-
-    def run(name: str) -> None:
-        answers[name] = answer(lambda: checks.CHECKS[name](os.path.join(folder, name)))
-
-    threads = [threading.Thread(target=run, args=[name], daemon=True) for name in names]
-    for thread in threads:
-        thread.start()
-    deadline = time.monotonic() + CHECK_SECONDS
-    for thread in threads:
-        thread.join(deadline - time.monotonic())
-    return dict(answers)
+def _unlink(path: str) -> bool:
+    with ignoring(errno.ENOENT):
+        posix.unlink(path)
+    return True
 
 
-def probe_folder(folder: str, names: list[str], run: Callable[[str, set[str]], dict[str, Answer]]) -> dict[str, Answer]:
-    earlier = _answers_left_in(folder)
-    if earlier:
-        return earlier
-    own = os.path.join(folder, _PREFIX + os.urandom(8).hex())
-    try:
-        os.mkdir(own)
-        answers = {"unlink": answer(lambda: checks.unlink(os.path.join(own, "unlink")))}
-        deletes = answers["unlink"][0]
-        if deletes is None:
-            return dict.fromkeys(names, answers["unlink"])
-        # A folder that cannot be removed is made once, so it has to answer every question.
-        answers.update(run(own, set(names if deletes else checks.CHECKS) - {"unlink"}))
-        if not deletes:
-            with open(os.path.join(own, _ANSWERS), "w") as file:
-                json.dump(answers, file)
-        return answers
-    except OSError as error:
-        return dict.fromkeys(names, (None, error.strerror))
-    finally:
-        _remove(own)
+def _leave_findings(folder: str, found: dict[str, Finding]) -> None:
+    if json := runtime.load("json"):
+        with specimens.opened(join(folder, _ANSWERS), os.O_WRONLY | os.O_CREAT) as file:
+            posix.write(file, json.dumps(found).encode())
 
 
-def _answers_left_in(folder: str) -> dict[str, Answer]:
-    """What a probe found that could not clean up, as long as that is still so."""
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError), posix.scandir(folder) as found:
-        for entry in itertools.islice(found, 1000):  # object stores list dot files first
-            path = os.path.join(entry.path, _ANSWERS)
-            if entry.name.startswith(_PREFIX) and entry.is_dir(follow_symlinks=False) and os.path.isfile(path):
-                with open(path) as file:
-                    stored = json.load(file)
-                try:
-                    os.unlink(path)
-                except OSError:
-                    if os.access(entry.path, os.W_OK):  # else it is only somebody else's
-                        return {name: (stored[name][0], stored[name][1]) for name in checks.CHECKS if name in stored}
+def _findings_left_in(folder: str) -> dict[str, Finding]:
+    """What a probe of this user found that could not clear up, as long as that is still so."""
+    with ignoring(), posix.scandir(folder) as entries:
+        for _, entry in zip(range(1000), entries):  # object stores list dot files first
+            path = join(entry.path, _ANSWERS)
+            if entry.name.startswith(mounts.PROBE_PREFIX) and _is_ours(entry.path) and _is_ours(path):
+                if not attempt(_unlink, path):
+                    return _parse(mounts.read_file(path))
                 _remove(entry.path)
     return {}
 
 
+def _is_ours(path: str) -> bool:
+    """A link is not, since everyone may write it."""
+    status = attempt(posix.lstat, path)
+    return status is not None and status.st_uid == posix.geteuid() and not status.st_mode & 0o022
+
+
+def _parse(text: bytes) -> dict[str, Finding]:
+    try:
+        return {name: (works, remark) for name, (works, remark) in runtime.load("json").loads(text).items()}
+    except (ValueError, TypeError, AttributeError):
+        return {}
+
+
 def _remove(folder: str) -> None:
-    for pause in (0, 0.05, 0.25):  # a file may still be finishing
-        time.sleep(pause)
-        for parent, _, names in os.walk(folder, topdown=False):
-            for name in names:
-                with contextlib.suppress(OSError):
-                    os.unlink(os.path.join(parent, name))
-            with contextlib.suppress(OSError):
-                os.rmdir(parent)
-        if not os.path.lexists(folder):
+    for pause in (0.005, 0.05, 0.25, 0.5):  # a file may still be finishing
+        if _remove_tree(folder):
             return
+        runtime.sleep(pause)
 
 
-def main(path: str, *names: str) -> None:
-    # Leave the job's family and let go of its pipes and locks, so that nothing of the job waits for us.
-    if os.fork():
-        os._exit(0)
-    os.setsid()
-    for descriptor in map(int, os.listdir("/dev/fd")):
-        if descriptor > 2:
-            with contextlib.suppress(OSError):
-                os.close(descriptor)
-    os.chdir("/")
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    for number in (signal.SIGALRM, signal.SIGCHLD):
-        signal.signal(number, signal.SIG_DFL)
-    if os.path.isdir(path):
-        answers = probe_folder(path, list(names), run_in_processes)
-    else:
-        answers = run_apart({name: functools.partial(checks.lock_existing, name, path) for name in names})
-    print(json.dumps(answers), flush=True)
+def _remove_tree(folder: str) -> bool:
+    with ignoring():
+        for entry in list(posix.scandir(folder)):
+            _remove_tree(entry.path) if entry.is_dir(follow_symlinks=False) else attempt(posix.unlink, entry.path)
+    with ignoring():
+        with ignoring(errno.ENOENT):
+            posix.rmdir(folder)
+        return True
+    return False
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def _restore(folder: str) -> None:
+    """On some mounts a folder goes with the last file in it, even the job's new and empty one."""
+    mounts.refresh(folder)
+    if not posix.access(folder, os.F_OK):
+        _restore(dirname(folder))
+        attempt(posix.mkdir, folder)

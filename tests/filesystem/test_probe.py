@@ -10,11 +10,11 @@ from support.mounts import mounted
 from support.trees import contents
 
 LINKS = {"hard-link", "symlink"}
-RENAMES = {"rename", "replace", "rename-directory"}
+RENAMES = {"rename", "replace", "replace-open", "rename-directory"}
 LOCKS = {"flock", "fcntl"}
 LACKS = {
     "healthy": set(),
-    "hdfs": {"random-write", "update", "read-back", "truncate", "replace", *LINKS},
+    "hdfs": {"random-write", "update", "read-back", "truncate", "replace", "replace-open", *LINKS},
     "azureml": {*RENAMES, *LINKS},
     "nolocks-9": {*LOCKS, "flock-any-mode"},
     "nfs4": {"flock-any-mode"},
@@ -76,7 +76,7 @@ def test_could_not_test_is_not_unsupported(mount, jobs):
     read_only, full = mount("nolocks-37", read_only=True), mount("healthy")
     (read_only.backing / "data").write_text("x")
     found = probe(jobs, read_only.path / "data")
-    assert (having(found, False), having(found, True)) == (LOCKS, set())
+    assert (having(found, False), having(found, True)) == (LOCKS, {"advisory-locks"})
     full.fail(errno.ENOSPC, repeat=True, kinds="write")
     assert having(probe(jobs, full.path), False) == set() and contents(full.backing) == {}
 

@@ -1,0 +1,67 @@
+"""What probes have found, kept in scratch for every process of this user."""
+
+from __future__ import annotations
+
+import os
+import posix
+import time
+from typing import NamedTuple
+
+from ..errors import attempt, ignoring
+from ..pathnames import join
+from . import host, scratch
+from .mounts import Mount
+
+# The first release could be fooled by caches, so its answers are not used.
+_FOLDER = "probes-v2"
+_MOST_MOUNTS = 256
+# How long an answer is believed when nothing tells this mount from the next one at the same place.
+_UNIDENTIFIED_SECONDS = 60.0
+HANGS = "never returns"
+
+
+class Answer(NamedTuple):
+    works: bool | None  # None: could not test
+    remark: str | None
+    source: str  # "assumed", "known" or "probed"
+
+
+# identity -> (when they were found, answers). It serves where scratch is missing or was cleaned.
+_own: dict[str, tuple[float, dict[str, Answer]]] = {}
+
+
+def identify(mount: Mount) -> tuple[str, bool]:
+    """A name for the mount, and whether it is unique. Two in a row can have one line, but not one entry in sysfs."""
+    entry = attempt(posix.lstat, f"/sys/class/bdi/{mount.device}")
+    line = (mount.device, mount.point, mount.type, mount.source, mount.options)
+    return host.digest(host.boot(), entry and entry.st_ino, *line), bool(entry)
+
+
+def load(mount: Mount) -> dict[str, Answer]:
+    identity, is_unique = identify(mount)
+    found_at, answers = _own.get(identity, (0.0, {}))
+    with ignoring():
+        path = join(scratch.root(), _FOLDER, identity)
+        found_at = max(found_at, posix.stat(path).st_mtime)
+        answers = {**answers, **{name: Answer(*answer) for name, answer in (scratch.load(path) or {}).items()}}
+    _own[identity] = (found_at, answers)
+    if is_unique or abs(time.time() - found_at) < _UNIDENTIFIED_SECONDS:
+        return answers
+    # These are the dear ones to find out again, and a stale "no" costs only speed.
+    if "unlink" in answers and not answers["unlink"].works:
+        return answers
+    return {name: answer for name, answer in answers.items() if answer.remark == HANGS}
+
+
+def add(mount: Mount, found: dict[str, Answer]) -> None:
+    """The caller keeps other writers out."""
+    identity, answers = identify(mount)[0], {**load(mount), **found}
+    _own[identity] = (time.time(), answers)
+    with ignoring():  # without scratch, each process probes for itself
+        folder = scratch.folder(_FOLDER)
+        if not posix.access(folder, os.W_OK | os.X_OK):  # the job's umask
+            posix.chmod(folder, 0o700)
+        scratch.save(join(folder, identity), answers)
+        paths = [join(folder, name) for name in posix.listdir(folder)]
+        for path in sorted(paths, key=lambda path: posix.stat(path).st_mtime)[:-_MOST_MOUNTS]:
+            posix.unlink(path)

@@ -1,0 +1,63 @@
+"""The job's side of a probe: it starts the prober and waits for the answers."""
+
+from __future__ import annotations
+
+import errno
+import marshal
+import posix
+import sys
+
+from .. import report, runtime
+from ..errors import ignoring
+from . import kinds, launching, mounts
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .prober import Finding
+
+_PROBE_SECONDS = 40.0
+_HOME = __file__.rsplit("/", 3)[0]
+_PROGRAM = f"import sys; sys.path.append(sys.argv[1]); from {__package__}.prober import main; main(*sys.argv[2:])"
+
+
+def ask(path: str, names: list[str]) -> dict[str, Finding]:
+    """Lock calls can hang past any signal, so they are only ever tried in another process."""
+    on_locks = [name for name in names if name.startswith(("flock", "fcntl"))]
+    needs_process = on_locks and not kinds.ends_upload_at_any_close(mounts.mount_of(path))
+    if needs_process or not launching.would_end_an_upload():
+        with ignoring():
+            if found := _in_another_process(path, names):
+                return found
+    found = dict.fromkeys(names, (None, "no process could be started to try it"))
+    others = [name for name in names if name not in on_locks]
+    if others and (prober := runtime.load(f"{__package__}.prober")):
+        found.update(prober.probe_folder(path, others, prober.run_here))
+    return found
+
+
+def _in_another_process(path: str, names: list[str]) -> dict[str, Finding] | None:
+    options = ["-I", "-S", *["-B"] * sys.dont_write_bytecode]
+    reading, writing = posix.pipe()
+    try:
+        try:
+            launching.start_detached([*options, "-c", _PROGRAM, _HOME, path, *names], {1: writing})
+        finally:
+            posix.close(writing)
+        text = _receive(reading)
+    finally:
+        posix.close(reading)
+    if text is None:
+        report.fallback(mounts.mount_of(path).point, "probe", "did not answer the probe in time; calls stay native")
+        return dict.fromkeys(names, (None, "no answer in time"))
+    return marshal.loads(text) if text else None
+
+
+def _receive(pipe: int) -> bytes | None:
+    """The prober's one write. Not by select, in which gevent would run a greenlet that then waits for this one."""
+    posix.set_blocking(pipe, False)
+    started = runtime.now()
+    while (waited := runtime.now() - started) < _PROBE_SECONDS:
+        with ignoring(errno.EAGAIN):
+            return posix.read(pipe, 1 << 16)
+        runtime.sleep(min(0.001 + waited / 50, 0.05))
+    return None
