@@ -127,7 +127,9 @@ def rename_directory(path: str) -> None:
     # make SMB refuse the rename.
     with opened(file, os.O_PATH) if hasattr(os, "O_PATH") else opened("/"):
         posix.rename(path, path + "-2")
-        expect(path + "-2/folder/file", A)
+        if not soon(lambda: size_of(path + "-2/folder/file")) or attempt(stored_bytes, path + "-2/folder/file") != A:
+            attempt(posix.rename, path + "-2", path)  # or they could not be deleted
+            raise Unsupported("loses track of the files in it")
 
 
 def fresh_names(path: str) -> None:

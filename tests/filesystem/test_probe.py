@@ -28,7 +28,7 @@ LACKS = {
     "gcsfuse": {"rename-directory", "hard-link"},
     "alluxio": {"random-write", "update", "append", "mmap", *LINKS},
     "no-metadata": {"chmod", "utime", "xattr", "fsync", "directory-fsync"},
-    "bindfs": {"chmod", *RENAMES},
+    "bindfs": {"chmod", "unlink-open", *RENAMES},
 }
 WRITE = "import sys; open(sys.argv[1], 'r+').write('x')"
 
