@@ -8,7 +8,7 @@ import pytest
 
 PACKAGE = Path(__file__).resolve().parents[1] / "fsshim"
 LAYERS = "settings errors pathnames report runtime patcher filesystem locks publishing staging calls".split()
-LAYERS += ["sessions", "patches", "activation", "cli"]
+LAYERS += ["sessions", "patches", "native", "activation", "cli"]
 LIBRARIES = {"h5py", "keras", "netCDF4", "numpy", "portalocker", "safetensors", "tables", "tensorflow", "torch"}
 MODULES = [
     path for path in sorted(PACKAGE.rglob("*.py")) if path.relative_to(PACKAGE).with_suffix("").parts[0] in LAYERS

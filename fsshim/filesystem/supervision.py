@@ -1,0 +1,50 @@
+"""Under `fsshim run --native`, how fsshim's own calls get past the supervisor untouched.
+
+A thread marks itself by blocking one real-time signal and not its two neighbours, which no job does. The supervisor
+reads that from /proc. Threads and processes that it starts meanwhile inherit the mark.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found,unused-ignore]
+import posix
+import sys
+
+from ..errors import ignoring
+
+# No descriptor has this number. The supervisor answers an fsync of it, and the kernel refuses.
+GREETING = 0x7F55_5348
+_MARK, _NEIGHBOURS = 61, (60, 62)
+
+_supervised: bool | None = None
+
+
+def is_supervised() -> bool:
+    """FSSHIM_NATIVE would not do: launchers carry variables to other hosts, and `env -i` drops them."""
+    global _supervised
+    if _supervised is None:
+        answer = False
+        with ignoring():
+            answer = sys.platform == "linux" and not posix.fsync(GREETING)  # type: ignore[func-returns-value]
+        _supervised = answer
+    return _supervised
+
+
+def is_marked(blocked: int) -> bool:
+    """`blocked` is a thread's signal mask, in which the lowest bit is signal 1."""
+    return blocked >> (_NEIGHBOURS[0] - 1) & 0b111 == 0b010
+
+
+class own_work:
+    """Marks this thread for the length of a block."""
+
+    _before: set[int] | None = None
+
+    def __enter__(self) -> None:
+        if is_supervised():
+            self._before = before = _signal.pthread_sigmask(_signal.SIG_BLOCK, ())
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, {_MARK, *before}.difference(_NEIGHBOURS))
+
+    def __exit__(self, *_: object) -> None:
+        if self._before is not None:
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, self._before)

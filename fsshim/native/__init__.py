@@ -1,0 +1,1 @@
+"""`fsshim run --native`: a supervisor that serves other processes' system calls from fsshim.calls."""
