@@ -22,7 +22,9 @@ if TYPE_CHECKING:
     Row = Tuple[str, str, str]
 
 # (name in FSSHIM_DISABLE, module to wait for, module in fsshim.patches)
-_ROWS = [(library.name, *pair) for library in PATCHED for pair in library.modules.items()]
+_ROWS = [
+    (each.name, module, patch) for each in PATCHED for module in each.modules for patch in each.modules[module].split()
+]
 _WATCHED = {row[1] for row in _ROWS}
 
 _way: str | None = None

@@ -7,7 +7,7 @@ class Library:
     """One row. The lists are words with spaces between them.
 
     name           what FSSHIM_DISABLE and `fsshim.status()` call it
-    modules        each module to wait for, with its patch in fsshim.patches, or with "" if it has none
+    modules        each module to wait for, with its patches in fsshim.patches, if it has any
     distributions  the names that pip knows it by; none for the standard library
     needs          the capabilities without which it fails, unless its patch or `fsshim run --native` steps in
     """
@@ -35,16 +35,7 @@ PATCHED = (
         {
             "tensorflow.python.lib.io.file_io": "tensorflow.gfile",
             "tensorflow.python.ops.gen_summary_ops": "tensorflow.summaries",
-            "tensorflow.python.lib.io.tf_record": "tensorflow.reading",
-            "tensorflow.python.ops.gen_io_ops": "tensorflow.reading",
-            "tensorflow.python.training.py_checkpoint_reader": "tensorflow.reading",
-            "tensorflow.python.saved_model.save": "tensorflow.functions",
-            "tensorflow.python.training.saver": "tensorflow.sessions",
-            "tensorflow.python.checkpoint.checkpoint": "tensorflow.sessions",
-            "tensorflow.python.checkpoint.functional_saver": "tensorflow.checkpoints",
-            # Where older releases keep the last two.
-            "tensorflow.python.training.tracking.util": "tensorflow.sessions",
-            "tensorflow.python.training.saving.functional_saver": "tensorflow.checkpoints",
+            "tensorflow": "tensorflow.checkpoints tensorflow.sessions tensorflow.reading",
         },
         "tensorflow tensorflow-cpu tensorflow-gpu tensorflow-aarch64",
         _RENAMING + "append",

@@ -11,7 +11,7 @@ os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 import tensorflow as tf
 from tensorflow.python.lib.io import file_io
 
-IS_OLD = tf.__version__.startswith("2.4.")
+IS_OLD = tf.__version__.startswith(("2.3.", "2.4."))
 cases = []
 case = cases.append
 

@@ -6,24 +6,29 @@ import copy
 import os
 from typing import Any
 
+from tensorflow.python.eager import context
+from tensorflow.python.framework import constant_op, ops, tensor_util
+
 from ...patcher import Patcher
 from . import functions, staging, tasks
-from .conventions import plain_path
+from .conventions import newest, parameters, plain_path
+
+_Saver = newest("checkpoint.functional_saver", "training.saving.functional_saver").MultiDeviceSaver
+CheckpointOptions = newest("checkpoint.checkpoint_options", "training.saving.checkpoint_options").CheckpointOptions
+# Where a saver keeps its shards, in newer and in older releases.
+_SHARDS = ("_shardable_tensors_by_task", "_single_device_savers")
 
 
-def apply(functional_saver: Any, patcher: Patcher) -> None:
-    # Some releases keep the older module as an alias of the newer.
-    if functional_saver.MultiDeviceSaver.__module__ == functional_saver.__name__:
-        patcher.wrap(functional_saver.MultiDeviceSaver, "save", _save)
+def apply(_: Any, patcher: Patcher) -> None:
+    if parameters(_Saver.save) != ["file_prefix", "options"] or not set(_SHARDS) & {*_Saver.__init__.__code__.co_names}:
+        raise TypeError("MultiDeviceSaver has changed")
+    functions.patch_export(patcher)
+    patcher.wrap(_Saver, "save", _save)
 
 
 def _save(wrapped: Any, saver: Any, args: Any, kwargs: Any) -> Any:
-    from tensorflow.python.eager import context
-    from tensorflow.python.framework import constant_op, ops, tensor_util
-    from tensorflow.python.saved_model import save_context
-
     is_eager = context.executing_eagerly()
-    if not is_eager and (not ops.inside_function() or save_context.in_save_context()):
+    if not is_eager and (not ops.inside_function() or functions.is_exporting()):
         return wrapped(*args, **kwargs)  # a session will run it, or a SavedModel will hold it
     tensor, options = _arguments(*args, **kwargs)
     value = tensor_util.constant_value(tensor) if tensor_util.is_tensor(tensor) else tensor
@@ -72,8 +77,6 @@ def _devices(saver: Any) -> list[Any]:
 
 
 def _with_io_device(options: Any, device: str) -> Any:
-    from tensorflow.compat.v2 import train
-
-    options = copy.copy(options) or train.CheckpointOptions()
+    options = copy.copy(options) or CheckpointOptions()
     options.experimental_io_device = device
     return options

@@ -1,12 +1,14 @@
-"""TensorFlow's way of naming files and reporting errors."""
+"""TensorFlow's way of naming modules and files, and of reporting errors."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import inspect
 import os
 import posix
 import re
+import sys
 from typing import Any, Iterator
 
 from ...filesystem import mounts
@@ -25,6 +27,18 @@ _ERRORS = {
     "UnavailableError": (errno.EAGAIN, errno.EINTR, errno.ENOLCK, errno.ECONNREFUSED),
     "AbortedError": (errno.EDEADLK, errno.ESTALE),
 }
+
+
+def newest(*names: str) -> Any:
+    """A module of tensorflow.python that has moved, under the first of its names that this release has."""
+    for name in names:
+        if f"tensorflow.python.{name}" in sys.modules:
+            return sys.modules[f"tensorflow.python.{name}"]
+    raise ImportError(f"there is no tensorflow.python.{names[-1]}")
+
+
+def parameters(method: Any) -> list[str]:
+    return list(inspect.signature(method).parameters)[1:]
 
 
 def plain_path(name: Any) -> str | None:

@@ -6,6 +6,10 @@ import os
 import time
 from typing import Any, Callable
 
+from tensorflow.python.framework import dtypes, meta_graph, ops
+from tensorflow.python.ops import script_ops
+from tensorflow.python.saved_model import save as saved_model_save
+
 from ... import runtime, settings
 from ...filesystem import hidden, mounts
 from ...patcher import Patcher
@@ -17,12 +21,18 @@ _CACHE_SECONDS = 65.0
 
 # Each of these py_functions stands where a prefix passes through.
 _tokens: set[bytes] = set()
+# The threads that are tracing functions for a SavedModel.
+_exporters: list[int] = []
 # By local prefix. An op that fails leaves its save here, since nothing after it runs.
 _unfinished: dict[str, staging.StagedSave] = {}
 
 
-def apply(saved_model_save: Any, patcher: Patcher) -> None:
+def patch_export(patcher: Patcher) -> None:
     patcher.wrap(saved_model_save, "_build_meta_graph", _without_our_ops)
+
+
+def is_exporting() -> bool:
+    return runtime.thread_id() in _exporters
 
 
 def any_mount_is_suspect() -> bool:
@@ -33,8 +43,6 @@ def any_mount_is_suspect() -> bool:
 
 def trace_save(save: Callable[[Any], Any], prefix: Any, staged: bool, writer: Tasks) -> Any:
     """Return the op that ends `save(prefix)`. `writer` is the other task that merges the shards, if any does."""
-    from tensorflow.python.framework import ops
-
     if not staged and not writer.names:
         return save(prefix)
     where = _through(_begin, prefix) if staged else prefix
@@ -43,9 +51,6 @@ def trace_save(save: Callable[[Any], Any], prefix: Any, staged: bool, writer: Ta
 
 
 def _through(step: Callable[[str], str], prefix: Any) -> Any:
-    from tensorflow.python.framework import dtypes, ops
-    from tensorflow.python.ops import script_ops
-
     with ops.device("/device:CPU:0"):
         result = script_ops.eager_py_func(
             lambda name: step(os.fsdecode(name.numpy())), [prefix], dtypes.string, name="prefix"
@@ -86,9 +91,11 @@ def _wait_for(prefix: str, writer: Tasks) -> str:
 
 def _without_our_ops(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     """A concrete function that was traced earlier is saved as it is."""
-    from tensorflow.python.framework import dtypes, meta_graph
-
-    built = wrapped(*args, **kwargs)
+    _exporters.append(runtime.thread_id())
+    try:
+        built = wrapped(*args, **kwargs)
+    finally:
+        _exporters.remove(runtime.thread_id())
     nodes = (node for function in built[0].graph_def.library.function for node in function.node_def)
     ours = [node for node in nodes if node.op == "EagerPyFunc" and node.attr["token"].s in _tokens] if _tokens else []
     for node in ours:

@@ -6,22 +6,26 @@ import functools
 import os
 from typing import Any
 
+from tensorflow.python.eager import context
+from tensorflow.python.framework import ops, tensor_util
+from tensorflow.python.lib.io import tf_record
+from tensorflow.python.ops import control_flow_ops, gen_io_ops
+from tensorflow.python.training import py_checkpoint_reader
+
 from ...calls import view
 from ...filesystem import versions
-from ...patcher import Patcher
+from ...patcher import Patcher, rebind_copies
 from ...publishing import recovery
 from . import tasks
 from .conventions import errors_about, locate, plain_path
 from .staging import INDEX
 
 
-def apply(module: Any, patcher: Patcher) -> None:
-    if module.__name__.endswith(".gen_io_ops"):
-        patcher.wrap(module, "restore_v2", _restore)
-    elif module.__name__.endswith(".tf_record"):
-        patcher.wrap(module._pywrap_record_io, "RecordIterator", _open_records)
-    else:
-        patcher.wrap(module, "NewCheckpointReader", _open_checkpoint)
+def apply(_: Any, patcher: Patcher) -> None:
+    patcher.wrap(gen_io_ops, "restore_v2", _restore)
+    patcher.wrap(tf_record._pywrap_record_io, "RecordIterator", _open_records)
+    patcher.wrap(py_checkpoint_reader, "NewCheckpointReader", _open_checkpoint)
+    rebind_copies([patcher])
 
 
 def _open_checkpoint(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -43,11 +47,7 @@ def _open_records(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 def _restore(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     """Hooked at the op, because a variable that is made after `restore()` is read by itself, on its own task."""
-    from tensorflow.python.eager import context
-    from tensorflow.python.framework import ops, tensor_util
-    from tensorflow.python.ops import control_flow_ops
-
-    if not ops.executing_eagerly_outside_functions() or context.context()._server_def is None:
+    if not ops.executing_eagerly_outside_functions() or not getattr(context.context(), "_server_def", None):
         return wrapped(*args, **kwargs)
     prefix = args[0] if args else kwargs.get("prefix")
     prefix = tensor_util.constant_value(prefix) if tensor_util.is_tensor(prefix) else prefix

@@ -6,6 +6,12 @@ import contextlib
 import math
 from typing import Any, Callable, Iterable, Iterator
 
+from tensorflow.core.protobuf import config_pb2
+from tensorflow.python.client.session import Session
+from tensorflow.python.framework import ops
+from tensorflow.python.ops import array_ops, gen_io_ops
+from tensorflow.python.training import py_checkpoint_reader
+
 V2_WRITERS = ("MergeV2Checkpoints", "SaveV2")
 _WRITERS = (*V2_WRITERS, "Save", "SaveSlices")
 # One message between tasks holds at most 2 GiB.
@@ -29,8 +35,6 @@ def can_save(writers: list[Any]) -> bool:
 
 
 def save(session: Any, writers: list[Any], feed: dict[Any, Any], prefix: str) -> None:
-    from tensorflow.python.ops import array_ops, gen_io_ops
-
     shards = [op for op in writers if op.type == "SaveV2"]
     is_sharded = len(shards) < len(writers)
     parts = [f"{prefix}_temp/part-{number}" for number in range(len(shards))] if is_sharded else [prefix]
@@ -57,9 +61,6 @@ def can_restore(needs: dict[Any, list[Any]]) -> bool:
 
 
 def restore(session: Any, needs: dict[Any, list[Any]], feed: dict[Any, Any], prefix: str) -> None:
-    from tensorflow.python.ops import gen_io_ops
-    from tensorflow.python.training import py_checkpoint_reader
-
     readers = {tensor.op for tensors in needs.values() for tensor in tensors}
     keys = dict(zip(readers, session.run([list(reader.inputs[1:]) for reader in readers], feed)))
 
@@ -124,9 +125,5 @@ def _ancestors(top: Any, stop: Callable[[Any], bool]) -> list[Any]:
 
 @contextlib.contextmanager
 def _local_session() -> Iterator[Any]:
-    from tensorflow.core.protobuf import config_pb2
-    from tensorflow.python.client import session
-    from tensorflow.python.framework import ops
-
-    with ops.Graph().as_default(), session.Session(config=config_pb2.ConfigProto(device_count={"GPU": 0})) as local:
+    with ops.Graph().as_default(), Session(config=config_pb2.ConfigProto(device_count={"GPU": 0})) as local:
         yield local

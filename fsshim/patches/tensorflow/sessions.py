@@ -6,22 +6,28 @@ import os
 from typing import Any, Callable
 
 import wrapt
+from tensorflow.python.eager import context
+from tensorflow.python.framework import ops
+from tensorflow.python.training.saver import Saver
 
 from ...filesystem import hidden, versions
 from ...patcher import Patcher
 from . import relay, staging
-from .conventions import plain_path
+from .conventions import newest, parameters, plain_path
 from .tasks import Tasks, task_of
 
 
-def apply(module: Any, patcher: Patcher) -> None:
-    if module.__name__.endswith(".saver"):
-        patcher.wrap(module.Saver, "save", _replacing_session(0, "sess", _save))
-        patcher.wrap(module.Saver, "restore", _replacing_session(0, "sess", _restore))
-        patcher.wrap(module.Saver, "_build_eager", _save_eagerly)
-    elif module.TrackableSaver.__module__ == module.__name__:  # and not an alias of the newer module
-        patcher.wrap(module.TrackableSaver, "save", _replacing_session(2, "session", _save, module))
-        patcher.wrap(module.CheckpointLoadStatus, "run_restore_ops", _replacing_session(0, "session", _restore, module))
+def apply(_: Any, patcher: Patcher) -> None:
+    checkpoint = newest("checkpoint.checkpoint", "training.tracking.util")
+    for owner, method, name, action, default in (
+        (Saver, "save", "sess", _save, None),
+        (Saver, "restore", "sess", _restore, None),
+        (checkpoint.TrackableSaver, "save", "session", _save, checkpoint.get_session),
+        (checkpoint.CheckpointLoadStatus, "run_restore_ops", "session", _restore, checkpoint.get_session),
+    ):
+        position = parameters(getattr(owner, method)).index(name)
+        patcher.wrap(owner, method, _replacing_session(position, name, action, default))
+    patcher.wrap(Saver, "_build_eager", _save_eagerly)
 
 
 class _Session(wrapt.ObjectProxy):  # type: ignore[misc]
@@ -38,16 +44,13 @@ class _Session(wrapt.ObjectProxy):  # type: ignore[misc]
         return self.__wrapped__.run(fetches, feed_dict, **options)
 
 
-def _replacing_session(position: int, name: str, action: Callable[..., Any], defaults: Any = None) -> Any:
+def _replacing_session(position: int, name: str, action: Callable[..., Any], default: Any) -> Any:
     def wrapper(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        from tensorflow.python.eager import context
-        from tensorflow.python.framework import ops
-
         if context.executing_eagerly() or ops.inside_function():
             return wrapped(*args, **kwargs)
         session = args[position] if len(args) > position else kwargs.get(name)
-        if session is None and defaults:
-            session = defaults.get_session()
+        if session is None and default:
+            session = default()
         if not hasattr(session, "sess_str"):
             return wrapped(*args, **kwargs)
         if len(args) > position:

@@ -10,6 +10,13 @@ import re
 import time
 from typing import Any, Callable, Iterable
 
+from tensorflow.core.protobuf import config_pb2
+from tensorflow.python.client.session import Session
+from tensorflow.python.eager import context
+from tensorflow.python.framework import device as devices
+from tensorflow.python.framework import errors_impl, ops
+from tensorflow.python.ops import gen_io_ops
+
 from ... import report, runtime
 from ...filesystem import hidden, host, mounts
 from ...publishing import records
@@ -34,8 +41,6 @@ class Tasks:
 
     def share_folder(self, prefix: str) -> bool:
         """Whether they all see a file that this process makes beside `prefix`. A folder may merely share a name."""
-        from tensorflow.python.ops import gen_io_ops
-
         # An empty record means nothing to a reader, and if a kill leaves it, `fsshim recover` removes it.
         folder = split(prefix)[0]
         marker = os.path.join(folder, hidden.WORK_FOLDER, host.new_token() + records.SUFFIX)
@@ -54,8 +59,6 @@ class Tasks:
 
         The index has a checksum of every tensor, so it tells another checkpoint of the same name apart.
         """
-        from tensorflow.python.ops import gen_io_ops
-
         folder, leaf = split(prefix)
         index = os.path.join(folder, leaf + INDEX)
         ours = {name for name in hidden.names_in(folder) if name == leaf + INDEX or name.startswith(f"{leaf}.data-")}
@@ -90,8 +93,6 @@ class Tasks:
         report.fallback(mounts.mount_of(folder).point, "unshared folder", remark)
 
     def _ask(self, question: Callable[[], Any]) -> list[Any] | None:
-        from tensorflow.python.framework import errors_impl, ops
-
         def on_each() -> list[Any]:
             answers = []
             for name in self.names:
@@ -111,22 +112,17 @@ class Tasks:
             return None
 
     def _second_session(self) -> Any:
-        from tensorflow.core.protobuf import config_pb2
-        from tensorflow.python.client import session
-
         config = config_pb2.ConfigProto()
         config.MergeFrom(getattr(self._session, "_config", None) or config_pb2.ConfigProto())
         config.operation_timeout_in_ms = _ANSWER_SECONDS * 1000
         config.log_device_placement = False
         if any(self.names):  # or it would wait for workers that have finished and gone
             config.device_filters[:] = filter(None, self.names)
-        return session.Session(self._session.sess_str, config=config)
+        return Session(self._session.sess_str, config=config)
 
 
 def task_of(device: Any) -> str:
     """The task in a device's name or specification, or "" if it names none."""
-    from tensorflow.python.framework import device as devices
-
     spec = devices.DeviceSpec.from_string(device if isinstance(device, str) else device.to_string())
     if spec.job in (None, "localhost"):
         return ""
@@ -140,8 +136,6 @@ def others_among(devices: Iterable[Any]) -> Tasks:
 
 
 def home() -> str:
-    from tensorflow.python.eager import context
-
     return f"{context.context().host_address_space()}/device:CPU:0"
 
 
