@@ -29,6 +29,17 @@ LACKS = {
     "alluxio": {"random-write", "update", "append", "mmap", *LINKS},
     "no-metadata": {"chmod", "utime", "xattr", "fsync", "directory-fsync"},
     "bindfs": {"chmod", "unlink-open", *RENAMES},
+    "hdfs-defaults": {"random-write", "update", "read-back", "read-while-writing", "truncate", *LINKS}
+    | {"replace", "replace-open"},
+    "gcsfuse-defaults": {"rename-directory", "hard-link", "fresh-names"},
+    "nfs-silly": {"unlink-open"},
+    "smb-open": {"unlink-open", "replace-open"},
+    "rename-lag": {"fresh-names"},
+    "fixed-owner": {"chown"},
+    "lustre-xattr": {"copy-xattr"},
+    "direct-io": {"mmap"},
+    "gpfs-sendfile": {"sendfile"},
+    "no-sockets": {"socket", "fifo"},
 }
 WRITE = "import sys; open(sys.argv[1], 'r+').write('x')"
 

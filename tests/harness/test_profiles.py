@@ -1,10 +1,13 @@
 """The test filesystem does what its profiles say. fsshim plays no part here."""
 
+import contextlib
 import errno
 import fcntl
 import mmap
 import os
 import signal
+import socket
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -49,6 +52,18 @@ def replace_open_file(root):
         os.replace(root / "other", root / "old")
 
 
+def bind(root):
+    with socket.socket(socket.AF_UNIX) as listener, contextlib.chdir(root):
+        listener.bind("socket")
+
+
+def send_a_megabyte(file):
+    with tempfile.TemporaryFile() as source:
+        source.truncate(1 << 20)
+        while os.sendfile(file.fileno(), source.fileno(), None, 1 << 20):
+            pass
+
+
 OPERATIONS = {
     "write": on_file("wb", write, write),
     "random write": on_file("wb", write, rewind, write),
@@ -65,6 +80,11 @@ OPERATIONS = {
     "replace open": replace_open_file,
     "rename tree": lambda root: os.rename(root / "tree", root / "new"),
     "unlink": lambda root: os.unlink(root / "old"),
+    "unlink open": on_file("rb", lambda file: os.unlink(file.name)),
+    "chown": lambda root: os.chown(root / "old", os.geteuid(), os.getegid()),
+    "fifo": lambda root: os.mkfifo(root / "new"),
+    "socket": bind,
+    "sendfile": on_file("wb", send_a_megabyte),
     "link": lambda root: os.link(root / "old", root / "new"),
     "symlink": lambda root: os.symlink("old", root / "new"),
     "chmod": lambda root: os.chmod(root / "old", 0o600),
@@ -99,7 +119,7 @@ REFUSALS = {
     **{f"nolocks-{code}": {code: LOCKS} for code in (5, 9, 37, 38, 95)},
     "nfs4": {9: ["flock read-only", "share write-only"]},
     "s3": S3,
-    "s3-nodelete": {**S3, 1: [*S3[1], "unlink"]},
+    "s3-nodelete": {**S3, 1: [*S3[1], "unlink", "unlink open"]},
     "databricks": {
         1: ["link"],
         19: ["mmap"],
@@ -112,6 +132,20 @@ REFUSALS = {
     "unlock-fails": {38: ["unlock"]},
     "no-metadata": {95: ["chmod", "utime", "xattr", "fsync", "write after fsync"]},
     "flaky-rename": {13: ["replace open"]},
+    "hdfs-defaults": {
+        1: ["link"],
+        5: ["replace", "replace open"],
+        22: ["update"],
+        95: ["random write", "symlink"],
+    },
+    "s3-defaults": {**S3, 1: [*S3[1], "chown"], 22: [*S3[22], "fifo", "socket"]},
+    "gcsfuse-defaults": {1: ["link"], 24: ["rename tree"]},
+    **{name: {} for name in ("nfs-silly", "rename-lag", "negative-cache", "lustre-xattr")},
+    "smb-open": {13: ["replace open", "unlink open"]},
+    "fixed-owner": {1: ["chown"]},
+    "direct-io": {19: ["mmap"]},
+    "gpfs-sendfile": {11: ["sendfile"]},
+    "no-sockets": {95: ["fifo", "socket"]},
 }
 
 
@@ -132,7 +166,7 @@ def attempt(m, name):
     return errno.EPERM if (name, code) == ("link", errno.ENOSYS) else code
 
 
-@pytest.mark.parametrize("profile", sorted(set(PROFILES) - {"nfs3-hang"}))
+@pytest.mark.parametrize("profile", sorted(set(PROFILES) - {"nfs3-hang", "s3-readonly"}))
 def test_profile_refuses_what_it_names_and_nothing_else(mount, profile):
     m = mount(profile)
     refused = {name: code for name in OPERATIONS if (code := attempt(m, name))}

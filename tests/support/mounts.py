@@ -176,7 +176,7 @@ def modelled(name, backing, point, **overrides):
     ours, theirs = Pipe()
     with ours, theirs:
         ours.send((profile, str(backing), str(point)))
-        command = [sys.executable, "-m", "support.passthrough", str(theirs.fileno())]
+        command = [sys.executable, "-m", "support.model_server", str(theirs.fileno())]
         env = {**os.environ, "FSSHIM": "0", "PYTHONPATH": str(Path(__file__).resolve().parents[1])}
         env.pop("PYTHONDONTWRITEBYTECODE", None)
         with serving(command, point, pass_fds=[theirs.fileno()], env=env, cwd="/"):

@@ -1,29 +1,23 @@
-"""A FUSE filesystem that passes through to a backing folder and refuses what its profile names.
-
-`mounts.py` runs it as a process of its own. It serves until its control channel closes.
-"""
+"""A FUSE filesystem that passes through to a backing folder and refuses what its profile names."""
 
 import ctypes
 import errno
 import os
 import platform
-import resource
 import stat
-import sys
 import time
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 from support import lowlevel
-from support.monitor import Change, Monitor
+from support.monitor import Change
 from support.nodes import Nodes
 from support.profiles import LANDS_AT_END
 from support.remote_locks import RELEASE_DELAY, RemoteLocks
 
 MAX_WRITE = 1 << 20
-SYS_OPENAT = {"x86_64": "257", "aarch64": "56"}.get(platform.machine())
+SYS_OPENAT, SYS_SENDFILE = {"x86_64": ("257", "40"), "aarch64": ("56", "71")}.get(platform.machine(), (None, None))
 
 # The kernel asks for this attribute before every write.
 CAPABILITY = b"security.capability"
@@ -43,11 +37,16 @@ def refuse(code, when=True):
         raise OSError(code, "refused by the profile")
 
 
-def opens_existing_read_write(thread):
-    """A lookup carries no open flags, so read them from the system call that the caller is in."""
+def system_call_of(request):
+    """The number and arguments of the call that caused a request, which the request itself does not carry."""
     call = ["running"]
     while call == ["running"]:
-        call = Path(f"/proc/{thread}/syscall").read_text().split()
+        call = Path(f"/proc/{lowlevel.caller(request)[0].thread}/syscall").read_text().split()
+    return call
+
+
+def opens_existing_read_write(request):
+    call = system_call_of(request)
     return call[0] == SYS_OPENAT and int(call[3], 16) & (os.O_ACCMODE | os.O_CREAT) == os.O_RDWR
 
 
@@ -101,8 +100,19 @@ class Passthrough:
         entry = lowlevel.Entry(
             node.number, attr_timeout=self.profile.attr_timeout, entry_timeout=self.profile.entry_timeout
         )
-        lowlevel.fill_stat(entry.attr, status)
+        self._describe(node, lowlevel.fill_stat(entry.attr, status))
         return entry
+
+    def _describe(self, node, status):
+        """The place for a quirk to change what stat says."""
+
+    def _is_open(self, path):
+        """Through this mount. The release that follows a close is given a moment to arrive."""
+        node = self.nodes.find(os.lstat(path))
+        deadline = time.monotonic() + 3 * RELEASE_DELAY
+        while node and node.handles and time.monotonic() < deadline:
+            time.sleep(0.001)
+        return bool(node and node.handles)
 
     def _give_to_caller(self, request, path):
         caller = lowlevel.caller(request)[0]
@@ -120,8 +130,7 @@ class Passthrough:
             entry = self._entry(self._path(parent, name))
         except FileNotFoundError:
             if self.profile.open_missing_rw:
-                thread = lowlevel.caller(request)[0].thread
-                refuse(self.profile.open_missing_rw, opens_existing_read_write(thread))
+                refuse(self.profile.open_missing_rw, opens_existing_read_write(request))
             if not self.profile.negative_timeout:
                 raise
             entry = lowlevel.Entry(0, entry_timeout=self.profile.negative_timeout)
@@ -132,6 +141,7 @@ class Passthrough:
         return lowlevel.reply_none(request)
 
     def mknod(self, request, parent, name, mode, device):
+        refuse(self.profile.special_files, not stat.S_ISREG(mode))
         with self._changing(request, "create", (parent, name)):
             os.mknod(self._path(parent, name), mode, device)
         return self._reply_made(request, parent, name)
@@ -162,6 +172,7 @@ class Passthrough:
         if self.profile.unlink_open:
             node = self.nodes.find(os.lstat(self._path(parent, name)))
             refuse(self.profile.unlink_open, node and node.handles)
+        refuse(self.profile.unlink_busy, self.profile.unlink_busy and self._is_open(self._path(parent, name)))
         with self._changing(request, "unlink", (parent, name)):
             os.unlink(self._path(parent, name))
 
@@ -176,11 +187,9 @@ class Passthrough:
         if self.profile.rename_full_directory and stat.S_ISDIR(os.lstat(source).st_mode):
             refuse(self.profile.rename_full_directory, os.listdir(source))
         with suppress(FileNotFoundError):
-            replaced = self.nodes.find(os.lstat(target))
+            os.lstat(target)
             refuse(self.profile.rename_onto_existing)
-            if self.profile.rename_onto_open and replaced and replaced.handles:
-                time.sleep(RELEASE_DELAY)
-                refuse(self.profile.rename_onto_open, replaced.handles)
+            refuse(self.profile.rename_onto_open, self.profile.rename_onto_open and self._is_open(target))
         with self._changing(request, "rename", (parent, name), (new_parent, new_name)):
             os.rename(source, target)
 
@@ -203,6 +212,7 @@ class Passthrough:
         return lowlevel.reply_open(request, info)
 
     def _open_backing(self, path, flags, mode=0):
+        refuse(self.profile.upload, flags & (os.O_ACCMODE | os.O_CREAT))
         # Each write says whether it appends, and libfuse's buffers are not aligned for O_DIRECT.
         fd = os.open(path, flags & ~(os.O_APPEND | os.O_DIRECT), mode)
         if self.profile.reopen and flags & os.O_ACCMODE and os.fstat(fd).st_size:
@@ -233,6 +243,8 @@ class Passthrough:
         if profile.random_write and not at_end:
             refuse(profile.random_write, offset != os.fstat(fd).st_size)
         refuse(profile.append, handle.appends)
+        if profile.sendfile and offset >= 1 << 16:
+            refuse(profile.sendfile, system_call_of(request)[0] == SYS_SENDFILE)
         data = (ctypes.c_char * size).from_address(address)
         with self._changing(request, "write", (number,)):
             written = os.pwritev(fd, [data], offset, os.RWF_APPEND if at_end else 0)
@@ -256,8 +268,12 @@ class Passthrough:
     def release(self, request, number, info):
         fd = info[0].fh
         time.sleep(self.profile.release_delay)
+        self._released(self.handles[fd].node, fd)
         self.handles.pop(fd).node.handles.remove(fd)
         os.close(fd)
+
+    def _released(self, node, fd):
+        """The place for a quirk to act on the end of a handle."""
 
     # Directories
 
@@ -301,6 +317,7 @@ class Passthrough:
         status = lowlevel.fill_stat(lowlevel.Stat(), os.fstat(self.nodes[number].fd))
         if self.profile.size_hidden and any(h.dirty and h.node.number == number for h in list(self.handles.values())):
             status.st_size = 0
+        self._describe(self.nodes[number], status)
         return lowlevel.reply_attr(request, status, self.profile.attr_timeout)
 
     def setattr(self, request, number, wanted, fields, info):
@@ -317,6 +334,7 @@ class Passthrough:
             refuse(self.profile.chmod)
             os.chmod(path, stat.S_IMODE(wanted.st_mode))
         if fields & (lowlevel.SET_UID | lowlevel.SET_GID):
+            refuse(self.profile.chown)
             uid = wanted.st_uid if fields & lowlevel.SET_UID else -1
             os.chown(path, uid, wanted.st_gid if fields & lowlevel.SET_GID else -1)
         return self.getattr(request, number, info)
@@ -335,7 +353,8 @@ class Passthrough:
     def statfs(self, request, number):
         status = os.statvfs(self.backing)
         names = "f_bsize f_frsize f_blocks f_bfree f_bavail f_files f_ffree f_namemax".split()
-        return lowlevel.reply_statfs(request, lowlevel.Statvfs(**{n: getattr(status, n) for n in names}))
+        space = {name: getattr(status, name) for name in names} | dict(self.profile.space)
+        return lowlevel.reply_statfs(request, lowlevel.Statvfs(**space))
 
     def setxattr(self, request, number, name, address, size, flags):
         refuse(self.profile.xattr)
@@ -352,47 +371,14 @@ class Passthrough:
 
     def listxattr(self, request, number, size):
         refuse(self.profile.xattr)
-        names = b"".join(os.fsencode(name) + b"\0" for name in os.listxattr(self._path(number)))
+        names = b"".join(name + b"\0" for name in self._attribute_names(number))
         return self._reply_sized(request, names, size)
+
+    def _attribute_names(self, number):
+        return map(os.fsencode, os.listxattr(self._path(number)))
 
     def _reply_sized(self, request, value, size):
         if size == 0:
             return lowlevel.reply_xattr(request, len(value))
         refuse(errno.ERANGE, len(value) > size)
         return lowlevel.reply_buf(request, value, len(value))
-
-
-def mount_options(profile):
-    wanted = {
-        "fsname=" + profile.fsname.replace("\\", "\\\\").replace(",", "\\,"): True,
-        f"subtype={profile.subtype}": profile.subtype,
-        "ro": profile.read_only,
-        "default_permissions": profile.permissions,
-        # Lets a job drop root and still use the mount; only with modes checked, since root serves it.
-        "allow_other": profile.permissions and os.geteuid() == 0,
-    }
-    return [option for option, on in wanted.items() if on]
-
-
-def serve(channel):
-    profile, backing, point = channel.recv()
-    os.umask(0)  # the kernel has applied the caller's
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-    monitor = Monitor()
-    filesystem = Passthrough(profile, backing, monitor)
-    session = lowlevel.Session(filesystem.handlers(), filesystem.on_request, point, mount_options(profile))
-    try:
-        while True:
-            method, *arguments = channel.recv()
-            channel.send(getattr(monitor, method)(*arguments))
-    except (EOFError, ConnectionError):
-        pass
-    finally:
-        session.unmount()
-    os._exit(0)  # at once: workers may be stuck on purpose
-
-
-if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from errno import EACCES, EBADF, EEXIST, EINVAL, EIO, EMFILE, ENODEV, ENOLCK, ENOSYS, ENOTSUP, EPERM, EROFS
+from errno import EACCES, EAGAIN, EBADF, EEXIST, EINVAL, EIO, EMFILE, ENODEV, ENOLCK, ENOSYS, ENOTSUP, EPERM, EROFS
 
 LANDS_AT_END = "lands-at-end"
 
@@ -25,6 +25,8 @@ class Profile:
     truncate: int | None = None  # to any size; O_TRUNC still works
     truncate_nonzero: int | None = None
     shared_mmap: int | None = None  # the kernel answers this one, always with ENODEV
+    upload: int | None = None  # creating a file, or opening one to write
+    sendfile: int | None = None  # once 64 KiB have been sent
 
     rename: int | None = None
     rename_onto_existing: int | None = None
@@ -32,10 +34,13 @@ class Profile:
     rename_full_directory: int | None = None
     unlink: int | None = None
     unlink_open: int | None = None  # as under libfuse, which deletes an open file by renaming it
+    unlink_busy: int | None = None  # the same, but a close counts at once
+    special_files: int | None = None  # sockets and FIFOs
     link: int | None = None  # recent kernels turn ENOSYS into EPERM
     symlink: int | None = None
 
     chmod: int | None = None
+    chown: int | None = None
     utime: int | None = None
     xattr: int | None = None
     fsync: int | None = None  # the kernel turns ENOSYS into success
@@ -56,6 +61,8 @@ class Profile:
     size_hidden: bool = False  # fstat gives 0 while a file is being written, as on real HDFS
     read_only: bool = False
     permissions: bool = False  # have the kernel check modes, at the cost of more requests
+    space: tuple[tuple[str, int], ...] = ()  # made-up fields of statvfs
+    quirks: tuple[str, ...] = ()  # names of classes in quirks.py
 
 
 S3 = Profile(
@@ -71,16 +78,20 @@ S3 = Profile(
     utime=EPERM,
 )
 
+HDFS = Profile(
+    random_write=ENOTSUP,
+    read_back=ENOTSUP,
+    truncate_nonzero=ENOTSUP,
+    rename_onto_existing=EIO,
+    link=EPERM,
+    symlink=ENOTSUP,
+)
+GCSFUSE = Profile(rename_full_directory=EMFILE, link=EPERM)
+MOUNTPOINT = replace(S3, fsname="mountpoint-s3", chown=EPERM, special_files=EINVAL, quirks=("ImpliedFolders",))
+
 PROFILES = {
     "healthy": Profile(),
-    "hdfs": Profile(
-        random_write=ENOTSUP,
-        read_back=ENOTSUP,
-        truncate_nonzero=ENOTSUP,
-        rename_onto_existing=EIO,
-        link=EPERM,
-        symlink=ENOTSUP,
-    ),
+    "hdfs": HDFS,
     "azureml": Profile(rename=EROFS, link=ENOTSUP, symlink=ENOTSUP),
     **{f"nolocks-{n}": Profile(flock=n, fcntl=n) for n in (EIO, EBADF, ENOLCK, ENOSYS, ENOTSUP)},
     "nfs4": Profile(flock=SHARED, fcntl=SHARED, flock_open_mode=EBADF),
@@ -95,12 +106,36 @@ PROFILES = {
         symlink=ENOSYS,
         shared_mmap=ENODEV,
     ),
-    "gcsfuse": Profile(rename_full_directory=EMFILE, link=EPERM),
+    "gcsfuse": GCSFUSE,
     "alluxio": Profile(random_write=LANDS_AT_END, reopen=EEXIST, link=EPERM, symlink=ENOTSUP, shared_mmap=ENODEV),
     "locks-always-granted": Profile(flock=GRANTED, fcntl=GRANTED),
     "unlock-fails": Profile(flock=SHARED, fcntl=SHARED, unlock=ENOSYS),
     "no-metadata": Profile(chmod=ENOTSUP, utime=ENOTSUP, xattr=ENOTSUP, fsync=ENOTSUP),
     "flaky-rename": Profile(rename_onto_open=EACCES),
+    # As the products are mounted by default. The first has no telling name, so it is left to the probe.
+    "hdfs-defaults": replace(
+        HDFS, entry_timeout=60, attr_timeout=60, release_delay=0.02, quirks=("LateSize", "HdfsStreams")
+    ),
+    "s3-defaults": MOUNTPOINT,
+    "s3-readonly": replace(MOUNTPOINT, upload=EIO, unlink=EIO),
+    "gcsfuse-defaults": replace(
+        GCSFUSE,
+        subtype="gcsfuse",
+        entry_timeout=60,
+        attr_timeout=60,
+        negative_timeout=5,
+        space=(("f_bsize", 1 << 20), ("f_frsize", 1 << 17), ("f_blocks", 1 << 33), ("f_files", 1 << 50)),
+    ),
+    # Network filesystems, which lack nothing outright.
+    "nfs-silly": Profile(quirks=("SillyRename",)),
+    "smb-open": Profile(rename_onto_open=EACCES, unlink_busy=EACCES),
+    "rename-lag": Profile(quirks=("RenameLag",)),
+    "negative-cache": Profile(quirks=("NegativeCache",)),
+    "fixed-owner": Profile(chown=EPERM),
+    "lustre-xattr": Profile(quirks=("LustreAttribute",)),
+    "direct-io": Profile(shared_mmap=ENODEV),
+    "gpfs-sendfile": Profile(sendfile=EAGAIN),
+    "no-sockets": Profile(special_files=ENOTSUP),
 }
 
 
