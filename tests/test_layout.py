@@ -1,36 +1,55 @@
-"""Imports run downward only."""
+"""Imports run downward only, with no cycle."""
 
-import ast
-from importlib.util import resolve_name
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
 
-PACKAGE = Path(__file__).resolve().parents[1] / "fsshim"
-LAYERS = "settings errors pathnames report runtime patcher filesystem locks publishing staging calls".split()
-LAYERS += ["sessions", "patches", "native", "activation", "cli"]
-LIBRARIES = {"h5py", "keras", "netCDF4", "numpy", "portalocker", "safetensors", "tables", "tensorflow", "torch"}
-MODULES = [
-    path for path in sorted(PACKAGE.rglob("*.py")) if path.relative_to(PACKAGE).with_suffix("").parts[0] in LAYERS
+from support.imports import import_graph
+
+GRAPH = import_graph(Path(__file__).resolve().parents[1] / "fsshim")
+# From the bottom up. The parts on one line are side by side.
+LAYERS = [
+    "capabilities libraries settings errors pathnames report runtime patcher",
+    "filesystem",
+    "locks",
+    "publishing",
+    "staging",
+    "calls",
+    "sessions",
+    "patches native",
+    "activation",
+    "cli",
+    "auto __main__",
 ]
+HEIGHT = {part: height for height, layer in enumerate(LAYERS) for part in layer.split()}
+LIBRARIES = {"h5py", "keras", "netCDF4", "numpy", "portalocker", "safetensors", "tables", "tensorflow", "torch"}
 
 
-def imports(path):
-    package = ".".join(path.relative_to(PACKAGE.parent).parts[:-1])
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            module = resolve_name("." * node.level + (node.module or ""), package)
-            yield from ([*module.split("."), alias.name] for alias in node.names)
+def imports_of(part):
+    for module, imported in GRAPH.items():
+        if module.split(".")[1:2] == [part]:
+            yield from ((module.split("."), name.split(".")) for name in sorted(imported))
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_run_downward(layer):
-    for path in MODULES:
-        own = path.relative_to(PACKAGE).with_suffix("").parts
-        for name in imports(path) if own[0] == layer else ():
-            if name[0] == "fsshim" and name[1] in LAYERS:
-                assert LAYERS.index(name[1]) <= LAYERS.index(layer), f"{path} imports {name}"
-                assert name[1] != "patches" or layer != "patches" or name[2] == own[1], f"{path} imports {name}"
-            assert layer == "patches" or name[0] not in LIBRARIES, f"{path} imports {name}"
+def test_every_part_has_a_layer():
+    assert {module.split(".")[1] for module in GRAPH if "." in module} <= set(HEIGHT)
+
+
+@pytest.mark.parametrize("part", HEIGHT)
+def test_imports_run_downward(part):
+    for own, name in imports_of(part):
+        complaint = f"{'.'.join(own)} imports {'.'.join(name)}"
+        if name[0] == "fsshim" and name[1:]:
+            assert HEIGHT[name[1]] <= HEIGHT[part], complaint
+        assert part == "patches" or name[0] not in LIBRARIES, complaint
+
+
+def test_no_patch_needs_another():
+    for own, name in imports_of("patches"):
+        assert name[:2] != own[:2] or name[2:3] in ([], own[2:3]), f"{'.'.join(own)} imports {'.'.join(name)}"
+
+
+def test_imports_have_no_cycle():
+    order = list(TopologicalSorter(GRAPH).static_order())  # its CycleError names the modules
+    assert order.index("fsshim.runtime") < order.index("fsshim.cli")

@@ -1,0 +1,14 @@
+"""The check for import cycles sees the one that the first release had."""
+
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+
+import pytest
+
+from support.imports import import_graph
+
+
+def test_the_first_release_had_an_import_cycle(first):
+    graph = import_graph(Path(first["PYTHONPATH"], "fsshim"))
+    with pytest.raises(CycleError):
+        TopologicalSorter({name: graph[name] for name in graph if name.startswith("fsshim.fallbacks.")}).prepare()

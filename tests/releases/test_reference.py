@@ -1,0 +1,18 @@
+"""All that docs/reference.md promised in the first release still works."""
+
+import json
+from pathlib import Path
+
+PROGRAM = Path(__file__).parents[1] / "programs" / "whole_reference.py"
+
+
+def test_a_program_that_uses_the_whole_reference_runs_on_both_releases(mount, jobs, first):
+    def run(name, variables):
+        s3, no_locks = mount("s3"), mount("nolocks-38")
+        env = {**variables, "FSSHIM_SCRATCH": jobs.scratch_of(name)}
+        return json.loads(jobs.python(PROGRAM, s3.path, s3.backing, no_locks.path, shim=False, env=env).stdout)
+
+    then, now = run("first", first), run("main", {})
+    assert then["file"].startswith(first["PYTHONPATH"]) and not now["file"].startswith(first["PYTHONPATH"])
+    assert "/doctor/scratch/unpublished" in then["keys"]
+    assert set(then["keys"]) - set(now["keys"]) == set()
