@@ -3,9 +3,13 @@
 Usage: random_operations.py DISK MOUNT SEED EXAMPLES
 """
 
+import ctypes
 import itertools
 import os
+import signal
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from hypothesis import HealthCheck, Phase, seed, settings
@@ -28,7 +32,10 @@ FLAGS = st.sampled_from(
 DATA = st.binary(min_size=1, max_size=12)
 OFFSETS = st.integers(0, 24)
 WHICH = st.integers(0, 3)
+# Until a job has run for this long, it cannot have used up its allowance, and every close publishes.
+PROMPT_UNTIL = time.monotonic() + 5
 
+libc = ctypes.CDLL(None)
 runs = itertools.count()
 has_handles = precondition(lambda machine: machine.handles)
 
@@ -40,6 +47,36 @@ def outcome(action, *arguments):
         return type(error), error.errno
 
 
+def put(path, mode, data):
+    with open(path, mode) as file:
+        file.write(data)
+
+
+def in_a_child(action):
+    """The child's wait status, in which an error shows as its number."""
+    pid = os.fork()
+    if pid == 0:
+        status = 255
+        try:
+            action()
+            status = 0
+        except OSError as error:
+            status = error.errno or 254
+        finally:
+            os._exit(status)
+    return os.waitpid(pid, 0)[1]
+
+
+def read_in_c(path):
+    """The bytes that native code sees, or None."""
+    descriptor, buffer = libc.open(os.fsencode(path), os.O_RDONLY), ctypes.create_string_buffer(1 << 16)
+    if descriptor < 0:
+        return None
+    size = libc.read(descriptor, buffer, len(buffer))
+    libc.close(descriptor)
+    return buffer.raw[:size] if size >= 0 else None
+
+
 class Files(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
@@ -48,6 +85,7 @@ class Files(RuleBasedStateMachine):
         for root in self.roots:
             (root / "d").mkdir(parents=True)
         self.handles = []
+        self.worker_died = False
 
     def on_paths(self, action):
         on_disk, on_mount = (outcome(action, root) for root in self.roots)
@@ -100,11 +138,72 @@ class Files(RuleBasedStateMachine):
 
     @rule(name=FILES, mode=st.sampled_from(["wb", "ab"]), data=DATA)
     def write_file(self, name, mode, data):
-        def write(root):
-            with open(root / name, mode) as file:
-                file.write(data)
+        self.on_paths(lambda root: put(root / name, mode, data))
 
-        self.on_paths(write)
+    @rule(name=FILES, modes=st.tuples(MODES, MODES), data=DATA)
+    def open_twice_and_write_in_turns(self, name, modes, data):
+        count = len(self.handles)
+        for mode in modes:
+            self.open(name=name, mode=mode, buffering=0)
+        for turn, which in enumerate([*range(count, len(self.handles))][::-1] * 2):
+            self.write(which=which, data=data * turn + b"|", at=None)
+
+    @rule(name=FILES, mode=st.sampled_from(["wb", "ab", "r+b"]), data=DATA)
+    def write_file_in_a_child(self, name, mode, data):
+        self.on_paths(lambda root: in_a_child(lambda: put(root / name, mode, data)))
+
+    @has_handles
+    @rule(which=WHICH, data=DATA)
+    def write_in_a_child(self, which, data):
+        self.on_handle(which, lambda file: in_a_child(lambda: (file.write(data), file.flush())))
+
+    @rule(name=FILES, mode=st.sampled_from(["wb", "ab", "a+b"]), data=DATA)
+    def terminate_a_worker(self, name, mode, data):
+        def work(path):
+            file = open(path, mode)
+            file.write(data)
+            file.flush()
+            os.kill(os.getpid(), signal.SIGTERM)
+
+        self.on_paths(lambda root: in_a_child(lambda: work(root / name)))
+        self.worker_died = True
+
+    # Those that run at the same time append the same bytes, so their order does not show.
+
+    @rule(names=st.lists(FILES, min_size=2, max_size=3), data=DATA)
+    def append_in_threads(self, names, data):
+        with ThreadPoolExecutor(len(names)) as pool:
+            self.on_paths(lambda root: list(pool.map(lambda name: outcome(put, root / name, "ab", data), names)))
+
+    @rule(name=FILES, other=FILES, data=DATA, microseconds=st.integers(1, 3000))
+    def append_while_a_signal_handler_appends(self, name, other, data, microseconds):
+        def both(root):
+            handled = []
+            signal.signal(signal.SIGALRM, lambda *_: handled.append(outcome(put, root / other, "ab", data)))
+            signal.setitimer(signal.ITIMER_REAL, microseconds / 1e6)
+            own = outcome(put, root / name, "ab", data)
+            while not handled:
+                time.sleep(0.001)
+            return own, handled
+
+        self.on_paths(both)
+
+    @has_handles
+    @rule(which=WHICH)
+    def close_in_a_thread(self, which):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(self.close, which).result()
+
+    @rule(name=FILES)
+    def read_closed_file_in_c(self, name):
+        on_disk, on_mount = (root / name for root in self.roots)
+        writers = [os.fstat(file.fileno()) for file, _ in self.handles if file.writable()]
+        if on_disk.is_file() and any(os.path.samestat(on_disk.stat(), writer) for writer in writers):
+            return
+        deadline = time.monotonic() + (60 if self.worker_died or time.monotonic() > PROMPT_UNTIL else 0)
+        while read_in_c(on_disk) != (seen := read_in_c(on_mount)):
+            assert time.monotonic() < deadline, (read_in_c(on_disk), seen)
+            time.sleep(0.05)
 
     @rule(name=FILES)
     def read_file(self, name):
