@@ -1,9 +1,9 @@
 """Imports run downward only, with no cycle."""
 
-from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
+from graphlib import TopologicalSorter
 
 from support.imports import import_graph
 

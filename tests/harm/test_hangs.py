@@ -36,7 +36,6 @@ def test_the_collector_may_run_on_any_thread_while_h5pys_lock_is_held(mount, job
             gc.enable()
             time.sleep(7)
             log.close()
-            model.flush()
 
         log = open("log", "a")
         with h5py.File("model.h5", "w") as model:

@@ -174,6 +174,7 @@ def test_a_child_forked_before_its_file_moved_to_a_copy_is_not_overwritten_in_si
         moved, tell = os.pipe()
         if os.fork() == 0:
             os.read(moved, 1)
+            file.seek(4)
             file.write(b"child")
             file.close()
             sys.exit()

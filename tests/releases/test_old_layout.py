@@ -1,9 +1,9 @@
 """The check for import cycles sees the one that the first release had."""
 
-from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import pytest
+from graphlib import CycleError, TopologicalSorter
 
 from support.imports import import_graph
 
