@@ -7,6 +7,7 @@ To try something by hand, with the two mounts in $A and $B:
 
 import os
 import shlex
+import signal
 import subprocess
 import sys
 from contextlib import ExitStack, closing
@@ -49,4 +50,5 @@ def main(kind, command):
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a time-out still unmounts
     sys.exit(main(*sys.argv[1:]))

@@ -85,7 +85,7 @@ class GuestJobs(Jobs):
         __tracebackhide__ = True
         return self.start_python(*args, timeout=timeout, **options).finish(timeout, check)
 
-    def start_python(self, *args, timeout=TIMEOUT, **options):
+    def start_python(self, *args, timeout=800, **options):
         return self._guest.request("python", self._group, args, options, timeout)
 
     def __exit__(self, *_):
