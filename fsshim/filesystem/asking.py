@@ -30,7 +30,7 @@ def ask(path: str, names: list[str]) -> dict[str, Finding]:
                 return found
     found = dict.fromkeys(names, (None, "no process could be started to try it"))
     others = [name for name in names if name not in on_locks]
-    if others and (prober := runtime.load(f"{__package__}.prober")):
+    if others and (prober := launching.load_if_possible(f"{__package__}.prober")):
         found.update(prober.probe_folder(path, others, prober.run_here))
     return found
 

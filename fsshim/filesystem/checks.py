@@ -11,7 +11,7 @@ import posix
 from .. import runtime
 from ..errors import attempt, ignoring
 from ..pathnames import basename, dirname
-from . import lock_checks
+from . import lock_checks, mounts
 from .specimens import (
     A,
     B,
@@ -56,8 +56,9 @@ def _reopen(path: str, flags: int, result: bytes) -> None:
 def read_back(path: str) -> None:
     try:
         file = posix.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-    except OSError:
-        store(path + "-2")  # if nothing can be created, this says so
+    except OSError as error:
+        if error.errno:
+            store(path + "-2")  # if nothing can be created, this says so
         raise
     with closing(file):
         posix.write(file, A + B)
@@ -121,15 +122,29 @@ def replace_open(path: str) -> None:
 
 
 def rename_directory(path: str) -> None:
-    # s3fs fails only at a subfolder.
+    # s3fs fails only where there is a subfolder.
     file = store(make_folder(make_folder(path) + "/folder") + "/file")
-    # rclone loses track of a file that the kernel still remembers, so have it remembered. A real open would
-    # make SMB refuse the rename.
-    with opened(file, os.O_PATH) if hasattr(os, "O_PATH") else opened("/"):
-        posix.rename(path, path + "-2")
-        if not soon(lambda: size_of(path + "-2/folder/file")) or attempt(stored_bytes, path + "-2/folder/file") != A:
-            attempt(posix.rename, path + "-2", path)  # or they could not be deleted
-            raise Unsupported("loses track of the files in it")
+    moved = path + "-2/folder"
+    try:
+        # rclone loses track of a file that the kernel still remembers, so have it remembered. A real open would
+        # make SMB refuse the rename.
+        with opened(file, os.O_PATH) if hasattr(os, "O_PATH") else opened("/"):
+            posix.rename(path, path + "-2")
+            is_found = soon(lambda: size_of(moved + "/file")) and attempt(_holds_the_file, moved)
+    except OSError as error:
+        if error.errno == errno.ENOTEMPTY:
+            with ignoring():  # s3fs remembers the file, and keeps the old folder until it has deleted that itself
+                posix.mkdir(dirname(file))
+                mounts.refresh(file)
+                posix.close(posix.open(file, os.O_WRONLY | os.O_CREAT, 0o600))
+        raise
+    if not is_found:
+        attempt(posix.rename, path + "-2", path)  # or rclone could not delete them
+        raise Unsupported("loses track of the files in it")
+
+
+def _holds_the_file(folder: str) -> bool:
+    return posix.listdir(folder) == ["file"] and stored_bytes(folder + "/file") == A
 
 
 def fresh_names(path: str) -> None:
@@ -145,9 +160,10 @@ def _is_renamed(path: str) -> bool:
 
 
 def unlink_open(path: str) -> None:
+    store(path + "-2")  # a folder may go with its last file, and the probe's own must not
     with opened(store(make_folder(path) + "/file")):
         posix.unlink(path + "/file")
-        with ignoring(errno.ENOENT):  # a folder may go with its last file
+        with ignoring(errno.ENOENT):
             posix.rmdir(path)
 
 

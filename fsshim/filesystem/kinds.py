@@ -31,6 +31,8 @@ class Kind(NamedTuple):
     any_close_ends_upload: bool = False
     # The advice is given only where one of these is missing. With none, it always is.
     advice_cures: tuple[str, ...] = ()
+    # If the first of these is missing, all are. The others are slow to test.
+    missing_together: tuple[str, ...] = ()
 
 
 def _facts(works: str, lacks: str = "") -> dict[str, bool]:
@@ -63,6 +65,7 @@ _FUSE_KINDS = {
         advice="mount with --vfs-cache-mode writes for random writes and appends",
         advice_cures=("random-write", "append"),
         any_close_ends_upload=True,
+        missing_together=("read-back", "random-write", "update", "append", "truncate", "read-while-writing"),
     ),
     "s3fs": _fuse("s3fs", f"{_WRITES} rename replace", "fresh-names"),
     "goofys": _fuse("goofys", "rename replace", "random-write update append truncate symlink"),

@@ -8,6 +8,7 @@ runs a chain of C calls, which makecontext links together.
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found,unused-ignore]
+import _thread
 import os
 import posix
 import sys
@@ -31,7 +32,7 @@ _LAST_DESCRIPTOR = (1 << 31) - 1
 _DAEMONIZE = "import os, sys; os.fork() or (os.setsid(), os.chdir('/'), os.execv(sys.argv[1], sys.argv[1:]))"
 
 # Each go-between that may still be running: its process id, and the memory that it runs on.
-_go_betweens: list[tuple[list[int], object]] = []
+_go_betweens: dict[int, tuple[list[int], object]] = {}
 
 
 def start_detached(
@@ -50,7 +51,7 @@ def start_detached(
         return False
     try:
         wanted = {0: null, 1: null, 2: null, **(keep or {})}
-        ctypes = _ctypes()
+        ctypes = load_if_possible("ctypes")
         command = [sys.executable, *arguments]
         if ctypes and sys.platform == "linux" and hasattr(ctypes.CDLL(None), "makecontext"):
             if attempt(_start_unseen, ctypes, command, wanted, variables):
@@ -79,9 +80,10 @@ def start_python(arguments: list[str]) -> None:
     start_detached(arguments)
 
 
-def _ctypes() -> Any:
+def load_if_possible(module: str) -> Any:
+    """None if this Python lacks it, or the job has become a user who cannot read it."""
     try:
-        return runtime.load("ctypes") or sys.modules.get("ctypes")
+        return attempt(runtime.load, module)
     except ImportError:
         return None
 
@@ -119,14 +121,17 @@ def _start_unseen(ctypes: Any, command: list[str], wanted: dict[int, int], varia
         calls += [("close", number) for number in _unwanted(wanted)]
     calls += [("posix_spawn", daemon, os.fsencode(command[0]), None, attributes, words, assignments)]
     # A job that is its container's init would inherit the daemon, so there the go-between stays as its parent.
-    stays = posix.getpid() == 1
+    # It goes on using this thread's own variables, and only the first thread's last that long.
+    stays = _thread.get_native_id() == 1
     if stays:
         calls += [*(("close", number) for number in wanted), ("wait", None)]
     first, stack = memory = _link(ctypes, libc, [*calls, ("_exit", 0)])
 
-    _go_betweens[:] = [each for each in _go_betweens if not each[0] or not _has_ended(each[0][0], os.WNOHANG)]
+    for key, (earlier, _) in list(_go_betweens.items()):
+        if earlier and _has_ended(earlier[0], os.WNOHANG):
+            _go_betweens.pop(key, None)
     started: list[int] = []
-    _go_betweens.append((started, (memory, calls)))
+    _go_betweens[id(started)] = (started, (memory, calls))
     flags = _CLONE_VM if stays else _CLONE_VM | _CLONE_VFORK
     started.append(libc.clone(libc.setcontext, ctypes.byref(stack, _STACK_BYTES // 2), flags, first))
     while not _has_ended(started[0], os.WNOHANG if stays else 0) and not daemon[0]:
@@ -158,6 +163,7 @@ def _start_as_child(command: list[str], wanted: dict[int, int], variables: dict[
     inherited = [number for number in _unwanted(wanted) if number in spares or attempt(posix.get_inheritable, number)]
     actions += [(os.POSIX_SPAWN_CLOSE, number) for number in inherited]
     words = [sys.executable, "-I", "-S", "-c", _DAEMONIZE, *command]
-    child = posix.posix_spawn(words[0], words, variables, file_actions=actions, setsigmask=())
+    defaults = (_signal.SIGCHLD, _signal.SIGALRM, _signal.SIGTERM)
+    child = posix.posix_spawn(words[0], words, variables, file_actions=actions, setsigmask=(), setsigdef=defaults)
     ending = attempt(posix.waitpid, child, 0)  # None if the job reaps every child itself
     return not ending or not ending[1]

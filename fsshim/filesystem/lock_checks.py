@@ -56,12 +56,11 @@ def _rival_gets_it(call: LockCall, path: str) -> bool:
     return bool(posix.waitpid(rival, 0)[1])
 
 
-def lock_existing(capability: str, path: str) -> None:
+def _lock_existing(call: LockCall, path: str) -> None:
     """In a folder that cannot be written, all that can be tried is a shared lock on the file being read."""
     descriptor = attempt(posix.open, path, os.O_RDONLY | os.O_NONBLOCK)
     if descriptor is None:
         raise Untestable("the file cannot be opened")
-    call = fcntl.flock if capability == "flock" else fcntl.lockf
     if _lock(call, descriptor, fcntl.LOCK_SH):
         _lock(call, descriptor, fcntl.LOCK_UN)
 
@@ -70,4 +69,8 @@ CHECKS: dict[str, Callable[[str], object]] = {
     "flock": lambda path: _exclusion(fcntl.flock, path),
     "fcntl": lambda path: _exclusion(fcntl.lockf, path),
     "flock-any-mode": lambda path: _lock(fcntl.flock, posix.open(store(path), os.O_RDONLY), fcntl.LOCK_EX),
+}
+ON_EXISTING: dict[str, Callable[[str], object]] = {
+    "flock": lambda path: _lock_existing(fcntl.flock, path),
+    "fcntl": lambda path: _lock_existing(fcntl.lockf, path),
 }

@@ -76,15 +76,16 @@ def ask(path: str, capabilities: Iterable[str], fresh: bool = False) -> dict[str
     mount, names = mounts.mount_of(path), list(capabilities)
     kind = kinds.kind_of(mount)
     found = dict(_described(mount) if fresh else _settled_about(mount))
+    is_tested = fresh and kind.name != kinds.MOUNTPOINT
     if kind.name == kinds.MOUNTPOINT:
         for name in names if fresh else ["mmap"]:
             found.setdefault(name, Answer(None, "a probe file might stay for good", "known"))
-    elif fresh and not mount.read_only:
-        found = {name: a for name, a in found.items() if not kind.known.get(name) or name == _NEVER_PROBED}
-    found.update({name: Answer(works, None, "assumed") for name, works in mounts.assumptions(path).items()})
-    unknown = [name for name in names if name not in found]
-    if unknown:
-        found = {**_probed(path, mount, unknown, fresh), **found}
+    retested = [name for name in kind.known if kind.known[name] and name != _NEVER_PROBED] if is_tested else []
+    assumed = mounts.assumptions(path)
+    unknown = [name for name in names if name not in assumed and (name not in found or name in retested)]
+    probed = _probed(path, mount, unknown, fresh) if unknown else {}
+    found.update({name: probed[name] for name in unknown if name not in found or probed[name].works is not None})
+    found.update({name: Answer(works, None, "assumed") for name, works in assumed.items()})
     return {name: found[name] for name in names}
 
 
@@ -136,7 +137,7 @@ def _probed(path: str, mount: Mount, names: list[str], fresh: bool) -> dict[str,
             turn.enter_context(host.exclusive(f"the probe of {answers.identify(mount)[0]} by {os.geteuid()}"))
         earlier = {} if fresh else {**doubts, **_reload(mount)}
         wanted = [name for name in names if name not in earlier]
-        found = _run(path, mount, wanted) if wanted else {}
+        found = _run(path, mount, wanted) if fresh else _run_sparingly(path, mount, wanted)
         # A lock that worked on a file we could only read has not shown that it excludes.
         sure = {name: a for name, a in found.items() if a.works is not None and a.remark != _SHARED_ONLY}
         if sure:
@@ -147,6 +148,17 @@ def _probed(path: str, mount: Mount, names: list[str], fresh: bool) -> dict[str,
             _doubts.clear()
         _doubts[place] = (monotonic() + _DOUBT_SECONDS, {**doubts, **{n: found[n] for n in found if n not in sure}})
     return {**found, **earlier}
+
+
+def _run_sparingly(path: str, mount: Mount, names: list[str]) -> dict[str, Answer]:
+    together = kinds.kind_of(mount).missing_together
+    found = {}
+    if set(names) & set(together) and together[0] not in _settled_about(mount):
+        found = _run(path, mount, [together[0], *(name for name in names if name not in together)])
+        if not found[together[0]].works:
+            found.update(dict.fromkeys(together, found[together[0]]))
+    rest = [name for name in names if name not in found]
+    return {**found, **_run(path, mount, rest)} if rest else found
 
 
 def _run(path: str, mount: Mount, names: list[str]) -> dict[str, Answer]:
@@ -163,5 +175,7 @@ def _run(path: str, mount: Mount, names: list[str]) -> dict[str, Answer]:
     if locks and stat.S_ISREG(mode):
         for name, answer in asking.ask(path, locks).items():
             found[name] = (True, _SHARED_ONLY) if answer[0] else answer
+    if mount.type == "nfs4":  # locks are part of the protocol, but a server that has just started makes them wait
+        found.update({name: (True, "slow to answer") for name in names if found[name][1] == answers.HANGS})
     report.debug(f"probed {folder}: " + ", ".join(f"{name}={answer[0]}" for name, answer in found.items()))
     return {name: Answer(*answer, "probed") for name, answer in found.items()}

@@ -37,11 +37,11 @@ _CIRCUMSTANCES = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.ENOTCONN, errn
 
 def main(path: str, *names: str) -> None:
     """`path` is a folder to write in, or a file to try locks on. The findings go to stdout in one write."""
-    posix.umask(0o022)
+    posix.umask(posix.umask(0) & 0o077)
     if mounts.is_folder(path):
         found = probe_folder(path, list(names), run_apart)
     else:
-        found = _collect({name: _start(lambda path: lock_checks.lock_existing(name, path), path) for name in names})  # noqa: B023
+        found = _collect({name: _start(lock_checks.ON_EXISTING[name], path) for name in names})
     posix.write(1, marshal.dumps(found))
     posix._exit(0)
 
@@ -51,20 +51,24 @@ def probe_folder(folder: str, names: list[str], run: Runner) -> dict[str, Findin
     if earlier.keys() >= set(names):
         return earlier
     own = join(folder, mounts.PROBE_PREFIX + posix.urandom(8).hex())
+    found: dict[str, Finding] = {}
     try:
         made = _try(specimens.make_folder, own)
         if not made[0]:
             return dict.fromkeys(names, made)
-        found = run(own, [name for name in names if name != "unlink"])
-        found["unlink"] = _try(_delete_a_file, own)
+        found.update(run(own, [name for name in names if name != "unlink"]))
+        # A check that hung, or was stopped, may still have its file open.
+        ended = [name for name, (works, remark) in found.items() if works is not None and remark != _HANGS]
+        found["unlink"] = _try(lambda own: _delete_a_file(own, ended), own)
         if found["unlink"][0] is False:
             # A folder that cannot be removed is made once, so it has to answer every question.
             found.update(run(own, [name for name in checks.CHECKS if name not in found]))
             attempt(_leave_findings, own, found)
         return found
     finally:
-        _remove(own)
-        _restore(folder)
+        if "unlink" not in found or found["unlink"][0] is not False:
+            _remove(own)
+            _restore(folder)
 
 
 def run_apart(folder: str, names: list[str]) -> dict[str, Finding]:
@@ -133,21 +137,20 @@ def _is_dying(worker: int) -> bool:
     return any(mask >> (_signal.SIGALRM - 1) & 1 for mask in pending)
 
 
-def _delete_a_file(folder: str) -> None:
-    """One that a check left, if there is any. A hung lock call keeps its file open."""
-    _restore(folder)
+def _delete_a_file(folder: str, names: list[str]) -> None:
+    """One that those checks left, if there is any."""
     with specimens.preparing():
-        files = [e.path for e in list(posix.scandir(folder)) if e.name in checks.CHECKS and e.is_file()]
-    closed = [path for path in files if not path.endswith(tuple(lock_checks.CHECKS))]
-    path = closed[0] if closed else specimens.store(join(folder, "unlink"))
+        entries = list(posix.scandir(folder)) if names else []
+        left = [entry for entry in entries if entry.name.replace("-2", "") in names and entry.is_file()]
+    path = left[0].path if left else specimens.store(join(folder, "unlink"))
     # libfuse may have yet to hear of the close.
-    if not specimens.soon(lambda: _unlink(path)):
-        _unlink(path)
+    if not specimens.soon(lambda: _delete(path)):
+        _delete(path)
 
 
-def _unlink(path: str) -> bool:
+def _delete(path: str, call: Callable[[str], None] = posix.unlink) -> bool:
     with ignoring(errno.ENOENT):
-        posix.unlink(path)
+        call(path)
     return True
 
 
@@ -163,7 +166,7 @@ def _findings_left_in(folder: str) -> dict[str, Finding]:
         for _, entry in zip(range(1000), entries):  # object stores list dot files first
             path = join(entry.path, _ANSWERS)
             if entry.name.startswith(mounts.PROBE_PREFIX) and _is_ours(entry.path) and _is_ours(path):
-                if not attempt(_unlink, path):
+                if not attempt(_delete, path):
                     return _parse(mounts.read_file(path))
                 _remove(entry.path)
     return {}
@@ -193,11 +196,7 @@ def _remove_tree(folder: str) -> bool:
     with ignoring():
         for entry in list(posix.scandir(folder)):
             _remove_tree(entry.path) if entry.is_dir(follow_symlinks=False) else attempt(posix.unlink, entry.path)
-    with ignoring():
-        with ignoring(errno.ENOENT):
-            posix.rmdir(folder)
-        return True
-    return False
+    return bool(attempt(_delete, folder, posix.rmdir))
 
 
 def _restore(folder: str) -> None:

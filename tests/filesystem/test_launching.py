@@ -57,3 +57,12 @@ def test_nor_can_a_job_that_is_its_containers_init(jobs):
 
 def test_it_starts_without_ctypes(jobs):
     assert json.loads(jobs.run(JOB, REPORT, "no ctypes").stdout) == [CLEAN, ["SIGCHLD"], False]
+
+
+def test_nor_can_a_job_under_gvisor(jobs, tmp_path):
+    if not shutil.which("runsc"):
+        raise Unavailable("runsc is not installed")
+    prefix = ["runsc", "--network=none", "--ignore-cgroups", f"--root={tmp_path}", "do", "--force-overlay=false"]
+    if jobs.run("pass", shim=False, prefix=prefix, check=False).returncode:
+        raise Unavailable("gVisor does not start")
+    assert json.loads(jobs.run(JOB, REPORT, "", prefix=prefix).stdout) == [CLEAN, [], False]

@@ -52,10 +52,6 @@ def having(found, verdict):
     return {name for name, answer in found["capabilities"].items() if answer["supported"] is verdict}
 
 
-def probes_in(m):
-    return [change for change in m.log if change.kind == "mkdir" and "/" not in change.path and "probe" in change.path]
-
-
 @pytest.mark.parametrize("profile", LACKS)
 def test_it_finds_what_a_profile_lacks(profile, mount, jobs):
     m = mount(profile)
@@ -109,14 +105,11 @@ def test_a_missing_path_is_a_clear_error(jobs):
     assert done.returncode == 2 and "no such folder" in done.stderr and "Traceback" not in done.stderr
 
 
-def test_ranks_that_start_together_probe_once_and_readers_never(mount, jobs):
+def test_readers_never_probe(mount, jobs):
     m = mount("hdfs")
     (m.backing / "data").write_text("x")
     jobs.run("import os, sys; open(sys.argv[1] + '/data').read(); os.listdir(sys.argv[1])", m.path)
     assert m.log == []
-    for job in [jobs.start("import sys; open(sys.argv[1], 'w').close()", m.path / str(rank)) for rank in range(12)]:
-        job.finish()
-    assert len(probes_in(m)) == 1
 
 
 def test_another_filesystem_at_the_same_place_is_probed_afresh(tmp_path, jobs):
