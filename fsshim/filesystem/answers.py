@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import posix
 import time
 from typing import NamedTuple
@@ -59,8 +58,6 @@ def add(mount: Mount, found: dict[str, Answer]) -> None:
     _own[identity] = (time.time(), answers)
     with ignoring():  # without scratch, each process probes for itself
         folder = scratch.folder(_FOLDER)
-        if not posix.access(folder, os.W_OK | os.X_OK):  # the job's umask
-            posix.chmod(folder, 0o700)
         scratch.save(join(folder, identity), answers)
         paths = [join(folder, name) for name in posix.listdir(folder)]
         for path in sorted(paths, key=lambda path: posix.stat(path).st_mtime)[:-_MOST_MOUNTS]:
