@@ -38,14 +38,15 @@ def test_children_that_call_os_exit_do_not_repeat_buffered_output(mount, jobs, m
     code = """
         import os, sys
 
-        sys.stdout = open("log", sys.argv[1])
+        with open("log", sys.argv[1]) as log:
+            os.dup2(log.fileno(), 1)
         print("line")
         for _ in range(3):
             if os.fork() == 0:
                 os._exit(0)
             os.wait()
     """
-    jobs.run(code, mode, cwd=m.path)
+    jobs.run(code, mode, cwd=m.path, env={"PYTHONUNBUFFERED": None})
     assert contents(m.backing) == {"log": b"line\n" if mode == "w" else b"old\nline\n"}
 
 

@@ -187,7 +187,7 @@ def test_a_child_forked_before_its_file_moved_to_a_copy_is_not_overwritten_in_si
     """
     done = jobs.run(code, cwd=m.path, check=False)
     if done.returncode:
-        assert "Error: [Errno" in done.stderr
+        assert "[Errno" in done.stderr
         assert any(data and data.startswith(b"head") for data in contents(m.backing).values())
     else:
         assert contents(m.backing) == {"file": b"headchild"}

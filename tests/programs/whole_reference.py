@@ -10,6 +10,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fsshim
@@ -98,7 +99,9 @@ def commands():
     run(COMMAND, "doctor", FSSHIM="1", HOME=os.getcwd())
     for arguments in [], [MOUNT], [MOUNT, "--dry-run"]:
         run(COMMAND, "recover", *arguments)
-    assert "no overlap" in run(COMMAND, "verify-locks", NO_LOCKS, status=2, WORLD_SIZE="1").stdout
+    with ThreadPoolExecutor() as pool:  # two processes on one host show nothing about other hosts
+        for done in pool.map(lambda _: run(COMMAND, "verify-locks", NO_LOCKS, status=2, WORLD_SIZE="2"), range(2)):
+            assert "no overlap" in done.stdout
     for arguments in ["no-such-command"], ["probe"], ["run"], ["verify-locks", "missing"]:
         run(COMMAND, *arguments, status=2)
 

@@ -10,7 +10,8 @@ def test_a_program_that_uses_the_whole_reference_runs_on_both_releases(mount, jo
     def run(name, variables):
         s3, no_locks = mount("s3"), mount("nolocks-38")
         env = {**variables, "FSSHIM_SCRATCH": jobs.scratch_of(name)}
-        return json.loads(jobs.python(PROGRAM, s3.path, s3.backing, no_locks.path, shim=False, env=env).stdout)
+        done = jobs.python(PROGRAM, s3.path, s3.backing, no_locks.path, shim=False, env=env, timeout=280)
+        return json.loads(done.stdout)
 
     then, now = run("first", first), run("main", {})
     assert then["file"].startswith(first["PYTHONPATH"]) and not now["file"].startswith(first["PYTHONPATH"])

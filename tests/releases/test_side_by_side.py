@@ -17,7 +17,7 @@ from support.waiting import eventually
     "mode, hosts", [("files", "ab"), ("files", "aa"), ("local", "aa"), ("auto", "aa"), ("redis", "ab")]
 )
 def test_a_lock_of_either_release_excludes_the_other(mount, jobs, first, mode, hosts, family):
-    here, there = two_hosts(mount, "nolocks-38", subtype="gcsfuse" if mode == "redis" else None)
+    here, there = two_hosts(mount, "gcsfuse", subtype="gcsfuse") if mode == "redis" else two_hosts(mount, "nolocks-38")
     there = here if hosts == "aa" else there
     with redis_server() if mode == "redis" else nullcontext() as server:
         env = {"FSSHIM_LOCKS": server.url if server else mode}
