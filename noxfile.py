@@ -9,6 +9,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,6 +19,13 @@ import nox
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENTS = ROOT / ".nox"
 REQUIREMENTS = ROOT / "tests" / "requirements"
+
+# Tests spend much of their time waiting, so four workers suit even two cores.
+WORKERS = "--numprocesses=4"
+# These take longest to build, so they start first.
+LARGEST = ["current", "detectron2", "old"]
+# Two runs of micromamba can trip over each other in the package cache that they share.
+MICROMAMBA = threading.Lock()
 
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["tests", "lint"]
@@ -43,7 +51,8 @@ def conda_create(prefix, *args):
     if not shutil.which("micromamba"):
         raise BuildFailed("micromamba is not on PATH")
     shutil.rmtree(prefix, ignore_errors=True)
-    call("micromamba", "create", "--yes", "--no-pyc", "--prefix", prefix, "--channel", "conda-forge", *args)
+    with MICROMAMBA:
+        call("micromamba", "create", "--yes", "--no-pyc", "--prefix", prefix, "--channel", "conda-forge", *args)
 
 
 def find_python(version):
@@ -56,11 +65,12 @@ def find_python(version):
     return None
 
 
-def create_current(prefix, requirements):
+def create_for_this_python(prefix, requirements):
     # Never cleared, so that a new requirement costs seconds.
     call(sys.executable, "-m", "venv", prefix)
     pip_install(prefix, "-r", requirements)
-    pip_install(prefix, "--no-deps", "-r", REQUIREMENTS / "current-no-deps.txt")
+    for bare in REQUIREMENTS.glob(f"{requirements.stem}-no-deps.txt"):
+        pip_install(prefix, "--no-deps", "-r", bare)
 
 
 def create_from_conda(prefix, requirements):
@@ -85,10 +95,11 @@ def creator(requirements):
     installer, *version = requirements.read_text().partition("\n")[0].split()[1:]
     if installer == "conda":
         return create_from_conda
-    return functools.partial(create_for_python, *version) if version else create_current
+    return functools.partial(create_for_python, *version) if version else create_for_this_python
 
 
-NAMES = sorted(file.stem for file in REQUIREMENTS.glob("*.txt") if not file.stem.endswith("-no-deps"))
+# The quick environment is a part of the current one, so a full run has no use for it.
+NAMES = sorted(file.stem for file in REQUIREMENTS.glob("*.txt") if not file.stem.endswith(("-no-deps", "quick")))
 
 
 def digest(*files):
@@ -118,7 +129,7 @@ def build(name):
 
 
 def prepare(session, names):
-    """Build environments side by side. Only the current one is essential: the others' tests can skip."""
+    """Build environments side by side. Only the one that runs pytest is essential: the others' tests can skip."""
 
     def attempt(name):
         reason = ENVIRONMENTS / f"{name}.unavailable"
@@ -135,16 +146,19 @@ def prepare(session, names):
 
     ENVIRONMENTS.mkdir(exist_ok=True)
     session.log("Preparing environments; the first time takes a few minutes")
-    with ThreadPoolExecutor() as pool:
+    names = sorted(names, key=lambda name: name not in LARGEST)
+    # A build waits for downloads about half of the time.
+    with ThreadPoolExecutor(2 * (os.cpu_count() or 1)) as pool:
         ready = dict(zip(names, pool.map(attempt, names)))
-    if not ready.get("current", True):
-        session.error("The current environment could not be built")
+    for name in ("current", "quick"):
+        if not ready.get(name, True):
+            session.error(f"The {name} environment could not be built")
 
 
-def run(session, module, *args):
+def run(session, module, *args, environment="current"):
     # The environments are installed without bytecode, so let it be written on first use.
     env = {"FSSHIM": "0", "PYTHONDONTWRITEBYTECODE": ""}
-    session.run(str(ENVIRONMENTS / "current" / "bin" / "python"), "-m", module, *args, env=env)
+    session.run(str(ENVIRONMENTS / environment / "bin" / "python"), "-m", module, *args, env=env)
 
 
 @nox.session
@@ -157,8 +171,18 @@ def environments(session):
 def tests(session):
     """Run the tests. Arguments after -- go to pytest."""
     prepare(session, NAMES)
-    # Tests spend much of their time waiting, so four workers suit even two cores.
-    run(session, "pytest", "--numprocesses=4", "--dist=worksteal", *session.posargs)
+    # In a full run, a file's tests stay together to share their guest, server or import of TensorFlow.
+    scheduling = ["--dist=worksteal"] if session.posargs else ["--dist=loadfile", "--no-loadscope-reorder"]
+    run(session, "pytest", WORKERS, *scheduling, *session.posargs)
+
+
+@nox.session
+def quick(session):
+    """Run the tests that tests/quick.list names, in a small environment. Arguments after -- go to pytest."""
+    prepare(session, ["quick"])
+    lines = (ROOT / "tests" / "quick.list").read_text().splitlines()
+    selection = [line for line in lines if line and not line.startswith("#")]
+    run(session, "pytest", WORKERS, "--dist=worksteal", *selection, *session.posargs, environment="quick")
 
 
 @nox.session

@@ -8,14 +8,41 @@ import pytest
 
 from support import Unavailable
 from support.clients import Clients
+from support.environments import IS_QUICK
 from support.jobs import Jobs
 from support.mounts import mounted
+
+# These files take longest. They start first, so that no worker is left alone with one at the end.
+LONGEST = [
+    "test_network_shares.py",
+    "test_frameworks.py",
+    "test_store_frameworks.py",
+    "test_tensorflow_checkpoints.py",
+    "test_every_line.py",
+    "test_hosts.py",
+    "test_detectron2.py",
+    "test_tensorflow_cluster.py",
+    "test_object_stores.py",
+    "test_cpython.py",
+    "test_h5py_suite.py",
+]
 
 
 def pytest_configure():
     # The tests judge what a job left on a mount, so they must see it as it is.
     if os.environ.get("FSSHIM", "").strip().lower() not in ("", "0", "false", "no", "off"):
         raise pytest.UsageError("unset FSSHIM: the tests switch fsshim on in their jobs only")
+
+
+def needs_another_python(item):
+    return hasattr(item, "callspec") and item.callspec.params.get("python", "current") != "current"
+
+
+def pytest_collection_modifyitems(config, items):
+    if IS_QUICK:
+        config.hook.pytest_deselected(items=[item for item in items if needs_another_python(item)])
+        items[:] = [item for item in items if not needs_another_python(item)]
+    items.sort(key=lambda item: LONGEST.index(item.path.name) if item.path.name in LONGEST else len(LONGEST))
 
 
 def forbid_skip_in_ci(report):
