@@ -6,6 +6,7 @@ import posix
 import time
 from typing import NamedTuple
 
+from ..capabilities import HANGS
 from ..errors import attempt, ignoring
 from ..pathnames import join
 from . import host, scratch
@@ -16,7 +17,6 @@ _FOLDER = "probes-v2"
 _MOST_MOUNTS = 256
 # How long an answer is believed when nothing tells this mount from the next one at the same place.
 _UNIDENTIFIED_SECONDS = 60.0
-HANGS = "never returns"
 
 
 class Answer(NamedTuple):

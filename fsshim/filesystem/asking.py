@@ -23,24 +23,25 @@ _PROGRAM = f"import sys; sys.path.append(sys.argv[1]); from {__package__}.prober
 def ask(path: str, names: list[str]) -> dict[str, Finding]:
     """Lock calls can hang past any signal, so they are only ever tried in another process."""
     on_locks = [name for name in names if name.startswith(("flock", "fcntl"))]
-    needs_process = on_locks and not kinds.ends_upload_at_any_close(mounts.mount_of(path))
+    kind = kinds.kind_of(mounts.mount_of(path))
+    needs_process = on_locks and not kind.any_close_ends_upload
     if needs_process or not launching.would_end_an_upload():
         with ignoring():
-            if found := _in_another_process(path, names):
+            if found := _in_another_process(path, names, " ".join(kind.known)):
                 return found
     found = dict.fromkeys(names, (None, "no process could be started to try it"))
     others = [name for name in names if name not in on_locks]
     if others and (prober := launching.load_if_possible(f"{__package__}.prober")):
-        found.update(prober.probe_folder(path, others, prober.run_here))
+        found.update(prober.probe_folder(path, others, list(kind.known), prober.run_here))
     return found
 
 
-def _in_another_process(path: str, names: list[str]) -> dict[str, Finding] | None:
+def _in_another_process(path: str, names: list[str], known: str) -> dict[str, Finding] | None:
     options = ["-I", "-S", *["-B"] * sys.dont_write_bytecode]
     reading, writing = posix.pipe()
     try:
         try:
-            launching.start_detached([*options, "-c", _PROGRAM, _HOME, path, *names], {1: writing})
+            launching.start_detached([*options, "-c", _PROGRAM, _HOME, path, known, *names], {1: writing})
         finally:
             posix.close(writing)
         text = _receive(reading)

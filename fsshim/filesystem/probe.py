@@ -11,7 +11,7 @@ from time import monotonic
 from typing import Iterable
 
 from .. import report, settings
-from ..capabilities import CAPABILITIES
+from ..capabilities import CAPABILITIES, HANGS
 from ..errors import attempt, ignoring
 from ..pathnames import dirname
 from . import answers, asking, host, kinds, mounts
@@ -176,6 +176,6 @@ def _run(path: str, mount: Mount, names: list[str]) -> dict[str, Answer]:
         for name, answer in asking.ask(path, locks).items():
             found[name] = (True, _SHARED_ONLY) if answer[0] else answer
     if mount.type == "nfs4":  # locks are part of the protocol, but a server that has just started makes them wait
-        found.update({name: (True, "slow to answer") for name in names if found[name][1] == answers.HANGS})
+        found.update({name: (True, "slow to answer") for name in names if found[name][1] == HANGS})
     report.debug(f"probed {folder}: " + ", ".join(f"{name}={answer[0]}" for name, answer in found.items()))
     return {name: Answer(*answer, "probed") for name, answer in found.items()}

@@ -15,6 +15,7 @@ import posix
 import select
 
 from .. import runtime
+from ..capabilities import HANGS
 from ..errors import attempt, ignoring, is_failed_call
 from ..pathnames import dirname, join
 from . import checks, lock_checks, mounts, specimens
@@ -29,24 +30,23 @@ if TYPE_CHECKING:
     Runner = Callable[[str, List[str]], Dict[str, Finding]]
 
 _CHECK_SECONDS = 15
-_HANGS = "never returns"
 _ANSWERS = "answers-v2.json"
 # These say something about the moment, and nothing about the mount. Rights explain no refusal in our own folder.
 _CIRCUMSTANCES = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.ENOTCONN, errno.ETIMEDOUT)
 
 
-def main(path: str, *names: str) -> None:
+def main(path: str, known: str, *names: str) -> None:
     """`path` is a folder to write in, or a file to try locks on. The findings go to stdout in one write."""
     posix.umask(posix.umask(0) & 0o077)
     if mounts.is_folder(path):
-        found = probe_folder(path, list(names), run_apart)
+        found = probe_folder(path, list(names), known.split(), run_apart)
     else:
         found = _collect({name: _start(lock_checks.ON_EXISTING[name], path) for name in names})
     posix.write(1, marshal.dumps(found))
     posix._exit(0)
 
 
-def probe_folder(folder: str, names: list[str], run: Runner) -> dict[str, Finding]:
+def probe_folder(folder: str, names: list[str], known: list[str], run: Runner) -> dict[str, Finding]:
     earlier = _findings_left_in(folder)
     if earlier.keys() >= set(names):
         return earlier
@@ -58,16 +58,18 @@ def probe_folder(folder: str, names: list[str], run: Runner) -> dict[str, Findin
             return dict.fromkeys(names, made)
         found.update(run(own, [name for name in names if name != "unlink"]))
         # A check that hung, or was stopped, may still have its file open.
-        ended = [name for name, (works, remark) in found.items() if works is not None and remark != _HANGS]
+        ended = [name for name, (works, remark) in found.items() if works is not None and remark != HANGS]
         found["unlink"] = _try(lambda own: _delete_a_file(own, ended), own)
         if found["unlink"][0] is False:
-            # A folder that cannot be removed is made once, so it has to answer every question.
-            found.update(run(own, [name for name in checks.CHECKS if name not in found]))
+            # A folder that cannot be removed is made once, so it has to answer every open question.
+            found.update(run(own, [name for name in checks.CHECKS if name not in found and name not in known]))
             attempt(_leave_findings, own, found)
         return found
     finally:
-        if "unlink" not in found or found["unlink"][0] is not False:
+        deletes = found.get("unlink", (None,))[0]
+        if deletes is not False:
             _remove(own)
+        if deletes:
             _restore(folder)
 
 
@@ -116,7 +118,7 @@ def _collect(workers: dict[str, tuple[int, int]]) -> dict[str, Finding]:
 def _await(worker: int, reading: int, deadline: float) -> Finding:
     while not select.select([reading], [], [], 0.1)[0]:
         if _is_dying(worker):
-            return False, _HANGS
+            return False, HANGS
         if runtime.now() > deadline:
             posix.kill(worker, _signal.SIGKILL)
             return None, "no answer in time"
@@ -126,7 +128,7 @@ def _await(worker: int, reading: int, deadline: float) -> Finding:
         works, remark = marshal.loads(text)
         return works, remark
     if os.WIFSIGNALED(status) and os.WTERMSIG(status) == _signal.SIGALRM:
-        return False, _HANGS
+        return False, HANGS
     return None, "the check crashed"
 
 

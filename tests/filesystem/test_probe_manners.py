@@ -105,6 +105,12 @@ def test_a_new_empty_folder_outlives_the_probe(mount, jobs, fsname):
     assert contents(m.backing) == {"run": None, "run/1": None}
 
 
+def test_mountpoint_without_delete_keeps_few_objects(mount, jobs):
+    m = mount("s3-defaults", unlink=errno.EPERM)
+    assert missing(jobs, m.path, "unlink") == ["unlink"] and missing(jobs, m.path, "overwrite") == []
+    assert len(os.listdir(m.backing)) == 1 and len(contents(m.backing)) < 10
+
+
 @pytest.mark.parametrize("forger", ["owner", "mode", "link"])
 def test_answers_that_another_user_could_have_written_are_ignored(mount, jobs, forger):
     first = mount("s3-nodelete")
