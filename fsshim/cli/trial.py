@@ -19,7 +19,7 @@ from .. import locks, report, runtime, settings
 from ..calls import locking
 from ..errors import ignoring
 from ..filesystem import hidden, host, kinds, mounts, probe, scratch
-from ..locks import choice, redis
+from ..locks import choice, redis, redis_client
 
 ROUNDS = 10
 LOCKS = tuple((whose, family) for whose in ("kernel", "fsshim") for family in (locks.FLOCK, locks.FCNTL))
@@ -45,8 +45,8 @@ class Board:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         url = settings.current().locks
-        self._send = functools.partial(redis.send, url, folder) if url.startswith("redis") else None
-        self._key = redis.key_for(folder, "verify")
+        self._send = functools.partial(redis_client.send, url, folder) if url.startswith("redis") else None
+        self._key = redis.keys_for(folder, "verify")[0]
 
     def post(self, *words: object) -> None:
         name = ".".join(map(str, words))

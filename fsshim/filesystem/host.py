@@ -40,6 +40,8 @@ else:
 
 # How long another program may keep a whole table locked before fsshim's locks are refused.
 _INTRUDER_SECONDS = 5.0
+# A job that closes a descriptor may count on getting its number again, whatever the timers' thread is doing.
+_LOWEST = 32
 
 _fcntl = getattr(fcntl.fcntl, "__wrapped__", fcntl.fcntl)  # never our own patch
 
@@ -79,7 +81,7 @@ class HostLock:
         if not has_description_locks():
             self._close(_file_of(name, self._table), unlock=True)
         elif (descriptor := self._descriptor(self._table)) is not None:
-            _fcntl(descriptor, _SET, pack_request(fcntl.F_UNLCK, _byte_of(name), 1))
+            unlock_byte(descriptor, _byte_of(name))
 
     def close(self, unlock: bool = True) -> None:
         """Without `unlock`, a forked relative that shares the description keeps the locks."""
@@ -114,6 +116,9 @@ class HostLock:
         return False
 
     def _keep(self, path: str, descriptor: int) -> int:
+        if descriptor < _LOWEST and (moved := attempt(_fcntl, descriptor, fcntl.F_DUPFD_CLOEXEC, _LOWEST)):
+            posix.close(descriptor)
+            descriptor = moved
         self._files[path] = descriptor, posix.fstat(descriptor)[1:3]
         return descriptor
 
@@ -127,8 +132,7 @@ class HostLock:
         descriptor = self._descriptor(path)
         if descriptor is not None and unlock:
             _unlocking(descriptor)()
-        if self._files.pop(path, None) and descriptor is not None:
-            posix.close(descriptor)
+        posix.close(descriptor) if self._files.pop(path, None) and descriptor is not None else None
 
     def _meets_intruder(self, name: str) -> bool:
         """fsshim locks single bytes. Anything wider is another program's, and may never end."""
@@ -213,6 +217,10 @@ def lock_byte(descriptor: int, position: int, shared: bool, wait: bool = False) 
                 return False
             if error.errno != errno.EINTR:
                 raise
+
+
+def unlock_byte(descriptor: int, position: int) -> None:
+    _fcntl(descriptor, _SET, pack_request(fcntl.F_UNLCK, position, 1))
 
 
 def unlock_all(descriptor: int) -> None:

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import errno
 import functools
+import os
+import posix
+import stat
 from typing import Callable, NamedTuple
 
 from .. import report, settings
-from ..filesystem import kinds, mounts, probe
+from ..errors import attempt, ignoring
+from ..filesystem import answers, asking, host, kinds, mounts, probe
 
 FLOCK, FCNTL = "flock", "fcntl"
 # fsshim's own lock around publishing and moving, which must not collide with the job's locks.
@@ -15,6 +19,20 @@ PUBLISH = "publish"
 FILES, REDIS = "files", "redis"
 
 USE_REDIS = "for exclusion between hosts set FSSHIM_LOCKS=redis://host:port/db"
+GCSFUSE = "gcsfuse"
+_GCSFUSE_CACHE = (
+    "; files in other folders than the lock's stay cached for 60 s, so if hosts that take turns get "
+    "'Stale file handle', mount with --metadata-cache-ttl-secs=0"
+)
+
+# Launchers' variables: a job spans hosts if the first is larger than the second, which is 1 where there is none.
+_SIZES = (
+    *[(name, "") for name in ("SLURM_JOB_NUM_NODES", "SLURM_NNODES", "PBS_NUM_NODES", "AWS_BATCH_JOB_NUM_NODES")],
+    *[(name, "") for name in ("GROUP_WORLD_SIZE", "PET_NNODES", "NNODES", "NUM_NODES", "AZUREML_NODE_COUNT")],
+    ("WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_SIZE", "MPI_LOCALNRANKS"),
+)
 
 
 class Plan(NamedTuple):
@@ -54,8 +72,50 @@ def _plan(path: str, family: str, mount: mounts.Mount, _: settings.Settings) -> 
     scope = probe.scope(path, FCNTL if family == FCNTL else FLOCK)
     chosen = choose(path, family, scope, functools.partial(probe.missing, path))
     if chosen.remark and family in (FLOCK, FCNTL):
-        report.fallback(mount.point, f"{family} locks", chosen.remark)
+        advice = _GCSFUSE_CACHE if chosen.backend and kinds.kind_of(mount).name == GCSFUSE else ""
+        report.fallback(mount.point, f"{family} locks", chosen.remark + advice)
     return chosen
+
+
+def reader_plan(path: str, family: str) -> Plan:
+    """The plan for a library that only reads. It writes nothing, unless other hosts may change the file in place."""
+    mount, mode = mounts.mount_of(path), settings.current().locks
+    if mount.local or mode not in ("auto", "local", "off"):
+        return plan(path, family)
+    if mode == "off":
+        return Plan(False, False)
+    kernel, kind = _grants_shared_locks(path, mount, family), kinds.kind_of(mount)
+    in_place = [probe.known(path, name) for name in (*probe.IN_PLACE, "append")]
+    # Writers on an object store put a new file in the old one's place.
+    is_cluster = not mount.type.startswith("fuse") and kind.protocol is not None
+    if mode == "auto" and False not in in_place and not mount.read_only:
+        if not kernel or (is_cluster and getattr(kind, family) == kinds.HOST):
+            return plan(path, family)
+    # Whatever is not known, this host's writers may have found out, and then they hold fsshim's lock alone.
+    return Plan(kernel, not (all(in_place) and probe.known(path, family)))
+
+
+def _grants_shared_locks(path: str, mount: mounts.Mount, family: str) -> bool:
+    """Tried on the file itself, by another process, once for all of this user's."""
+    name = f"shared {family}"
+    works = probe.known(path, family)
+    works = probe.known(path, name) if works is None else works
+    found = attempt(posix.stat, path) if works is None else None
+    if found and stat.S_ISREG(found.st_mode):
+        with ignoring(), host.exclusive(f"the probe of {answers.identify(mount)[0]} by {posix.geteuid()}"):
+            answer = answers.load(mount).get(name) or answers.Answer(*asking.ask(path, [family])[family], "probed")
+            works = answer.works
+            if works is not None:
+                answers.add(mount, {name: answer} if works else {name: answer, family: answer})
+    return works is not False
+
+
+def _spans_hosts() -> bool:
+    for everywhere, here in _SIZES:
+        sizes = os.environ.get(everywhere, ""), os.environ.get(here, "") if here else "1"
+        if all(map(str.isdecimal, sizes)) and int(sizes[0]) > int(sizes[1]):
+            return True
+    return False
 
 
 def has_sound_protocol(mount: mounts.Mount, missing: Callable[..., list[str]]) -> bool:
@@ -65,12 +125,17 @@ def has_sound_protocol(mount: mounts.Mount, missing: Callable[..., list[str]]) -
     return bool(kind.protocol) and not (kind.name == kinds.NFS and missing("random-write"))
 
 
+def _lacks_any(path: str, missing: Callable[..., list[str]], first: str, *others: str) -> bool:
+    """With as little probing as will tell. A mount that lacks any usually lacks the first."""
+    return any(probe.known(path, name) is False for name in others) or bool(missing(first) or missing(*others))
+
+
 def choose(path: str, family: str, scope: str, missing: Callable[..., list[str]]) -> Plan:
     mode = settings.current().locks
     mount = mounts.mount_of(path)
     kernel = scope != kinds.FAILS
     # A staged file is locked through its copy, and publishing replaces the inode that the kernel has locked.
-    pathwise = family not in (FLOCK, FCNTL) or (kernel and bool(missing(*probe.IN_PLACE, "append")))
+    pathwise = family not in (FLOCK, FCNTL) or (kernel and _lacks_any(path, missing, *probe.IN_PLACE, "append"))
     if mount.local and kernel:
         return Plan(True, pathwise)
     if mode == settings.INVALID:
@@ -82,7 +147,7 @@ def choose(path: str, family: str, scope: str, missing: Callable[..., list[str]]
         return Plan(kernel, True, REDIS, None if kernel else f"{lack}; using Redis instead")
 
     protocol = has_sound_protocol(mount, missing)
-    if family == PUBLISH and missing(*probe.RENAMING):
+    if family == PUBLISH and _lacks_any(path, missing, *probe.RENAMING):
         wanted = True  # in every mode: the claim shows other hosts that a record's writer is alive
     elif mode == "auto":
         wanted = not kernel or (scope == kinds.HOST and protocol) or (scope == kinds.CLUSTER and pathwise)
@@ -94,6 +159,8 @@ def choose(path: str, family: str, scope: str, missing: Callable[..., list[str]]
         return Plan(kernel, True, None, f"{lack} and cannot delete lock files, so {USE_REDIS}")
     if not wanted:
         remark = None if kernel else f"{lack}; excluding this host only, because FSSHIM_LOCKS={mode}"
+        if mode == "auto" and scope == kinds.HOST and _spans_hosts():
+            remark = f"{lack}, and this job runs on several; {USE_REDIS}"
         return Plan(kernel, pathwise or not kernel, None, remark)
     if protocol or mount.local:
         return Plan(kernel, True, FILES, None if mode == "files" and kernel else f"{lack}; using lock files")

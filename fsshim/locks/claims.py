@@ -7,14 +7,13 @@ Making the folder decides who wins where mkdir is atomic; listing it afterwards 
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import os
 import posix
 import time
 
 from .. import report, runtime
-from ..errors import ignoring
+from ..errors import attempt, ignoring
 from ..filesystem import hidden, host, mounts
 from ..pathnames import dirname, join, split
 from . import liveness
@@ -23,21 +22,35 @@ from .folder import AS_FOLDER, DENIED, GONE, NO_ROOM_FOR_A_CLAIM, SHARED, WANTED
 # How long a folder may be without a claim before its maker is taken for dead.
 _VACANCY_SECONDS = 0.25
 _COLLISIONS = 8
+# Read-only credentials give EIO every time. rclone gives it once, when a rival removes the folder.
+_FAILED_UPLOADS = 3
 
 
 class FolderLease:
+    """One holder's claim between hosts."""
+
     def __init__(self, folder: str, token: str = "", lease: float = 0) -> None:
         self._folder = LockFolder(folder)
         self._token, self._lease = token, lease
         self._name: str | None = None
-        self._beat = 0
-        self.holders: list[str] = []
+        self._beat = self._failed_uploads = 0
+        # A step was cut short, and may have left a claim or a folder that `_name` does not tell of.
+        self._is_untidy = False
+        self.holders: list[str] = []  # the claims that the last attempt met
 
     def attempt(self, shared: bool, announce: bool) -> bool:
-        if self._name is not None:
-            return (shared or not self._rivals(self._folder.names(), shared)) and self._enter(shared)
-        started = time.monotonic()
-        collisions = 0
+        """Try to take the lock, or to convert it. `announce` asks the holder to give way afterwards."""
+        was_untidy, self._is_untidy = self._is_untidy, True
+        if self._name is None:
+            granted = self._take(shared, announce)
+        else:
+            granted = (shared or not self._rivals(self._folder.names(), shared)) and self._enter(shared)
+        self._is_untidy = was_untidy
+        return granted
+
+    def _take(self, shared: bool, announce: bool) -> bool:
+        started = runtime.now()
+        collisions = self._failed_uploads = 0
         while collisions < _COLLISIONS:
             joining = False
             if not self._folder.make():
@@ -48,7 +61,7 @@ class FolderLease:
                             self._folder.add_file(WANTED)
                     return False
                 joining = bool(self.holders)
-                waited = time.monotonic() - started
+                waited = runtime.now() - started
                 is_overdue = waited > _VACANCY_SECONDS or any(map(liveness.is_claim, names))
                 if not joining and not (is_overdue and self._is_here_to_stay(names)):
                     if waited > 4 * _VACANCY_SECONDS:
@@ -57,11 +70,12 @@ class FolderLease:
                     continue
             if self._enter(shared, joining):
                 return True
-            runtime.sleep(os.urandom(1)[0] / 256 * 0.002 * 2**collisions)  # or the same rivals collide again
+            runtime.sleep(posix.urandom(1)[0] / 256 * 0.002 * 2**collisions)  # or the same rivals collide again
             collisions += 1
         return False
 
     def suspect_seconds(self) -> float:
+        """How much longer to watch the holders, if by the clocks they all died long ago."""
         claims = [liveness.parse(name) for name in self.holders]
         if not claims or not all(claim and time.time() - claim.written_at > claim.lease for claim in claims):
             return 0.0
@@ -69,22 +83,31 @@ class FolderLease:
 
     def renew(self) -> bool:
         """Move the claim to a new name. Its old name being gone means that the lock was broken."""
+        self._is_untidy = True
         old = self._own(self._folder.names())  # not self._name, which a forked relative may have renewed
         if old:
             self._beat = max(claim.beat for claim in map(liveness.parse, old) if claim)
-            with contextlib.suppress(FileNotFoundError):
+            with ignoring(errno.ENOENT):
                 self._claim(old[0].startswith(SHARED))
-        return self._remove_all(old) or self._is_moot()
+        was_ours = self._remove_all(old) or self._is_moot()
+        self._is_untidy = False
+        return was_ours
 
     def release(self) -> tuple[bool, bool]:
-        name = self._name
-        if name is None:
+        """Return whether the lock was still ours, and whether another host is waiting for it."""
+        name, is_untidy = self._name, self._is_untidy
+        if name is None and not is_untidy:
             return False, False
-        was_ours = self._folder.remove(name) or self._remove_all(self._own(self._folder.names()))
-        self._name = None
-        if name.startswith(SHARED) and self._folder.remove_if_empty(SHARED) == errno.ENOTEMPTY:
-            return was_ours, False
-        wanted = bool(self._folder.remove_if_empty()) and self._folder.clear()
+        self._is_untidy = True
+        was_ours = name is not None and self._folder.remove(name)
+        if is_untidy or not was_ours:
+            was_ours |= self._remove_all(self._own(self._folder.names()))
+        has_readers = name and name.startswith(SHARED) and self._folder.remove_if_empty(SHARED) == errno.ENOTEMPTY
+        refusal = None if has_readers else self._folder.remove_if_empty()
+        wanted = refusal is not None and refusal not in GONE and self._folder.clear()
+        if refusal not in (None, errno.ENOTEMPTY) and (was_ours or is_untidy):
+            self._folder.restore_parents()
+        self._name, self._is_untidy = None, False
         return was_ours or self._is_moot(), wanted
 
     def is_taken(self) -> bool:
@@ -92,7 +115,7 @@ class FolderLease:
 
     def follow(self, folder: str) -> None:
         """A folder above was renamed, and may have taken the claim along."""
-        if self._name and posix.access(join(folder, self._name), os.F_OK):
+        if self._own(LockFolder(folder).names()):
             self._folder.path = folder
 
     def has_live_claims(self) -> bool:
@@ -113,21 +136,23 @@ class FolderLease:
 
     def _enter(self, shared: bool, joining: bool = False) -> bool:
         """Make a claim, and keep it if no rival's shows afterwards. If not, what was held before stays."""
-        earlier, entered = self._name, False
+        earlier, entered, is_claiming = self._name, False, True
         try:
             # One who joins must find the readers' folder there: a stale listing may hide a writer.
             if shared and not joining:
                 self._folder.admit_readers()
-            is_alone = self._claim(shared)
+            is_alone, is_claiming = self._claim(shared), False
             names = [] if is_alone and not earlier else self._folder.names(must_see=True)
             # In a downgrade, any other claim is one that is about to lose to ours.
             if (earlier and shared) or not self._rivals(names, shared):
                 # With no earlier claim left to remove, the lock was lost, which the next renewal reports.
                 entered = not earlier or self._remove_all([name for name in self._own(names) if name != self._name])
         except OSError as error:
-            if error.errno in NO_ROOM_FOR_A_CLAIM and not earlier:
+            is_upload = error.errno == errno.EIO and is_claiming and not str(error.filename).endswith(AS_FOLDER)
+            self._failed_uploads = self._failed_uploads + 1 if is_upload else 0
+            if (error.errno in NO_ROOM_FOR_A_CLAIM or self._failed_uploads == _FAILED_UPLOADS) and not earlier:
                 raise Unwritable(*error.args) from error
-            if error.errno not in GONE:  # else the folder was cleared under us
+            if error.errno not in GONE and (earlier or not is_upload):  # else the folder was cleared under us
                 raise
         finally:
             if not entered:
@@ -156,12 +181,11 @@ class FolderLease:
 
     def _withdraw(self, earlier: str | None) -> None:
         name, self._name = self._name, earlier
-        with ignoring():
-            if name and name != earlier:
-                self._folder.remove(name)
+        was_there = name and name != earlier and attempt(self._folder.remove, name)
         if not earlier:
             self._folder.remove_if_empty(SHARED)
-            self._folder.remove_if_empty()
+            if self._folder.remove_if_empty() not in (None, errno.ENOTEMPTY) and was_there:
+                self._folder.restore_parents()
 
     def _rivals(self, names: list[str], shared: bool) -> list[str]:
         """Break the dead claims among `names`, and return the live ones that are in the way."""
@@ -183,6 +207,8 @@ class FolderLease:
                 raise
             self._folder.was_denied = True
             return True
+        if removed:
+            self._folder.restore_parents()
         if removed and claim.host != host.identity():
             report.warn(f"broke a lock in {self._folder.path} whose holder was silent for {claim.lease:g} s")
         return removed or claim.host == host.identity()  # if it has gone, it may have been renewed this instant

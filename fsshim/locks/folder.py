@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import os
 import posix
 
 from .. import runtime
-from ..errors import ignoring
+from ..errors import attempt, ignoring
 from ..filesystem import deleting, hidden, kinds, mounts
-from ..pathnames import dirname
-from . import liveness
+from ..pathnames import dirname, folders_up
+from . import choice, liveness
 
 SHARED = "shared"
 WANTED = "wanted"
@@ -35,13 +34,18 @@ class LockFolder:
         self.mount = mounts.mount_of(path)
         # Whether something in it belongs to another user, so that it cannot be removed.
         self.was_denied = False
-        self._is_mountpoint = kinds.kind_of(self.mount).name == kinds.MOUNTPOINT
+        kind = kinds.kind_of(self.mount)
+        self._is_object_store = self.mount.type.startswith("fuse") and kind.flock == kinds.HOST
+        # These upload an empty file only after close has returned, and so perhaps after it was deleted.
+        self._needs_contents = kind.name == kinds.MOUNTPOINT or kind.any_close_ends_upload
 
     def make(self) -> bool:
         """Return whether this call made it."""
         try:
             hidden.make_shared_folder(self.path)
         except FileExistsError:
+            if attempt(posix.readlink, self.path):
+                raise choice.refusal(f"{self.path} is a link, which is not followed; remove it", self.path) from None
             return False
         except OSError as error:
             if error.errno not in (*NO_ROOM_FOR_A_CLAIM, errno.ENOENT):
@@ -53,7 +57,7 @@ class LockFolder:
         return True
 
     def admit_readers(self) -> None:
-        with contextlib.suppress(FileExistsError):
+        with ignoring(errno.EEXIST):
             hidden.make_shared_folder(f"{self.path}/{SHARED}")
 
     def names(self, must_see: bool = False) -> list[str]:
@@ -72,7 +76,7 @@ class LockFolder:
         return any(map(liveness.is_claim, self.names()))
 
     def may_count_subfolders(self) -> bool:
-        return not self._is_mountpoint and self.mount.device not in _without_link_counts
+        return not self._is_object_store and self.mount.device not in _without_link_counts
 
     def add_subfolder(self, name: str) -> int:
         """Return how many there are now. If the mount does not tell, return 0 and add nothing."""
@@ -86,8 +90,8 @@ class LockFolder:
     def add_file(self, name: str) -> None:
         descriptor = posix.open(f"{self.path}/{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         try:
-            if self._is_mountpoint:
-                posix.write(descriptor, b"\n")  # it uploads an empty file only after close has returned
+            if self._needs_contents:
+                posix.write(descriptor, b"\n")
         finally:
             posix.close(descriptor)
 
@@ -102,12 +106,23 @@ class LockFolder:
         return True
 
     def remove_if_empty(self, subfolder: str = "") -> int | None:
-        """The errno, if it is still there."""
+        """The errno, if this call did not remove it."""
         try:
             posix.rmdir(f"{self.path}/{subfolder}")
         except OSError as error:
-            return None if error.errno in GONE else error.errno
+            if error.errno is None:
+                raise
+            return error.errno
         return None
+
+    def restore_parents(self) -> None:
+        """On Mountpoint, a folder goes with its last object, which may have been a claim."""
+        parent = dirname(self.path)
+        with ignoring():
+            with ignoring(errno.ENOENT):
+                posix.mkdir(parent)  # unlike stat, it is not answered from a cache
+            for folder in reversed(folders_up(parent, self.mount.point)):
+                attempt(posix.mkdir, folder)
 
     def clear(self) -> bool:
         """Remove it if it has no claims; rmdir refuses if it has. Return whether it was wanted."""

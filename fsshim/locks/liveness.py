@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-import time
 from typing import NamedTuple
 
+from .. import runtime
 from ..errors import ignoring
 from ..filesystem import host, scratch
 from ..pathnames import basename, join
@@ -32,7 +32,7 @@ class Claim(NamedTuple):
     def is_dead(self) -> bool:
         if self.host == host.identity():
             return not host.is_held(self.token)
-        return time.monotonic() - _seen_at(self.name) > self.lease
+        return runtime.now() - _seen_at(self.name) > self.lease
 
 
 def is_claim(name: str) -> bool:
@@ -49,7 +49,7 @@ def _seen_at(name: str) -> float:
     """When this host first saw a name. Scratch remembers it, since one attempt is often all that a process makes."""
     seen_at = _first_seen.get(name)
     if seen_at is None:
-        seen_at = time.monotonic()
+        seen_at = runtime.now()
         with ignoring(), host.exclusive(f"the sightings of {os.geteuid()}"):
             path = join(scratch.root(), f"sightings-{host.identity()}")
             sightings = scratch.load(path) or {}

@@ -4,172 +4,157 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import os
+import posix
 import sys
-import threading
 import time
-from typing import Iterable, Iterator, Protocol
+from typing import Iterable, Iterator
 
 from .. import report, runtime, settings
+from ..errors import ignoring
 from ..filesystem import host, mounts
-from . import choice, claims
+from . import caches, choice, claims
 from .folder import Unwritable
+from .redis import RedisLease
 
 _RENEWALS_PER_LEASE = 6
 _LONGEST_POLL_SECONDS = 0.1
 
-_held: set[Lock] = set()
-
-
-class Lease(Protocol):
-    """A backend: one holder's claim between hosts."""
-
-    # The claims that the last attempt met. A name that changes is a sign of life.
-    holders: list[str]
-
-    def attempt(self, shared: bool, announce: bool) -> bool:
-        """Try to take the lock, or to convert it. `announce` asks the holder to give way afterwards."""
-
-    def suspect_seconds(self) -> float:
-        """How much longer to watch the holders, if by the clocks they all died long ago."""
-
-    def renew(self) -> bool:
-        """Return whether the lock was still ours."""
-
-    def release(self) -> tuple[bool, bool]:
-        """Return whether the lock was still ours, and whether another host is waiting for it."""
-
-    def is_taken(self) -> bool: ...
+# Those that are held, or on their way to it or from it.
+_active: set[Lock] = set()
 
 
 class Lock:
-    """One holder's lock on a real path. It does not take the kernel's lock on the file itself."""
+    """One holder's lock on a real path. It does not take the kernel's lock on the file itself.
+
+    If `acquire` raises, nothing new is held. If `release` or `leave` is interrupted, it can be called again.
+    """
 
     def __init__(self, path: str, family: str, plan: choice.Plan | None = None, inheritable: bool = False) -> None:
-        self.path = path
-        self.shared: bool | None = None  # None while it is not held
+        self.path, self.family = path, family
         self.plan = plan or choice.plan(path, family)
+        self.shared: bool | None = None  # None while it is not held
         self.lost = False
-        self._family = family
+        self.thread = runtime.thread_id()
         self._inheritable = inheritable
-        self._mutex = threading.RLock()
-        self._host: host.HostLock | None = None
-        self._lease: Lease | None = None
+        self._host = host.HostLock()
+        self._lease: claims.FolderLease | RedisLease | None = None
         self._token = ""
         self._seconds = settings.current().lease
-        self._renewed_at = 0.0
+        self._renewed_at = self._warned_after = 0.0
 
     def acquire(self, shared: bool = False, wait: bool = True, patient: bool = False) -> bool:
         """Take or convert the lock; a failed conversion keeps what was held.
 
         `patient` is for callers who try only once: it sits out the lease of a holder that looks long dead.
         """
-        if self.lost:
+        if self.lost or (self.shared is None and self in _active):
             self.release()
         before = self.shared
         if before == shared or not (self.plan.own or self.plan.kernel):
             self.shared = shared
             return True
         mount = mounts.mount_of(self.path)
-        name = f"{self._family} lock on {mount.relative(self.path)} of device {mount.device}"
-        here = self._host = self._host or host.HostLock()
-        granted = False
+        name = f"{self.family} lock on {mount.relative(self.path)} of device {mount.device}"
         try:
             if before is None:
-                self._token, self.lost = host.new_token(), False
-                here.acquire(self._token)  # for as long as this is held, our claim is alive
+                self._begin()
             if before is False:  # in this order, so that a reader here never meets our exclusive claim
-                granted = self._acquire_afar(shared, wait, patient) and here.acquire(name, shared, wait)
-            else:
-                granted = self._acquire_here(here, name, shared, wait) and self._acquire_afar(shared, wait, patient)
-        finally:
-            if granted:
-                self.shared = shared
-                _held.add(self)
-            elif before is None:
-                self.release()
-            else:
-                here.acquire(name, before)
-        if granted and self._lease:
-            _heartbeat.start()
-        if granted and before is None and not mount.local:
-            mounts.refresh(self.path)  # the last holder may have been on another host
-        return granted
+                self.shared = True
+                return self._acquire_afar(shared, wait, patient) and self._host.acquire(name, shared, wait)
+            if not (self._acquire_here(name, shared, wait) and self._acquire_afar(shared, wait, patient)):
+                self._host.acquire(name, shared=True) if before else self.release()
+                return False
+            self.shared = shared
+            if self._lease and before is None:
+                _heartbeat.start()
+                caches.refresh(self.path, mount, self.family)
+            return True
+        except BaseException:
+            self.release() if before is None else self.shared and self._host.acquire(name, shared=True)
+            raise
 
     def release(self) -> None:
-        with self._turn():
-            was_held, self.shared = self.shared is not None, None
-            lease, self._lease = self._lease, None
-            try:
-                if lease:
-                    self._end(lease, was_held)
-            finally:
-                if self._host:
-                    self._host.close()
-                    self._host = None
-                _held.discard(self)
+        was_held, self.shared = self.shared is not None, None
+        try:
+            self._end_lease(was_held)
+        except BaseException:
+            self._end_lease(False)  # or other hosts would wait for a whole lease
+            raise
+        finally:
+            self._host.close()
+            _active.discard(self)
 
     def leave(self) -> None:
         """Give up this process's share. The lock ends unless a forked relative has it too."""
-        with self._turn():
-            if self._host and self._host.inheritable:
+        if self._host.inheritable and self.shared is not None:
+            with self._turn():
                 self._host.close(unlock=False)
-                self._host = None
-                if host.is_held(self._token):
+                if self._lease and host.is_held(self._token):
                     self._lease = None
-            self.release()
+        self.release()
 
     def follow(self, path: str) -> None:
         """The file has a new path, so its claim may have one too."""
-        with self._mutex:
-            if isinstance(self._lease, claims.FolderLease):
-                self._lease.follow(claims.folder_for(path, self._family))
+        lease = self._lease
+        if isinstance(lease, claims.FolderLease):
+            lease.follow(claims.folder_for(path, self.family))
 
     def confirm(self) -> None:
         """Raise if the lease was lost, as it can be while a process is stopped."""
-        self.renew()
+        self.renew(patience=self._seconds)
         if self.lost:
             raise report.error(errno.ENOLCK, "this process lost its lock, and another may have the file", self.path)
 
-    def renew(self) -> None:
-        if _now() - self._renewed_at < self._seconds / _RENEWALS_PER_LEASE:
+    def renew(self, patience: float = 0) -> None:
+        """If it is due. `patience` is how long to wait for another thread that is busy with the claim."""
+        if not self._is_due():
             return
-        with self._turn():
-            started = _now()
-            if not self._lease or self.shared is None or self.lost:
-                return
-            try:
-                renewed = self._lease.renew()
-            except OSError:
-                if _now() - self._renewed_at < self._seconds:
-                    return  # there is time to try again
-                renewed = False
-            if renewed:
-                self._renewed_at = started
-            elif host.is_held(self._token):  # else a forked relative has unlocked it
-                self._report_loss()
-            else:
-                self._lease = None
-
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        """Threads take turns with the claim, and so do forked relatives."""
-        with self._mutex:
-            if self._lease and self._host and self._host.inheritable:
-                with host.exclusive(f"the claim {self._token}"):
-                    yield
-            else:
-                yield
-
-    def _acquire_here(self, here: host.HostLock, name: str, shared: bool, wait: bool) -> bool:
-        if shared or not wait or self.shared is not None:
-            return here.acquire(name, shared, wait)
-        # The kernel lets a newcomer overtake those it has yet to wake. The next in line holds this gate shut.
-        here.acquire(f"the gate to the {name}")
         try:
-            return here.acquire(name)
-        finally:
-            here.release(f"the gate to the {name}")
+            with host.exclusive(f"the claim {self._token}", seconds=patience):
+                started, lease = _now(), self._lease
+                if lease and self._is_due():
+                    if lease.renew():
+                        self._renewed_at = started
+                    elif host.is_held(self._token):
+                        self._report_loss()
+                    else:  # a forked relative has unlocked it
+                        self._lease = None
+        except OSError as error:
+            if error.errno is None:
+                raise
+            is_busy = error.errno in (errno.EBUSY, errno.EDEADLK)
+            if _now() - self._renewed_at > self._seconds and (patience or not is_busy):
+                self._report_loss()
+            elif not is_busy and self._warned_after != self._renewed_at:
+                self._warned_after = self._renewed_at
+                report.warn(f"could not renew the lock on {self.path}, and keeps trying: {error}")
+
+    def _is_due(self) -> bool:
+        is_leased = self._lease is not None and self.shared is not None and not self.lost
+        return is_leased and _now() - self._renewed_at > self._seconds / _RENEWALS_PER_LEASE
+
+    def _turn(self) -> contextlib.AbstractContextManager[object]:
+        """Threads take turns with the claim, and so do forked relatives. One that is stuck is not waited for."""
+        with ignoring():
+            if self._lease:
+                return host.exclusive(f"the claim {self._token}", seconds=runtime.PATIENCE_SECONDS)
+        return contextlib.nullcontext()
+
+    def _begin(self) -> None:
+        _active.add(self)
+        self.lost = self._host.inheritable = False
+        if self.plan.backend:
+            self._token = host.new_token()
+            self._host.acquire(self._token)  # for as long as this is held, our claim is alive
+
+    def _acquire_here(self, name: str, shared: bool, wait: bool) -> bool:
+        if shared or not wait or self.shared is not None:
+            return self._host.acquire(name, shared, wait)
+        # The kernel lets a newcomer overtake those it has yet to wake. The next in line holds this gate shut.
+        self._host.acquire(f"the gate to the {name}")
+        self._host.acquire(name)
+        self._host.release(f"the gate to the {name}")
+        return True
 
     def _acquire_afar(self, shared: bool, wait: bool, patient: bool) -> bool:
         if self.plan.backend is None:
@@ -180,7 +165,7 @@ class Lock:
         while True:
             started = _now()
             try:
-                with self._turn():
+                with contextlib.nullcontext() if self.shared is None else self._turn():
                     if lease.attempt(shared, announce=wait):
                         self._renewed_at = started
                         return True
@@ -196,25 +181,27 @@ class Lock:
                 if give_up_at > started:
                     report.warn(f"the holder of {self.path} looks dead; watching it for {give_up_at - started:.0f} s")
             elif set(lease.holders) - set(holders or ()):
-                give_up_at = 0.0  # a sign of life
+                give_up_at = 0.0  # a name that changes is a sign of life
             if not wait and _now() >= give_up_at:
                 return False
             if lease.holders != holders:
                 holders, changed_at = lease.holders, started
             # Waiters slow down together while one holder stays, so that none is outpaced by a newcomer.
             pause = min(0.002 + (started - changed_at) / 10, _LONGEST_POLL_SECONDS)
-            runtime.sleep(pause * (0.5 + os.urandom(1)[0] / 512))
+            runtime.sleep(pause * (0.5 + posix.urandom(1)[0] / 512))
 
-    def _new_lease(self) -> Lease:
+    def _new_lease(self) -> claims.FolderLease | RedisLease:
         if self.plan.backend == choice.REDIS:
-            from .redis import RedisLease
+            return RedisLease(self.path, self.family, self._token, self._seconds)
+        return claims.FolderLease(claims.folder_for(self.path, self.family), self._token, self._seconds)
 
-            return RedisLease(self.path, self._family, self._token, self._seconds)
-        return claims.FolderLease(claims.folder_for(self.path, self._family), self._token, self._seconds)
-
-    def _end(self, lease: Lease, was_held: bool) -> None:
+    def _end_lease(self, was_held: bool) -> None:
+        lease = self._lease
+        if lease is None:
+            return
         try:
-            was_ours, wanted = lease.release()
+            with self._turn():
+                was_ours, wanted = lease.release()
             if was_held and not was_ours and not self.lost and host.is_held(self._token):
                 self._report_loss()
             # Stand back, with this host's lock still in hand, until the waiting host has had its turn.
@@ -222,7 +209,10 @@ class Lock:
             while wanted and _now() < give_up_at and not lease.is_taken():
                 runtime.sleep(0.002)
         except OSError as error:
+            if error.errno is None:
+                raise
             report.warn(f"could not release the lock on {self.path}, so other hosts wait for its lease: {error}")
+        self._lease = None
 
     def _report_loss(self) -> None:
         self.lost = True
@@ -235,61 +225,73 @@ class Lock:
 @contextlib.contextmanager
 def holding(paths: Iterable[str], wait: bool = True, dry_run: bool = False) -> Iterator[None]:
     """Hold the PUBLISH locks on `paths`. Everybody takes them in one order. A dry run only looks at lock files."""
-    with contextlib.ExitStack() as stack:
-        for path in sorted(set(paths)):
-            stack.enter_context(host.not_reentered(path))
-            lock = Lock(path, choice.PUBLISH)
-            is_taken = False
-            if dry_run and lock.plan.backend == choice.FILES:
-                lock.plan = lock.plan._replace(backend=None)
-                is_taken = claims.FolderLease(claims.folder_for(path, choice.PUBLISH)).has_live_claims()
-            if is_taken or not lock.acquire(wait=wait, patient=True):
-                raise report.error(errno.EAGAIN, "another process is writing it", path)
-            stack.callback(lock.release)
-        yield
+    locks = [Lock(path, choice.PUBLISH) for path in sorted(set(paths))]
+    try:
+        try:
+            for lock in locks:
+                _take_for_publishing(lock, wait, dry_run)
+            yield
+        finally:
+            _release(locks)
+    except BaseException:  # which may have come in the middle of that
+        _release(locks)
+        raise
+
+
+def _take_for_publishing(lock: Lock, wait: bool, dry_run: bool) -> None:
+    if any((other.path, other.family, other.thread) == (lock.path, lock.family, lock.thread) for other in {*_active}):
+        # A signal handler or finalizer would wait for ever on the code that it interrupted.
+        raise report.error(errno.EDEADLK, f"this thread is already busy with {lock.path}")
+    is_taken = False
+    if dry_run and lock.plan.backend == choice.FILES:
+        lock.plan = lock.plan._replace(backend=None)
+        is_taken = claims.FolderLease(claims.folder_for(lock.path, choice.PUBLISH)).has_live_claims()
+    if is_taken or not lock.acquire(wait=wait, patient=True):
+        raise report.error(errno.EAGAIN, "another process is writing it", lock.path)
+
+
+def _release(locks: list[Lock]) -> None:
+    for lock in reversed(locks):
+        lock.release()
 
 
 def confirm(paths: Iterable[str]) -> None:
     """Raise if this process has lost any lock on `paths`."""
     wanted = set(paths)
-    for lock in list(_held):
+    for lock in list(_active):
         if lock.path in wanted:
             lock.confirm()
 
 
 def renew_all() -> None:
-    """The heartbeat. Long work during the exit, when no thread runs, has to call it itself."""
-    for lock in list(_held):
+    """The heartbeat. Long work on the timers' thread, or during the exit, has to call it itself."""
+    for lock in list(_active):
         lock.renew()
 
 
 def _now() -> float:
     """A lease also runs while this host is suspended."""
-    return time.clock_gettime(time.CLOCK_BOOTTIME) if sys.platform == "linux" else time.monotonic()
+    return time.clock_gettime(time.CLOCK_BOOTTIME) if sys.platform == "linux" else runtime.now()
 
 
 def _leave_all() -> None:
-    for lock in list(_held):
+    for lock in list(_active):
         lock.leave()
 
 
 def _before_fork() -> None:
-    for lock in list(_held):
-        here = lock._host
-        if here and lock._inheritable and lock.shared is not None:
-            here.inheritable = True
+    for lock in list(_active):
+        lock._host.inheritable |= lock._inheritable and lock.shared is not None
 
 
 def _in_child() -> None:
-    for lock in list(_held):
-        lock._mutex = threading.RLock()
-        if not (lock._host and lock._host.inheritable):
-            _held.discard(lock)
-            lock.shared = lock._lease = lock._host = None
-    if any(lock._lease for lock in _held):
-        _heartbeat.start()
+    for lock in list(_active):
+        if not lock._host.inheritable or lock.shared is None:
+            _active.discard(lock)
+            lock.shared = lock._lease = None
+            lock._host.close(unlock=False)
 
 
-_heartbeat = runtime.Timer(0.15, renew_all, lambda: _held)
+_heartbeat = runtime.Timer(0.15, renew_all, lambda: any(lock._lease for lock in list(_active)))
 runtime.at_exit(runtime.RELEASE, _leave_all)
 runtime.at_fork(_in_child, before=_before_fork)

@@ -10,9 +10,10 @@ from typing import Any
 
 from .. import settings
 from ..filesystem import host, mounts
-from .choice import refusal
+from .choice import Refused
+from .redis_client import send
 
-_TIMEOUT_SECONDS = 2.0
+_SAME_TYPES = (("nfs", "nfs4"), ("cifs", "smb3"))
 
 # Each script starts by dropping the claims that have run out, and by finding the caller's own.
 _PRELUDE = """
@@ -53,64 +54,65 @@ return {was_ours, #others == 0 and redis.call('HDEL', key, 'wanted') or 0}
 
 
 class RedisLease:
+    """One holder's claim between hosts. It has the methods of `claims.FolderLease`."""
+
     def __init__(self, path: str, family: str, token: str, lease: float) -> None:
-        self._key = key_for(path, family)
+        self._keys = keys_for(path, family)
         self._send = functools.partial(send, settings.current().locks, path)
         self._owner, self._lease = f"{host.identity()}.{token}", lease
-        self._is_held = False
+        self._claimed: set[str] = set()
         self.holders: list[str] = []
 
     def attempt(self, shared: bool, announce: bool) -> bool:
-        while True:
-            self.holders = sorted(claim.decode() for claim in self._run(_ATTEMPT, "s" if shared else "x", +announce))
-            here = [claim for claim in self.holders if claim[2:].startswith(f"{host.identity()}.")]
-            dead = [claim for claim in here if not host.is_held(claim.rpartition(".")[2])]
-            if not dead:
-                self._is_held |= not self.holders
-                return not self.holders
-            self._send("HDEL", self._key, *dead)
+        """Key by key, since a cluster keeps them on different nodes. Everybody goes in one order."""
+        is_conversion = bool(self._claimed)
+        for index, key in enumerate(self._keys):
+            if not self._take(key, shared, announce):
+                for taken in self._keys[:index]:
+                    self._run(_ATTEMPT, taken, "s", 0) if is_conversion else self._run(_RELEASE, taken)
+                self._claimed = self._claimed if is_conversion else set()
+                return False
+        return True
 
     def suspect_seconds(self) -> float:
         return 0.0  # the server has dropped whoever died more than a lease ago
 
     def renew(self) -> bool:
-        return bool(self._run(_RENEW))
+        return all(self._run(_RENEW, key) for key in self._keys)
 
     def release(self) -> tuple[bool, bool]:
-        was_held, self._is_held = self._is_held, False
-        was_ours, wanted = self._run(_RELEASE) if was_held else (0, 0)
-        return bool(was_ours), bool(wanted)
+        answers = [self._run(_RELEASE, key) for key in sorted(self._claimed, reverse=True)]
+        self._claimed.clear()
+        return all(was_ours for was_ours, _ in answers), any(wanted for _, wanted in answers)
 
     def is_taken(self) -> bool:
-        return any(claim != b"wanted" for claim in self._send("HKEYS", self._key))
+        return any(claim != b"wanted" for key in self._keys for claim in self._send("HKEYS", key))
 
-    def _run(self, script: str, *arguments: object) -> Any:
-        return self._send("EVAL", _PRELUDE + script, 1, self._key, self._owner, round(self._lease * 1000), *arguments)
+    def _take(self, key: str, shared: bool, announce: bool) -> bool:
+        earlier, self._claimed = self._claimed, {*self._claimed, key}  # an interrupted request may have been served
+        while True:
+            try:
+                self.holders = sorted(map(bytes.decode, self._run(_ATTEMPT, key, "s" if shared else "x", +announce)))
+            except Refused:
+                self._claimed = earlier
+                raise
+            here = [claim for claim in self.holders if claim[2:].startswith(f"{host.identity()}.")]
+            dead = [claim for claim in here if not host.is_held(claim.rpartition(".")[2])]
+            if not dead:
+                return not self.holders
+            self._send("HDEL", key, *dead)
+
+    def _run(self, script: str, key: str, *arguments: object) -> Any:
+        return self._send("EVAL", _PRELUDE + script, 1, key, self._owner, round(self._lease * 1000), *arguments)
 
 
-def key_for(path: str, purpose: str) -> str:
-    """Not by the mount point or the source, which are each host's own choice."""
+def keys_for(path: str, purpose: str) -> list[str]:
+    """One for each type under which a host may see this store. Every host has the first."""
     mount = mounts.mount_of(path)
-    return f"fsshim:v1:{purpose}:{host.digest(mount.type, mount.relative(path))}"
-
-
-def send(url: str, path: str, *command: object) -> Any:
-    try:
-        import redis
-    except ImportError:
-        raise refusal("FSSHIM_LOCKS names a Redis server, so install redis-py: pip install redis", path) from None
-    try:
-        return _client(url).execute_command(*command)
-    except (redis.RedisError, OSError, TypeError, ValueError) as error:  # the last two: a bad option in the URL
-        reason = f"cannot use the Redis server in FSSHIM_LOCKS, {settings.without_password(url)}: {error}"
-    raise refusal(reason, path)
-
-
-@functools.lru_cache(maxsize=None)
-def _client(url: str) -> Any:
-    """Its pool of connections looks after threads and forks."""
-    import redis
-
-    client = redis.Redis.from_url(url, socket_timeout=_TIMEOUT_SECONDS, socket_connect_timeout=_TIMEOUT_SECONDS)
-    client.connection_pool.connection_kwargs["decode_responses"] = False  # whatever the URL says
-    return client
+    types = next((names for names in _SAME_TYPES if mount.type in names), (mount.type,))
+    if mount.type == "fuse":  # as in a pod, where a helper does the mounting
+        types = ("fuse", "fuse.gcsfuse")
+    elif mount.type.startswith("fuse."):
+        types = ("fuse", mount.type)
+    # Not by the mount point or the source, which are each host's own choice.
+    return [f"fsshim:v1:{purpose}:{host.digest(name, mount.relative(path))}" for name in types]

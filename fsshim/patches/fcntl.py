@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from .. import calls
 from ..calls import descriptor_of, is_staged
-from ..filesystem import mounts
+from ..errors import attempt
+from ..filesystem import mounts, supervision
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from ..patcher import Function, Patcher
 
 _SHARED, _EXCLUSIVE, _NON_BLOCKING, _UNLOCK = 1, 2, 4, 8
-_OFD_GETLK, _OFD_SETLK, _OFD_SETLKW = 36, 37, 38  # Python 3.8 does not name them
+_OFD_COMMANDS = (36, 37, 38)  # Python 3.8 does not name them
 _OPERATIONS = frozenset(kind | wait for kind in (_SHARED, _EXCLUSIVE, _UNLOCK) for wait in (0, _NON_BLOCKING))
 
 
@@ -47,30 +48,15 @@ def _lockf(original: Function) -> Function:
 
 
 def _fcntl(original: Function, module: Any, lockf: Function) -> Function:
-    waits = {module.F_SETLK: _NON_BLOCKING, module.F_SETLKW: 0}
-    operations = {module.F_RDLCK: _SHARED, module.F_WRLCK: _EXCLUSIVE, module.F_UNLCK: _UNLOCK}
-    tests = (module.F_GETLK, _OFD_GETLK)
-    commands = frozenset((*waits, *tests, _OFD_SETLK, _OFD_SETLKW))
+    commands = frozenset((module.F_GETLK, module.F_SETLK, module.F_SETLKW, *_OFD_COMMANDS))
 
     def fcntl(fd: Any, cmd: int, /, *arguments: Any) -> Any:
         is_request = len(arguments) == 1 and isinstance(arguments[0], (bytes, bytearray, memoryview))
         place = _on_a_mount(fd) if is_request and _is_one_of(cmd, commands) else None
         if place is None:
             return original(fd, cmd, *arguments)
-        from ..filesystem import host
-
-        granted = bytes(arguments[0])
-        request = host.read_request(granted)
-        kind, start, length = request["kind"], request["start"], request["length"]
-        if kind not in operations:
-            return original(fd, cmd, *arguments)
-        if cmd in waits and calls.locking.is_whole_file(place[0], length, start, request["whence"]):
-            operation = operations[kind]
-            calls.locking.call("fcntl", *place, operation if operation == _UNLOCK else operation | waits[cmd], lockf)
-            return granted
-        if cmd in tests:
-            granted = host.pack_request(module.F_UNLCK, start, length)[: len(granted)]
-        return calls.locking.call_on_range(*place, lambda: original(place[0], cmd, *arguments), granted)
+        request = bytes(arguments[0])
+        return calls.locking.call_with_request(*place, cmd, request, lambda: original(place[0], cmd, request), lockf)
 
     return fcntl
 
@@ -83,12 +69,11 @@ def _is_one_of(value: object, choices: frozenset[int]) -> bool:
 def _on_a_mount(file: Any) -> tuple[int, str | None] | None:
     """The descriptor and its real path, which is None for a copy. None if the native call will do."""
     descriptor = descriptor_of(file)
-    if type(descriptor) is not int:
+    path = attempt(mounts.descriptor_path, descriptor) if type(descriptor) is int else None
+    if path is None:
         return None
-    try:
-        path: str | None = mounts.descriptor_path(descriptor)
-    except (OSError, OverflowError, ValueError):
-        return None
-    if not str(path).startswith("/") or mounts.mount_of(str(path)).local:  # else spare the mount a stat
+    if not path.startswith("/") or mounts.mount_of(path).local:  # else spare the mount a stat
         path = mounts.locate(descriptor, for_locks=True)
-    return (descriptor, path) if (path and calls.load()) or is_staged(descriptor) else None
+    is_ours = (path and calls.load()) or is_staged(descriptor)
+    # A supervisor serves the native call, and would wait for the lock that this process had taken.
+    return (descriptor, path) if is_ours and not supervision.is_supervised() else None

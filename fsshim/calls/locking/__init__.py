@@ -1,6 +1,6 @@
 """flock and lockf on descriptors, with the kernel's rules for when such a lock ends."""
 
-from .calls import call, call_on_range, is_whole_file
+from .calls import call, call_on_range, call_with_request, is_whole_file
 from .table import sweep
 
-__all__ = ["call", "call_on_range", "is_whole_file", "sweep"]
+__all__ = ["call", "call_on_range", "call_with_request", "is_whole_file", "sweep"]

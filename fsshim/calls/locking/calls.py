@@ -2,67 +2,75 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import fcntl
 import os
 import posix
-import time
-from typing import Callable, Iterator, TypeVar
+from typing import Callable, TypeVar
 
 from ... import locks, report, runtime
-from ...filesystem import descriptors, mounts
+from ...errors import is_failed_call
+from ...filesystem import descriptors, host, mounts
 from ...locks import FCNTL, FLOCK
-from ...staging import attaching
-from .. import handles, opening
-from . import kernel, table
+from . import kernel, staged, table
 
 Result = TypeVar("Result")
 
 # A holder may have closed its descriptor and not yet have noticed.
 _GRACE_SECONDS = 3 * table.LOOK_SECONDS
 _REFUSALS_IN_A_ROW = 5
+_OPERATIONS = {fcntl.F_RDLCK: fcntl.LOCK_SH, fcntl.F_WRLCK: fcntl.LOCK_EX, fcntl.F_UNLCK: fcntl.LOCK_UN}
+_OFD_GETLK = 36
 
 _refusals: dict[str, int] = {}
 
 
 def call(family: str, descriptor: int, located: str | None, operation: int, native: kernel.Native) -> None:
     """One flock, or one lockf of the whole file. `located` is None for a copy, and `operation` a valid one."""
-    table.sweep()
-    path = located or _target_of(descriptor)
+    path = located or staged.target_of(descriptor)
+    table.sweep(path)
     hold = table.find(family, descriptor, path)
     path = hold.path if hold else path
     if path is None:
         return native(descriptor, operation)
     descriptors.tag_of(descriptor)  # EBADF for O_PATH, as from the kernel
-    with _ending_retries(path):
-        plan = hold.lock.plan if hold else locks.plan(path, family)
-        if operation & fcntl.LOCK_UN:
-            if not hold:
-                return native(descriptor, operation) if plan.kernel else None
-            with table.using(descriptor, path, family, plan, native) as hold, hold.mutex:
-                return hold.unlock(descriptor)
-        if family == FCNTL:
-            _check_open_mode(descriptor, operation)
-        if not plan.own and not hold and located:
-            try:
-                return native(descriptor, operation) if plan.kernel else None
-            except OSError as error:
-                if not kernel.is_open_mode_rule(error, family, path):
-                    raise
-        with table.using(descriptor, path, family, plan, native) as hold:
-            if not hold.mutex.acquire(blocking=not operation & fcntl.LOCK_NB):
-                raise _error(errno.EAGAIN)
-            try:
-                _lock(hold, descriptor, operation, is_copy=not located)
-            finally:
-                hold.mutex.release()
+    # Older portalocker and filelock take any OSError for a busy lock, and would try again for an hour or for ever.
+    count = _refusals.pop(path, 0) + 1
+    try:
+        _call(hold, family, descriptor, path, operation, native, is_copy=not located)
+    except locks.Refused as error:
+        if count == _REFUSALS_IN_A_ROW:
+            raise RuntimeError(f"gave up on a lock that was refused {count} times in a row: {error}") from None
+        _refusals[path] = count
+        raise
+
+
+def call_with_request(
+    descriptor: int,
+    located: str | None,
+    command: int,
+    request: bytes,
+    native: Callable[[], bytes],
+    lockf: kernel.Native,
+) -> bytes:
+    """One of fcntl's lock commands."""
+    fields = host.read_request(request)
+    operation, start, length = _OPERATIONS.get(fields["kind"]), fields["start"], fields["length"]
+    if operation is None:
+        return native()
+    if command in (fcntl.F_SETLK, fcntl.F_SETLKW) and is_whole_file(descriptor, length, start, fields["whence"]):
+        waits = command == fcntl.F_SETLKW or operation == fcntl.LOCK_UN
+        call(FCNTL, descriptor, located, operation if waits else operation | fcntl.LOCK_NB, lockf)
+        return request
+    if command in (fcntl.F_GETLK, _OFD_GETLK):
+        request = host.pack_request(fcntl.F_UNLCK, start, length)[: len(request)]
+    return call_on_range(descriptor, located, native, request)
 
 
 def call_on_range(descriptor: int, located: str | None, native: Callable[[], Result], granted: Result) -> Result:
     """fsshim's lock covers whole files. Anything else is for the kernel to honour, or is refused."""
-    table.sweep()
-    path = located or _target_of(descriptor)
+    path = located or staged.target_of(descriptor)
+    table.sweep(path)
     if path is None:
         return native()
     plan = locks.plan(path, FCNTL)
@@ -82,9 +90,37 @@ def is_whole_file(descriptor: int, length: int, start: int, whence: int) -> bool
     return at_start and length == start == 0
 
 
-def _target_of(descriptor: int) -> str | None:
-    staged = attaching.target_of(mounts.descriptor_path(descriptor))
-    return staged[1] if staged else None
+def _call(
+    hold: table.Hold | None,
+    family: str,
+    descriptor: int,
+    path: str,
+    operation: int,
+    native: kernel.Native,
+    is_copy: bool,
+) -> None:
+    plan = hold.lock.plan if hold else locks.plan(path, family)
+    is_unlock = operation & fcntl.LOCK_UN
+    if family == FCNTL and not is_unlock:
+        refused = os.O_WRONLY if operation & fcntl.LOCK_SH else os.O_RDONLY
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == refused:
+            raise _error(errno.EBADF)
+    if not hold and (is_unlock or not (plan.own or is_copy)):
+        alone = kernel.KernelLock(path, family, native)
+        needs_memory = alone.is_mandatory and family == FLOCK and not is_unlock  # SMB cannot take a lock twice
+        if not plan.kernel or (not needs_memory and alone.tries(descriptor, operation)):
+            return
+    hold = hold or table.Hold(descriptor, path, family, plan, native)
+    try:
+        with hold.turn(_GRACE_SECONDS if operation & fcntl.LOCK_NB and not is_unlock else None):
+            # Another thread may have made a hold, or ended this one, while this thread waited.
+            hold = table.Hold(descriptor, path, family, plan, native) if hold.is_over else hold
+            hold = table.find(family, descriptor, path) or hold
+            hold.unlock(descriptor) if is_unlock else _lock(hold, descriptor, operation, is_copy)
+    except OSError as error:
+        if error.errno != errno.EBUSY or not operation & fcntl.LOCK_NB:
+            raise
+        raise _error(errno.EAGAIN) from None
 
 
 def _lock(hold: table.Hold, descriptor: int, operation: int, is_copy: bool) -> None:
@@ -94,59 +130,43 @@ def _lock(hold: table.Hold, descriptor: int, operation: int, is_copy: bool) -> N
     if hold.lock.lost or (hold.lock.shared and hold.family == FLOCK):
         hold.lock.release()  # as the kernel does, so that two upgrades cannot wait for each other
     before = hold.lock.shared
-    hold.copy = opening.copy_behind(descriptor) if is_copy else None
+    hold.copy = staged.copy_behind(descriptor) if is_copy else None
     hold.publish()
-    with contextlib.ExitStack() as stack:
-        if before and wait:
-            upgrade = locks.Lock(hold.path, "upgrade", hold.lock.plan)
-            if not upgrade.acquire(wait=False):
-                raise _error(errno.EDEADLK)
-            stack.callback(upgrade.release)
+    upgrade = locks.Lock(hold.path, "upgrade", hold.lock.plan) if before and wait else None
+    is_granted_by_kernel = False
+    try:
+        if upgrade and not upgrade.acquire(wait=False):
+            raise _error(errno.EDEADLK)
         if hold.kernel:
             hold.kernel.lock(descriptor, operation, is_copy)
-        try:
-            _lock_own(hold.lock, shared, wait)
-            if before is None and hold.lock.plan.own:
-                opening.catch_up(descriptor, hold.path)
-            hold.attach(descriptor)
-        except BaseException:
-            if before is None:
-                hold.lock.release()
-            if hold.kernel and before is None:
-                hold.kernel.unlock(descriptor)
-            elif hold.kernel and before:
-                hold.kernel.lock(descriptor, fcntl.LOCK_SH, is_copy)
-            raise
+        is_granted_by_kernel = True
+        _lock_own(hold.lock, shared, wait)
+        if before is None and hold.lock.plan.own:
+            staged.catch_up(descriptor, hold.path)
+        hold.attach(descriptor)
+        if upgrade:
+            upgrade.release()
+    except BaseException as error:
+        if upgrade:
+            upgrade.release()
+        if hold.family == FCNTL and is_failed_call(error) and not is_granted_by_kernel:
+            raise  # an unlock would end the process's locks on byte ranges too
+        if before is None:
+            hold.drop(descriptor)
+        elif hold.kernel and hold.lock.shared:
+            hold.kernel.lock(descriptor, fcntl.LOCK_SH, is_copy)
+        raise
 
 
 def _lock_own(lock: locks.Lock, shared: bool, wait: bool) -> None:
-    deadline = time.monotonic() + _GRACE_SECONDS
+    deadline = runtime.now() + _GRACE_SECONDS
     while True:
-        is_last_try = time.monotonic() > deadline
+        is_last_try = runtime.now() > deadline
         if lock.acquire(shared, wait):
             return
         if is_last_try:
             raise _error(errno.EAGAIN)
         runtime.sleep(table.LOOK_SECONDS)
-
-
-@contextlib.contextmanager
-def _ending_retries(path: str) -> Iterator[None]:
-    """Older portalocker and filelock take any OSError for a busy lock, and would try again for an hour or for ever."""
-    count = _refusals.pop(path, 0) + 1
-    try:
-        yield
-    except locks.Refused as error:
-        if count == _REFUSALS_IN_A_ROW:
-            raise RuntimeError(f"gave up on a lock that was refused {count} times in a row: {error}") from None
-        _refusals[path] = count
-        raise
-
-
-def _check_open_mode(descriptor: int, operation: int) -> None:
-    refused = os.O_WRONLY if operation & fcntl.LOCK_SH else os.O_RDONLY
-    if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == refused and not handles.is_readable(descriptor):
-        raise _error(errno.EBADF)
 
 
 def _error(number: int) -> OSError:

@@ -2,87 +2,106 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import fcntl
 import os
 import posix
+import stat
 from typing import Callable
 
 from ... import report
-from ...errors import ignoring
-from ...filesystem import descriptors, kinds, mounts, probe
-from ...locks import FCNTL, FLOCK
+from ...errors import attempt, ignoring
+from ...filesystem import descriptors, host, kinds, mounts, probe
+from ...locks import FLOCK
 
 # Makes the kernel's call for one family of locks, with any descriptor and operation.
 Native = Callable[[int, int], None]
 
 # The tag of a description that fsshim has met. A new one that takes over its number has none.
 MET = 64
+# SMB's locks stop other descriptors from reading and writing. One on this byte stops only locks on the whole file.
+_BEYOND_THE_DATA = 1 << 62
+
+_lockf = getattr(fcntl.lockf, "__wrapped__", fcntl.lockf)  # never our own patch
 
 
 class KernelLock:
     def __init__(self, path: str, family: str, native: Native) -> None:
         self._path, self._family, self._native = path, family, native
+        self.is_mandatory = probe.known(path, "advisory-locks") is False
         # Another description of the file, where the kernel cannot lock the caller's own.
-        self._stand_in: int | None = None
+        self._stand_ins: list[int] = []
+
+    def tries(self, descriptor: int, operation: int) -> bool:
+        """Make the call on the caller's descriptor. Return False if only another open mode would do."""
+        try:
+            self._call(descriptor, operation)
+        except OSError as error:
+            if error.errno != errno.EBADF or self._family != FLOCK:
+                raise
+            # In a folder that cannot be probed, an open descriptor and EBADF from flock leave no other reading.
+            if not self.is_mandatory:
+                if probe.ask(self._path, ["flock-any-mode"])["flock-any-mode"].works:
+                    raise
+                self._announce("flock open mode", "ties flock to the open mode; locking through a second descriptor")
+            return False
+        return True
 
     def lock(self, descriptor: int, operation: int, is_copy: bool) -> None:
-        self._drop_stand_in(unlock=True)
+        self._unlock_stand_in()
         if is_copy:
             # Mountpoint refuses to overwrite a file that is open, and lockf needs a descriptor that can write.
             if self._family == FLOCK and kinds.kind_of(mounts.mount_of(self._path)).name != kinds.MOUNTPOINT:
-                with contextlib.suppress(FileNotFoundError):
+                with ignoring(errno.ENOENT, errno.EBADF):
                     self._lock_stand_in(os.O_RDONLY, operation)
-            return
-        try:
-            return self._native(descriptor, operation)
-        except OSError as error:
-            if not is_open_mode_rule(error, self._family, self._path):
-                raise
-        self._native(descriptor, fcntl.LOCK_UN)
-        try:
-            self._lock_stand_in(os.O_RDONLY if operation & fcntl.LOCK_SH else os.O_WRONLY, operation)
-        except OSError as error:
-            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.EISDIR):
-                raise
+        elif not self.tries(descriptor, operation):
+            self._call(descriptor, fcntl.LOCK_UN)
+            with ignoring(errno.EACCES, errno.EPERM, errno.EROFS, errno.EISDIR):
+                return self._lock_stand_in(os.O_RDONLY if operation & fcntl.LOCK_SH else os.O_WRONLY, operation)
+            if self.is_mandatory:
+                return self._call(descriptor, operation, whole=True)
             remark = "grants an exclusive flock only to writers; for a file that cannot be written it covers this host"
-            report.fallback(mounts.mount_of(self._path).point, "flock on an unwritable file", remark)
-            self._native(descriptor, operation ^ (fcntl.LOCK_EX | fcntl.LOCK_SH))
+            self._announce("flock on an unwritable file", remark)
+            self._call(descriptor, operation ^ (fcntl.LOCK_EX | fcntl.LOCK_SH))
 
     def unlock(self, descriptor: int) -> None:
-        self._drop_stand_in(unlock=True)
-        self._native(descriptor, fcntl.LOCK_UN)
+        self._unlock_stand_in()
+        self._call(descriptor, fcntl.LOCK_UN)
 
     def leave(self) -> None:
         """After a close, which leaves the lock to any forked relative."""
-        self._drop_stand_in(unlock=False)
+        while self._stand_ins:
+            posix.close(self._stand_ins.pop()) if self._has_stand_in() else self._stand_ins.clear()
+
+    def _call(self, descriptor: int, operation: int, whole: bool = False) -> None:
+        if not self.is_mandatory or not stat.S_ISREG(posix.fstat(descriptor).st_mode):
+            return self._native(descriptor, operation)
+        by_description = self._family == FLOCK and host.has_description_locks()
+        if by_description:
+            host.unlock_byte(descriptor, _BEYOND_THE_DATA)  # SMB does not convert a lock, and flock need not
+        shared, wait = bool(operation & fcntl.LOCK_SH), not operation & fcntl.LOCK_NB
+        with ignoring(errno.EACCES):
+            if whole or operation & fcntl.LOCK_UN or (self._family == FLOCK and not by_description):
+                return self._native(descriptor, operation)
+            if not by_description:
+                return _lockf(descriptor, operation, 1, _BEYOND_THE_DATA)
+            if host.lock_byte(descriptor, _BEYOND_THE_DATA, shared, wait):
+                return None
+        raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
 
     def _lock_stand_in(self, mode: int, operation: int) -> None:
-        self._stand_in = posix.open(self._path, mode)
-        try:
-            descriptors.set_tag(self._stand_in, MET)
-            self._native(self._stand_in, operation)
-        except BaseException:
-            self.leave()
-            raise
+        self._stand_ins.append(posix.open(self._path, mode))
+        descriptors.set_tag(self._stand_ins[0], MET)
+        self._call(self._stand_ins[0], operation)
 
-    def _drop_stand_in(self, unlock: bool) -> None:
-        stand_in, self._stand_in = self._stand_in, None
-        with ignoring():
-            if stand_in is not None and descriptors.tag_of(stand_in):  # else a daemon has closed every descriptor
-                try:
-                    if unlock:
-                        self._native(stand_in, fcntl.LOCK_UN)
-                finally:
-                    posix.close(stand_in)
+    def _unlock_stand_in(self) -> None:
+        if self._has_stand_in():
+            attempt(self._call, self._stand_ins[0], fcntl.LOCK_UN)
+        self.leave()
 
+    def _has_stand_in(self) -> bool:
+        """A daemon may have closed every descriptor."""
+        return any(attempt(descriptors.tag_of, stand_in) for stand_in in self._stand_ins)
 
-def is_open_mode_rule(error: OSError, family: str, path: str) -> bool:
-    """Whether this is NFS refusing an exclusive flock to a reader, or a shared one to a writer."""
-    # In a folder that cannot be probed, an open descriptor and EBADF from a working flock leave no other reading.
-    if error.errno != errno.EBADF or family == FCNTL or probe.ask(path, ["flock-any-mode"])["flock-any-mode"].works:
-        return False
-    remark = "ties flock to the open mode; locking through a second descriptor"
-    report.fallback(mounts.mount_of(path).point, "flock open mode", remark)
-    return True
+    def _announce(self, kind: str, remark: str) -> None:
+        report.fallback(mounts.mount_of(self._path).point, kind, remark)

@@ -9,25 +9,21 @@ import gc
 import itertools
 import os
 import posix
-import threading
-from typing import Iterator
+from typing import Any
 
 from ... import locks, runtime
-from ...errors import ignoring
-from ...filesystem import descriptors, mounts
+from ...errors import attempt, ignoring
+from ...filesystem import descriptors, host, mounts
 from ...locks import FCNTL, FLOCK
-from ...staging import pending
-from ...staging.copies import Copy
-from .. import descriptor_of, opening
+from . import staged
 from .kernel import MET, KernelLock, Native
 
 # A close from C goes past every patch, and is found by looking.
 LOOK_SECONDS = 0.02
-_CLOSED = -1
 
-_holds: list[Hold] = []
-_mutex = threading.RLock()
+_holds: set[Hold] = set()
 _tags = itertools.cycle(range(1, MET))
+_process = host.new_token()
 
 
 class Hold:
@@ -35,162 +31,142 @@ class Hold:
 
     def __init__(self, descriptor: int, path: str, family: str, plan: locks.Plan, native: Native) -> None:
         self.descriptor, self.path, self.family = descriptor, path, family
+        self.key = f"the {family} of {path} through {descriptor if family == FLOCK else 'any descriptor'}"
         self.lock = locks.Lock(path, family, plan, inheritable=family == FLOCK)
         self.kernel = KernelLock(path, family, native) if plan.kernel else None
-        self.copy: Copy | None = None
-        self.mutex = threading.RLock()
-        self.callers = 0
+        self.copy: staged.Copy | None = None
         self.is_inherited = False
+        # It is to end. If that is interrupted, the next sweep finishes it.
+        self.is_over = False
         self._tag = 0
         self._name = mounts.descriptor_path(descriptor)
 
+    def turn(self, seconds: float | None) -> Any:
+        """Threads take turns with a hold, and with making it."""
+        return host.exclusive(f"{self.key} in {_process}", seconds=seconds)
+
     def attach(self, descriptor: int) -> None:
         """Only once it is granted, since forked relatives that are still waiting share the description."""
-        self.descriptor, self._tag = descriptor, descriptors.tag_of(descriptor)
-        if self._tag in (0, MET):
-            in_use = {hold._tag for hold in _holds}
+        if descriptors.tag_of(descriptor) in (0, MET):
+            in_use = {hold._tag for hold in list(_holds)}
             free = (tag for tries, tag in enumerate(_tags) if tag not in in_use or tries > MET)
             descriptors.set_tag(descriptor, next(free) if self.family == FLOCK else MET)
-            self._tag = descriptors.tag_of(descriptor)
+        self.descriptor, self._tag = descriptor, descriptors.tag_of(descriptor)
+        _holds.add(self)
         descriptors.when_closed(descriptor, sweep)
         _watcher.start()
 
     def is_through(self, descriptor: int) -> bool:
-        if descriptor == _CLOSED:  # another thread is ending this hold
+        tag = attempt(descriptors.tag_of, descriptor)
+        if self.is_over or not tag or (self.family == FLOCK and tag != self._tag):
             return False
-        try:
-            tag = descriptors.tag_of(descriptor)
-            if self.family == FCNTL:
-                return descriptor == self.descriptor and tag != 0
-            if not tag or tag != self._tag:
-                return False
-            # Tags are few, and a relative's hold on another file may have the same one.
-            return descriptor == self.descriptor or mounts.descriptor_path(descriptor) == self._name
-        except OSError:
-            return False
+        # Tags are few, and a relative's hold on another file may have the same one.
+        return descriptor == self.descriptor or (
+            self.family == FLOCK and attempt(mounts.descriptor_path, descriptor) == self._name
+        )
 
-    def is_open(self) -> bool:
+    def moves_to_a_duplicate(self) -> bool:
         """A flock lasts until the last duplicate is closed. A lockf ends with the descriptor that took it."""
-        if self.is_through(self.descriptor):
-            self._follow()
-            return True
-        if self.family == FCNTL:
+        if self.family == FCNTL or self.is_over:
             return False
-        taken = {hold.descriptor for hold in _holds if hold.family == FLOCK and hold.is_through(hold.descriptor)}
+        taken = {hold.descriptor for hold in list(_holds) if hold.family == FLOCK and hold.is_through(hold.descriptor)}
         for other in set(descriptors.own()) - taken:
             # If the file was renamed since the last look, the tag is all there is to go by.
-            if self.is_through(other) or (self._has_tag(other) and not posix.access(self._name, os.F_OK)):
+            has_tag = attempt(descriptors.tag_of, other) == self._tag
+            if has_tag and (self.is_through(other) or not posix.access(self._name, os.F_OK)):
                 self.attach(other)
-                self._follow()
                 return True
         return False
 
+    def follow(self) -> None:
+        """The file may have been renamed, or the descriptor moved onto a copy."""
+        name = attempt(mounts.descriptor_path, self.descriptor)
+        if name and name != self._name:
+            copy = staged.copy_behind(self.descriptor)
+            if self.is_through(self.descriptor):  # else another thread has just closed it
+                attempt(self.lock.follow, name)
+                self._name, self.copy = name, copy
+
     def publish(self) -> None:
-        """The next holder must find what this one wrote. On this host it shares the copy, so rows can wait."""
         if self.copy and self.lock.shared is False:
-            pending.sync(self.copy, rows_too=self.lock.plan.backend is not None)
+            staged.publish(self.copy, for_other_hosts=self.lock.plan.backend is not None)
 
     def unlock(self, descriptor: int) -> None:
-        with contextlib.ExitStack() as stack:
-            if self.kernel:
-                stack.callback(self.kernel.unlock, descriptor)
-            stack.callback(self.lock.release)
-            self.descriptor = descriptor
-            self._follow()
-            if self.family == FLOCK:
-                descriptors.set_tag(descriptor, MET)  # which also tells forked relatives
-            self.publish()
+        self.descriptor = descriptor
+        self.follow()
+        self.is_over = True
+        if self.family == FLOCK:
+            descriptors.set_tag(descriptor, MET)  # which also tells forked relatives
+        failure = self._publish_for_the_last_time()
+        self.drop(descriptor)
+        if failure:
+            raise failure
+
+    def drop(self, descriptor: int) -> None:
+        self.is_over = True
+        self.lock.release()
+        if self.kernel:
+            self.kernel.unlock(descriptor)
+        _holds.discard(self)
 
     def leave(self) -> None:
+        """After a close, which leaves the lock to any forked relative."""
+        self.is_over = True
+        failure = self._publish_for_the_last_time()
+        if failure:
+            staged.keep_failure(self.path, failure)
+        self.lock.leave()
+        if self.kernel:
+            self.kernel.leave()
+        _holds.discard(self)
+
+    def _publish_for_the_last_time(self) -> OSError | None:
+        """An interruption keeps the lock, so that no rival comes before the publish. A failure does not."""
         try:
             self.publish()
         except OSError as error:
-            if error.errno != errno.EDEADLK:  # else a finalizer closed it in the middle of its publish
-                pending.failures[self.path] = error
-        finally:
-            self.lock.leave()
-            if self.kernel:
-                self.kernel.leave()
-
-    def _has_tag(self, descriptor: int) -> bool:
-        with ignoring():
-            return descriptors.tag_of(descriptor) == self._tag
-        return False
-
-    def _follow(self) -> None:
-        """The file may have been renamed, or the descriptor moved onto a copy."""
-        with ignoring():
-            name = mounts.descriptor_path(self.descriptor)
-            if name != self._name:
-                self._name, self.copy = name, opening.copy_behind(self.descriptor)
-                self.lock.follow(name)
+            if error.errno is None:
+                raise
+            return error
+        return None
 
 
 def find(family: str, descriptor: int, path: str | None) -> Hold | None:
-    holds = [hold for hold in _holds if hold.family == family and hold.descriptor != _CLOSED]
-    own = [hold for hold in holds if hold.descriptor == descriptor]
-    if family == FCNTL:
-        return next(iter(own + [hold for hold in holds if hold.path == path]), None)
-    return next(iter(own or [hold for hold in holds if hold.is_through(descriptor)]), None)
+    holds = [hold for hold in list(_holds) if hold.family == family and not hold.is_over]
+    own = [hold for hold in holds if hold.descriptor == descriptor and hold.is_through(descriptor)]
+    others = (hold for hold in holds if (hold.path == path if family == FCNTL else hold.is_through(descriptor)))
+    return own[0] if own else next(others, None)
 
 
-@contextlib.contextmanager
-def using(descriptor: int, path: str, family: str, plan: locks.Plan, native: Native) -> Iterator[Hold]:
-    """The descriptor's hold, or a new one. It stays in the table afterwards only if it is locked."""
-    for ending in [hold for hold in _holds if hold.descriptor == _CLOSED and hold.path == path]:
-        with ending.mutex:  # the watcher is releasing it, and after a close the lock must be free
-            pass
-    with _mutex:
-        hold = find(family, descriptor, path)
-        if hold is None:
-            hold = Hold(descriptor, path, family, plan, native)
-            hold.callers += 1  # before it is in the table, where a finalizer's sweep could meet it
-            _holds.append(hold)
-        else:
-            hold.callers += 1
-    try:
-        yield hold
-    finally:
-        with _mutex:
-            if hold.lock.shared is None and hold.callers == 1 and hold in _holds:
-                _holds.remove(hold)
-            hold.callers -= 1
-
-
-def sweep() -> None:
-    """End the holds whose descriptors have been closed."""
+def sweep(path: str | None = None) -> None:
+    """End the holds whose descriptors have been closed. If another thread is at it, wait only for those on `path`."""
     for hold in list(_holds):
-        with _mutex:
-            if hold.callers or hold not in _holds or hold.is_open():
-                continue
-            hold.mutex.acquire()
-            hold.descriptor, hold.callers = _CLOSED, 1
-        try:
-            hold.leave()
-        finally:
-            hold.mutex.release()
-            with _mutex:
-                _holds.remove(hold)
+        if not hold.is_through(hold.descriptor):
+            with ignoring(errno.EBUSY, errno.EDEADLK), hold.turn(runtime.PATIENCE_SECONDS * (hold.path == path)):
+                if hold in _holds and not hold.is_through(hold.descriptor) and not hold.moves_to_a_duplicate():
+                    hold.leave()
+        if not hold.is_over:
+            hold.follow()
 
 
 def _flush_locked_files() -> None:
     """Python flushes a file that was never closed after the exit hooks, when its lock would be gone."""
-    writing = {hold.descriptor: hold for hold in _holds if hold.lock.shared is False and not hold.is_inherited}
+    writing = {hold.descriptor for hold in list(_holds) if hold.lock.shared is False and not hold.is_inherited}
     for file in gc.get_objects() if writing else ():
         if type(file) in (_io.TextIOWrapper, _io.BufferedWriter, _io.BufferedRandom):
-            with contextlib.suppress(OSError, ValueError):  # Python tries again, and reports it
-                if descriptor_of(file) in writing:
+            with ignoring(), contextlib.suppress(ValueError, TypeError, AttributeError):  # Python tries again
+                # Asking one of our own streams for its descriptor would make a copy.
+                if _io.FileIO.fileno(getattr(file, "buffer", file).raw) in writing:
                     file.flush()
 
 
 def _in_child() -> None:
-    global _mutex
-    _mutex = threading.RLock()
-    _holds[:] = [hold for hold in _holds if hold.lock.shared is not None]
-    for hold in _holds:
-        hold.mutex, hold.callers, hold.copy, hold.is_inherited = threading.RLock(), 0, None, True
-    if _holds:
-        _watcher.start()
+    global _process
+    _process = host.new_token()
+    for hold in list(_holds):
+        hold.copy, hold.is_inherited = None, True
+        if hold.lock.shared is None:
+            _holds.discard(hold)
 
 
 _watcher = runtime.Timer(LOOK_SECONDS, sweep, lambda: _holds)

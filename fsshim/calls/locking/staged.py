@@ -1,0 +1,34 @@
+"""All that a lock has to do with local copies: each holder finds what the last one wrote."""
+
+from __future__ import annotations
+
+import errno
+
+from ...filesystem import mounts
+from ...staging import attaching, pending
+from ...staging.copies import Copy as Copy
+from .. import opening
+
+
+def copy_behind(descriptor: int) -> Copy | None:
+    return opening.copy_behind(descriptor)
+
+
+def target_of(descriptor: int) -> str | None:
+    found = attaching.target_of(mounts.descriptor_path(descriptor))
+    return found[1] if found else None
+
+
+def catch_up(descriptor: int, path: str) -> None:
+    opening.catch_up(descriptor, path)
+
+
+def publish(copy: Copy, for_other_hosts: bool) -> None:
+    """On this host the next holder shares the copy, so rows can wait."""
+    pending.sync(copy, rows_too=for_other_hosts)
+
+
+def keep_failure(path: str, error: OSError) -> None:
+    """With no caller to tell, it waits for the next use of the file, or the exit."""
+    if error.errno != errno.EDEADLK:  # else a finalizer closed it in the middle of its publish
+        pending.failures[path] = error

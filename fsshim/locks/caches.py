@@ -1,0 +1,24 @@
+"""Making a mount forget what it cached before a lock was granted, since the last holder may be on another host."""
+
+from __future__ import annotations
+
+import posix
+
+from ..errors import attempt
+from ..filesystem import kinds, mounts
+from ..pathnames import dirname
+from . import choice
+
+_NAMES_PER_REQUEST = 5000
+
+_large_folders: set[str] = set()
+
+
+def refresh(path: str, mount: mounts.Mount, family: str) -> None:
+    folder = dirname(path)
+    if kinds.kind_of(mount).name == choice.GCSFUSE and family != choice.PUBLISH and folder not in _large_folders:
+        # Only a listing renews gcsfuse's own cache. That covers the files beside the lock, which it usually guards.
+        if len(attempt(posix.listdir, folder) or ()) > _NAMES_PER_REQUEST:
+            _large_folders.add(folder)
+    if not mount.local:
+        mounts.refresh(path)
