@@ -29,6 +29,28 @@ def is_failed_call(error: object, *numbers: int) -> bool:
     return isinstance(error, OSError) and (error.errno in numbers if numbers else type(error.errno) is int)
 
 
+def to_the_end(work: Callable[[], Result]) -> Result:
+    """For work that can be repeated and must not stay half done: an interruption is raised once it is complete."""
+    try:
+        return work()
+    except BaseException as error:
+        if not is_failed_call(error):
+            work()
+        raise
+
+
+def repeating(error: OSError, call: Callable[[], None]) -> Callable[[], None]:
+    """`call` has just failed. Code that starts over gets that error first, so that a real fault stays one."""
+    failures = [error]
+
+    def again() -> None:
+        if failures:
+            raise failures.pop()
+        call()
+
+    return again
+
+
 def attempt(function: Callable[..., Result], *args: Any, **options: Any) -> Result | None:
     """The call's result, or None if the system refused it."""
     try:

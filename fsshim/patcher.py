@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 
+from . import runtime
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
@@ -49,6 +51,27 @@ class _StandIn:
         return self.__wrapped__.__name__
 
 
+class Alias(type):
+    """For a subclass that passes for its base, which objects that were made from C or earlier still belong to."""
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return cls.__subclasscheck__(type(instance))
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return type.__subclasscheck__(cls if isinstance(cls.__base__, Alias) else cls.__mro__[1], other)
+
+
+def as_called_from(depth: int, function: Function) -> Function:
+    """A C function's warning names the frame that calls it. This lends that frame the line of the job, so far up."""
+    frame: Any = sys._getframe(1)
+    for _ in range(depth):
+        frame = frame.f_back or frame
+    call: Any = lambda function, args, options: function(*args, **options)  # noqa: E731
+    code = call.__code__.replace(co_filename=frame.f_code.co_filename, co_firstlineno=frame.f_lineno or 0)
+    stand_in = type(call)(code, frame.f_globals)
+    return lambda *args, **options: stand_in(function, args, options)
+
+
 class Patcher:
     """Makes one patch's changes, and remembers how to undo them."""
 
@@ -68,9 +91,9 @@ class Patcher:
 
     def wrap(self, owner: Any, name: str, wrapper: Function) -> None:
         """Route a library's function or method through `wrapper(wrapped, instance, args, kwargs)`."""
-        import wrapt  # slow to import, so not before a heavy library is
+        wrapt = runtime.load("wrapt") or __import__("wrapt")  # slow to import, so not before a heavy library is
 
-        class Wrapper(wrapt.FunctionWrapper):  # type: ignore[misc,type-arg,unused-ignore]
+        class Wrapper(wrapt.FunctionWrapper):  # type: ignore[misc,name-defined]
             """Copied and pickled by name, as a function is."""
 
             def __copy__(self) -> Any:

@@ -4,20 +4,41 @@ from __future__ import annotations
 
 import os
 import sys
+from stat import S_ISREG
 
 from . import settings
+from .errors import attempt
 
+_lstat = os.lstat  # before it is patched
 # (mount point, kind of fallback) -> what was said about it
 fallbacks: dict[tuple[str, str], str] = {}
 
 
 def alarm(text: str) -> None:
-    """Say something that no log level hides, because data or exclusion is at stake."""
-    try:
-        sys.stderr.write(f"fsshim: {text}\n")
-        sys.stderr.flush()
-    except (AttributeError, OSError, RuntimeError, ValueError):
-        pass  # stderr is missing, closed or in use by the code that a signal interrupted
+    """Say something that no log level hides, because data or exclusion is at stake.
+
+    It bypasses sys.stderr, which may be the job's own object, with a lock and a file on the mount.
+    """
+    if _is_still_stderr():
+        attempt(os.write, 2, f"fsshim: {text}\n".encode(sys.getfilesystemencoding(), "backslashreplace"))
+
+
+def _is_still_stderr() -> bool:
+    """Once descriptor 2 is closed, the next file that is opened gets its number."""
+    found = _file_at(2)
+    if found is None or found == _first_stderr or not attempt(os.get_inheritable, 2):
+        return found is not None and found == _first_stderr
+    # C code leaves its data files inheritable too, but reads them as well.
+    link = attempt(_lstat, "/proc/self/fd/2")
+    return found == _file_at(1) or not found[0] or (link is not None and not link.st_mode & 0o400)
+
+
+def _file_at(descriptor: int) -> tuple[bool, int, int] | None:
+    found = attempt(os.fstat, descriptor)
+    return found and (S_ISREG(found.st_mode), found.st_dev, found.st_ino)
+
+
+_first_stderr = _file_at(2) if sys.__stderr__ else None
 
 
 def warn(text: str) -> None:
@@ -63,7 +84,7 @@ class naming:
         pass
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if isinstance(error, OSError) and error.errno:
+        if isinstance(error, OSError) and error.errno and self._paths:
             for attribute, path in zip(("filename", "filename2"), self._paths):
                 setattr(error, attribute, os.fspath(path))
 

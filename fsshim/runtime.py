@@ -28,12 +28,13 @@ sleep: Callable[[float], None] = _unpatched(time, "sleep")
 thread_id: Callable[[], int] = _unpatched(_thread, "get_ident")
 new_lock: Callable[[], _thread.LockType] = _unpatched(_thread, "allocate_lock")
 new_rlock: Callable[[], _thread.RLock] = _unpatched(_thread, "RLock")
-_start_thread = _unpatched(_thread, "start_new_thread")
+start_thread = _unpatched(_thread, "start_new_thread")
 now = time.monotonic
 
 EX_IOERR = 74
-# The phases of exit, in order. os._exit skips the first, as it leaves Python's buffers unwritten on a disk too.
-FLUSH, CLOSE, PUBLISH, RELEASE, REPORT = range(5)
+# The phases of exit, in order: let go of interrupted work, flush the job's files, close libraries, publish, release
+# locks, publish for children that were killed, and say what is left.
+START, FLUSH, CLOSE, PUBLISH, RELEASE, ADOPT, REPORT = range(7)
 # Publishing that could be put off may take this long, and then this share of the running time.
 _ALLOWANCE_SECONDS, _TIME_SHARE = 5.0, 0.1
 # The longest wait for another thread, which may in turn be waiting for this one.
@@ -73,13 +74,13 @@ def at_exit(phase: int, hook: Hook) -> None:
     _exit_hooks.append((phase, hook))
 
 
-def finish(first_phase: int = FLUSH) -> bool:
-    """Run the phases of exit, and return whether everything reached its mount."""
+def finish(flush: bool = True) -> bool:
+    """Run the phases of exit, and return whether everything reached its mount. os._exit flushes nothing."""
     process.exiting = True
     succeeded = True
-    for phase in range(first_phase, REPORT + 1):
+    for phase in range(REPORT + 1):
         for hook_phase, hook in _exit_hooks:  # a hook may load a module that adds others
-            if hook_phase == phase:
+            if hook_phase == phase and (flush or phase != FLUSH):
                 succeeded = _run_exit_hook(hook) and succeeded
     return succeeded
 
@@ -207,7 +208,7 @@ class Timer:
             name = object()
             try:
                 process.timer_threads[name] = None
-                _start_thread(_run_timers, (name,))
+                start_thread(_run_timers, (name,))
             except RuntimeError:  # the interpreter is shutting down, or may start no more threads
                 del process.timer_threads[name]
 
@@ -279,6 +280,11 @@ def can_afford_publishing() -> bool:
     return process.exiting or process.seconds_publishing < _ALLOWANCE_SECONDS + _TIME_SHARE * (
         now() - process.started_at
     )
+
+
+def pause_after(seconds: float) -> float:
+    """How long to wait before repeating work that took so long."""
+    return seconds / _TIME_SHARE - seconds
 
 
 def count_publishing(since: float) -> None:

@@ -1,4 +1,8 @@
-"""File objects that write straight to the mount for as long as they can, and then move to a copy."""
+"""File objects that write straight to the mount for as long as they can, and then move to a copy.
+
+A buffer takes an exception from `write` to mean that nothing was written, and one can arrive between any two bytecodes.
+So no Python runs after a read or a write: what has to be checked is checked when the method is looked up.
+"""
 
 from __future__ import annotations
 
@@ -13,114 +17,47 @@ import weakref
 from typing import Any, Callable
 
 from .. import report, runtime
-from ..filesystem import descriptors, mounts, probe
-from ..staging import attaching, pending, streams
+from ..errors import is_failed_call
+from ..filesystem import descriptors, kinds, mounts, probe
+from ..staging import attaching, entries, pending, streams
 from ..staging.copies import Copy
 from ..staging.entries import STREAM, UPDATE
 from . import opening
 
-_handles: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
+_streams: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
 _outer_files: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Handle(io.FileIO):
-    _target = ""
+    """A file on a copy, or on a mount that has turned out to lack nothing."""
+
     _copy: Copy | None = None
-    # Whether the next write may not simply follow the last.
-    _displaced = False
-    # Mountpoint ends the upload at fsync.
-    _sealed = False
-    # io asks for the descriptor while it builds the layers above, and that is no reason to make a copy.
+    _process = 0
+    # io asks for the descriptor while it builds the layers above, which is not the job asking.
     _is_built = False
     _lent = False
-    # It started empty and was never synced, so the mount holds nothing that a spare would have to protect.
-    _is_expendable = False
-    _is_updating = False
     _abandoned = False
 
-    def write(self, data: Any) -> int:
-        if self._displaced or self._sealed or pending.failures:
-            self._prepare_write()
-        try:
-            with streams.guards[super().fileno()]:
-                written = super().write(data)
-        except OSError as error:
-            # rclone and Mountpoint end the upload when a duplicate is closed: by a child, or by numpy.
-            has_ended = error.errno == errno.EBADF or (error.errno == errno.EIO and self._lent)
-            if not has_ended or self._staged() or not self._size():
-                raise
-            self._stage(None)
-            written = super().write(data)
-        if runtime.process.exiting and self._staged():
-            pending.sync(self._stage(STREAM))  # nothing later is sure to run
-        return written
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if (offset, whence) == (0, os.SEEK_CUR) or self._is_updating:
-            return super().seek(offset, whence)
-        self._displaced = True
-        if self._staged():
-            return super().seek(offset, whence)
-        descriptor, size = super().fileno(), self._size()
-        position = super().seek(*((size + offset, os.SEEK_SET) if whence == os.SEEK_END else (offset, whence)))
-        # numpy writes from C and then seeks to where it stopped. If the mount shows no size, that is all we have.
-        is_catching_up = self._lent and posix.fstat(descriptor).st_size == 0
-        streams.ends[descriptor] = max(size, position) if is_catching_up else size
-        return position
-
-    def truncate(self, size: int | None = None) -> int:
-        if self.writable():
-            size = self.tell() if size is None else size
-            if size == self._size():
-                return size
-            if size >= 0:
-                with opening.updating(self._stage(None)):
-                    return super().truncate(size)
-        return super().truncate(size)
-
-    def read(self, size: int | None = -1) -> bytes:
-        self._prepare_read()
-        return super().read(size)
-
-    def readall(self) -> bytes:
-        self._prepare_read()
-        return super().readall()
-
-    def readinto(self, buffer: Any) -> int | None:
-        self._prepare_read()
-        return super().readinto(buffer)
-
     def fileno(self) -> int:
-        # C code takes a write-only descriptor for sequential output. With this one it may do anything.
         if self._is_built and not self._lent and not self.closed:
-            if self.readable():
-                opening.may_be_mapped(self._stage(STREAM if "a" not in self.mode else None), os.O_RDWR)
+            self._lend()
             self._lent = True
         return super().fileno()
 
+    def truncate(self, size: int | None = None) -> int:
+        if self._copy and self.writable():
+            attaching.changing(self._copy, STREAM)
+        return super().truncate(size)
+
     def close(self) -> None:
-        if self.closed:
-            return
-        descriptor = super().fileno()
-        _handles.pop(descriptor, None)
-        streams.names.pop(descriptor, None)
-        streams.ends.pop(descriptor, None)
-        hooks = descriptors.close_hooks.pop(descriptor, set()) if self.closefd else set()
+        if self.closed or not self.closefd:
+            return super().close()
         try:
-            with streams.guards[descriptor]:
-                copy = self._staged()
-                super().close()
-            if copy:
-                hooks = {hook for hook in hooks if getattr(hook, "func", None) is not pending.closed}
-                if self._lent and self.mode == "ab+":
-                    opening.check_rows(copy)
-                pending.closed(copy, may_defer=True)
+            opening.close(super().fileno(), super().close)
         except OSError as error:
-            if self._abandoned:  # nobody is there to catch it
-                pending.failures[self._target] = error
+            if self._abandoned and is_failed_call(error) and self._copy:  # nobody is there to catch it
+                pending.failures[str(error.filename)] = error
             raise
-        finally:
-            descriptors.run_close_hooks(hooks)
 
     def _dealloc_warn(self, source: object) -> None:
         self._abandoned = True
@@ -130,110 +67,243 @@ class Handle(io.FileIO):
         self._abandoned = True
         super().__del__()
 
-    def _staged(self) -> Copy | None:
-        """Another open, a rename or a read may have moved this descriptor onto a copy."""
-        self._copy = self._copy or opening.copy_behind(super().fileno())
-        return self._copy
+    def _lend(self) -> None:
+        if self._copy and self.readable() and "a" not in self.mode:
+            attaching.mapping(self._copy)
 
-    def _stage(self, access: str | None) -> Copy:
-        descriptor = super().fileno()
-        if not self._staged():
-            attaching.take_over(mounts.descriptor_path(descriptor), access or STREAM, self._is_expendable)
-        copy = self._staged()
-        if copy is None:
-            raise report.error(errno.ESTALE, "the file was deleted or replaced while it was being written", self.name)
-        streams.names.pop(descriptor, None)
-        if access:
-            opening.escalate(copy, access)
-        self._sealed = False
-        return copy
+    def _flushed(self) -> None:
+        if self._copy and self._process == runtime.process.id:
+            pending.flushed(self._copy)
 
-    def _prepare_read(self) -> None:
-        if self._copy is None and self.readable():
-            self._stage(None)
+
+class _Prepared:
+    """One of FileIO's own methods, handed out once `prepare` has run."""
+
+    def __init__(self, prepare: Callable[[Any], None]) -> None:
+        self._prepare = prepare
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._method = getattr(io.FileIO, name)
+
+    def __get__(self, stream: Any, _: type) -> Any:
+        if stream is not None and not stream.closed:
+            self._prepare(stream)
+        return self._method.__get__(stream, io.FileIO)
+
+
+class Stream(Handle):
+    """A file on a mount that may take only sequential writes. The mount is probed when the job first does more."""
+
+    _children = 0
+    # Whether the next write may not simply follow the last.
+    _displaced = False
+    # Mountpoint ends the upload at fsync. It and rclone also do when a duplicate is closed.
+    _synced = _has_ended = False
+    # It started empty and was never synced, so the mount holds nothing that a spare would have to protect.
+    _is_expendable = False
+    _is_buffered = True
 
     def _prepare_write(self) -> None:
-        pending.raise_failure(self._target)
-        if self._displaced and "a" not in self.mode and self.tell() != self._size():
-            if not self._is_updating:
-                self._stage(UPDATE)
-                self._is_updating = True
-        elif self._sealed:
-            self._stage(None)
-        self._displaced = False
-        streams.ends.pop(super().fileno(), None)
+        if not self._is_streaming():
+            return
+        if self._children != runtime.process.children_started or self._process != runtime.process.id:
+            self._heed_relatives()
+        if self._displaced and "a" not in self.mode and self.tell() != self._size() and self._lacks("random-write"):
+            self._stage(UPDATE)
+        elif self._has_ended or (self._synced and self._lacks("write-after-fsync")):
+            self._stage()
+        elif self._displaced:
+            self._displaced = False
+            streams.ends.pop(self._number(), None)
+
+    def _prepare_read(self) -> None:
+        if self.readable() and self._is_streaming():
+            if not descriptors.flags_of(self._number()) & os.O_RDWR or self._lacks("read-back"):
+                return self._stage()
+            streams.ends[self._number()], self._displaced = self._size(), True
+
+    write: Any = _Prepared(_prepare_write)
+    read: Any = _Prepared(_prepare_read)
+    readall: Any = _Prepared(_prepare_read)
+    readinto: Any = _Prepared(_prepare_read)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if (offset, whence) == (0, os.SEEK_CUR) or not self.seekable() or not self._is_streaming():
+            return super().seek(offset, whence)
+        size = streams.ends[self._number()] = self._size()
+        self._displaced = True
+        position = super().seek(*((size + offset, os.SEEK_SET) if whence == os.SEEK_END else (offset, whence)))
+        if self._lent:
+            # numpy writes through a duplicate, closes it, and seeks to where it stopped. The mount may show no size.
+            if not posix.fstat(self._number()).st_size:
+                streams.ends[self._number()] = max(size, position)
+            self._has_ended = bool(position) and self._ends_at_any_close(by_this_process=True)
+        if not self._is_buffered and position != size:  # whoever has no buffer may have kept `write`
+            self._prepare_write()
+        return position
+
+    def truncate(self, size: int | None = None) -> int:
+        if self.writable() and self._is_streaming():
+            size = self.tell() if size is None else size
+            if size == self._size():
+                return size
+            if size >= 0 and self._lacks("truncate", "random-write"):
+                self._stage()
+        return Handle.truncate(self, size)
+
+    def close(self) -> None:
+        if not self.closed and self._is_streaming() and self._process == runtime.process.id:
+            if self._children != runtime.process.children_started:
+                descriptors.set_left(self._number(), True)
+        Handle.close(self)
+
+    def _lend(self) -> None:
+        # C code takes a write-only descriptor for sequential output. With any other it may do anything.
+        if self.readable() and self._is_streaming():
+            if not descriptors.flags_of(self._number()) & os.O_RDWR or self._lacks(*probe.IN_PLACE):
+                self._stage()
+        Handle._lend(self)
+
+    def _flushed(self) -> None:
+        self._is_streaming()
+        Handle._flushed(self)
+
+    def _number(self) -> int:
+        return io.FileIO.fileno(self)
 
     def _size(self) -> int:
-        descriptor = super().fileno()
-        return posix.fstat(descriptor).st_size if self._staged() else streams.written_size(descriptor)
+        return streams.written_size(self._number())
+
+    def _lacks(self, *capabilities: str) -> bool:
+        return bool(probe.missing(streams.names[self._number()], *capabilities))
+
+    def _is_streaming(self) -> bool:
+        """Another open, a rename or a read may have moved the descriptor onto a copy."""
+        with streams.guards[self._number()]:
+            if self._number() in streams.names:
+                return True
+        self._copy = attaching.copy_behind(self._number())
+        self.__class__ = Handle  # type: ignore[assignment]
+        return False
+
+    def _stage(self, access: str = STREAM) -> None:
+        attaching.take_over(mounts.descriptor_path(self._number()), access, self._is_expendable)
+        if self._is_streaming():
+            raise report.error(errno.ESTALE, "the file was deleted or replaced while it was being written", self.name)
+
+    def _ends_at_any_close(self, by_this_process: bool = False) -> bool:
+        kind = kinds.kind_of(mounts.mount_of(streams.names[self._number()]))
+        ends = kind.any_close_ends_upload or (by_this_process and kind.name == kinds.MOUNTPOINT)
+        return ends and self._lacks("random-write")
+
+    def _heed_relatives(self) -> None:
+        """A child has been given the descriptor, or this process is that child."""
+        descriptor = self._number()
+        target = streams.names[descriptor]
+        if descriptors.flags_of(descriptor) & descriptors.LEFT:
+            if entries.indexed_folder(target) or (descriptors.is_deleted(descriptor) and self._lacks("rename")):
+                reason = "a forked relative has moved the file, which this descriptor cannot follow; open it anew"
+                raise report.error(errno.ESTALE, reason, self.name)
+            descriptors.set_left(descriptor, False)
+        if self._process == runtime.process.id and self._ends_at_any_close():
+            self._has_ended = bool(self._size() or any(descriptors.other_users(target)))
+            self._children = runtime.process.children_started
 
 
-def open_file(target: str | None, file: Any, mode: str, *options: Any) -> Any:
-    """io.open for a real path, or for a descriptor on a copy. `options` are the rest of its arguments."""
+class _Flushing:
+    raw: Any
+
+    def flush(self) -> None:
+        super().flush()  # type: ignore[misc]
+        self.raw._flushed()
+
+
+class BufferedWriter(_Flushing, io.BufferedWriter):
+    pass
+
+
+class BufferedRandom(_Flushing, io.BufferedRandom):
+    pass
+
+
+def open_file(native: Callable[..., Any], target: str | None, file: Any, mode: str, *options: Any) -> Any:
+    """io.open, which is `native`, for a real path or a descriptor. `options` are the rest of its arguments."""
     buffering, encoding, errors, newline, closefd, opener = options
-    writes = isinstance(mode, str) and bool(set(mode) & set("wxa+"))
-    supervised = writes and (not target or bool(opening.lacks(target)))
-    by_name = opener is None and not isinstance(file, int)
-    opener = _opener(str(target), supervised) if by_name else opener
-    if not supervised:
-        return _io.open(file, mode, buffering, encoding, errors, newline, closefd, opener)
+    writes = isinstance(mode, str) and not set(mode).isdisjoint("wxa+")
+    is_own_open = opener is None and not isinstance(file, int)
+    if target and is_own_open:
+        opener = _opener(target, writes)
+    if not writes or (target and probe.known_to_work(target, *probe.LIKE_A_DISK) and not opening.is_busy(target)):
+        return native(file, mode, buffering, encoding, errors, newline, closefd, opener)
 
     # Let io check the arguments and choose the layers, on a file where that has no effect.
-    with _io.open("", mode, buffering, encoding, errors, newline, closefd or isinstance(file, int), _null) as model:
+    with native("", mode, buffering, encoding, errors, newline, closefd or isinstance(file, int), _null) as model:
         raw_mode = "".join(letter for letter in mode if letter in "rwxa+")
-        raw = Handle(file if isinstance(file, int) else os.fspath(file), raw_mode, closefd, opener)
+        raw = Stream(file if isinstance(file, int) else os.fspath(file), raw_mode, closefd, opener)
         try:
-            _adopt(raw, target, is_fresh=bool(set(mode) & set("wx")) and (opener is not None or "+" not in mode))
+            is_fresh = not set(mode).isdisjoint("wx")
+            if not is_own_open:
+                _adopt(raw, is_fresh and raw.closefd and (opener is not None or "+" not in mode))
+            raw._process, raw._children = runtime.process.id, runtime.process.children_started
+            raw._is_expendable, raw._is_buffered = is_fresh and not isinstance(file, int), buffering != 0
+            if raw._is_streaming():
+                _streams[raw._number()] = raw
+            elif raw._copy and raw.closefd:
+                descriptors.on_copies.add(io.FileIO.fileno(raw))
             outer = _layers(raw, model, buffering, newline)
+            _outer_files.add(outer)
+            raw._is_built = True
+            return outer
         except BaseException:
             raw.close()
             raise
-    raw._is_built, raw._is_expendable = True, bool(set(mode) & set("wx")) and not isinstance(file, int)
-    _outer_files.add(outer)
-    return outer
 
 
-def is_readable(descriptor: int) -> bool:
-    """A handle that may read has a write-only descriptor for as long as it streams."""
-    handle = _handles.get(descriptor)
-    return handle is not None and handle.readable()
+def descriptor_of(file: Any) -> Any:
+    """`file.fileno()`, for a call that leaves the bytes alone and so needs no copy."""
+    raw = file.buffer if type(file) is _io.TextIOWrapper else file
+    raw = raw.raw if isinstance(raw, _Flushing) else raw
+    if not isinstance(raw, Handle):
+        return file.fileno()
+    descriptor = io.FileIO.fileno(raw)
+    # A shared lock needs a descriptor that can read, as the file object can.
+    return raw.fileno() if raw.readable() and not descriptors.flags_of(descriptor) & os.O_RDWR else descriptor
 
 
 def after_fsync(descriptor: int) -> None:
-    handle = _handles.get(descriptor)
-    if handle and not handle._staged():
-        handle._is_expendable = False
-        handle._sealed = bool(probe.missing(handle._target, "write-after-fsync"))
+    stream = _streams.get(descriptor)
+    if stream is not None:
+        stream._is_expendable, stream._synced = False, True
 
 
-def _adopt(raw: Handle, target: str | None, is_fresh: bool) -> None:
-    descriptor = io.FileIO.fileno(raw)
-    if is_fresh and raw.closefd and descriptor in descriptors.close_hooks:
+def _adopt(raw: Stream, is_fresh: bool) -> None:
+    """The descriptor was opened by the job's own means."""
+    descriptor = raw._number()
+    if is_fresh:
         opening.return_to_mount(descriptor)
-    staged = attaching.target_of(mounts.descriptor_path(descriptor))
-    raw._target = (staged[1] if staged else mounts.descriptor_path(descriptor)) or str(target)
+    if descriptor not in streams.of(mounts.descriptor_path(descriptor)):
+        streams.names.pop(descriptor, None)
+        if descriptors.file_used_by(descriptor) and mounts.locate(descriptor):
+            streams.add(descriptor)
     raw._displaced = not is_fresh
-    _handles[descriptor] = raw
-    if not staged:
-        streams.names[descriptor] = raw._target
 
 
 def _layers(raw: Handle, model: Any, buffering: int, newline: str | None) -> Any:
     buffered = getattr(model, "buffer", model)
-    if type(buffered) is io.FileIO:
+    if type(buffered) is _io.FileIO:
         return raw
     size = buffering if buffering > 1 else max(raw._blksize, io.DEFAULT_BUFFER_SIZE)  # type: ignore[attr-defined]
-    outer = type(buffered)(raw, size)
+    outer: Any = (BufferedRandom if raw.readable() else BufferedWriter)(raw, size)
     if model is not buffered:
         outer = io.TextIOWrapper(outer, model.encoding, model.errors, newline, model.line_buffering)
-        outer.mode = model.mode  # type: ignore[misc]
+        outer.mode = model.mode
     return outer
 
 
 def _opener(target: str, supervised: bool) -> Callable[[Any, int], int]:
     def open_descriptor(name: Any, flags: int) -> int:
         with report.naming(name):
-            descriptor = opening.open_descriptor(target, flags, 0o666, supervised)
+            descriptor = opening.open_descriptor(target, flags, 0o666, supervised=supervised)
         return posix.open(name, flags, 0o666) if descriptor is None else descriptor
 
     return open_descriptor
@@ -246,10 +316,15 @@ def _null(name: str, flags: int) -> int:
 def _flush_open_files() -> None:
     """Python flushes them only after the exit hooks, if at all."""
     # Standard output too, which may have been pointed at a copy.
-    redirected = [file for file, number in ((sys.stdout, 1), (sys.stderr, 2)) if file and opening.copy_behind(number)]
+    redirected = [file for file, number in ((sys.stdout, 1), (sys.stderr, 2)) if file and attaching.copy_behind(number)]
     for file in [*redirected, *_outer_files]:
         with contextlib.suppress(ValueError):
-            file.flush()
+            try:
+                file.flush()
+            except OSError as error:  # the other files still get their turn
+                if not is_failed_call(error):
+                    raise
+                pending.failures[str(error.filename or file.name)] = error
 
 
 runtime.at_exit(runtime.FLUSH, _flush_open_files)

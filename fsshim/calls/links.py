@@ -10,27 +10,29 @@ from typing import Callable
 
 from .. import report, settings
 from ..filesystem import hidden, mounts, probe, versions
-from ..pathnames import is_within
+from ..pathnames import dirname, is_within, join
 from ..publishing import recovery, transfer
 from ..publishing import uploads as publishing
-from . import view
+from ..staging import attaching, entries, streams
 
 TREE_LIMIT = 1 << 30
 
 
 def link(capability: str, source: str, name: str, native: Callable[[], None]) -> None:
-    """Make a "hard-link" or "symlink" called `name`, a real path, to the absolute path `source`."""
-    if capability == "hard-link":
-        view.bring_mount_up_to_date(source)
+    """Make a "hard-link" or "symlink" called `name`, a real path, to `source`."""
+    if capability == "hard-link" and (entries.folders_for(source) or streams.of(source)):
+        attaching.bring_mount_up_to_date(source)
     try:
         probe.refuse_if_assumed_missing(name, capability)
         return native()
     except OSError as error:
-        if error.errno not in probe.UNSUPPORTED or not probe.missing(name, capability):
+        exact = mounts.place(name).exact(follow=False) if error.errno in probe.UNSUPPORTED else None
+        if not exact or not probe.missing(exact, capability):
             raise
+        name, source = exact, join(dirname(exact), source)
         if versions.version_of(name):
             raise OSError(errno.EEXIST, os.strerror(errno.EEXIST), name) from None
-        mount = mounts.mount_of(name).point
+        mount = mounts.label(name)
         lack = report.lacking([capability])
         obstacle = obstacle_to_copying(capability, source, name)
         if obstacle:
@@ -38,7 +40,7 @@ def link(capability: str, source: str, name: str, native: Callable[[], None]) ->
             raise
     report.fallback(mount, capability, f"{lack}; making copies, which do not follow later changes")
     source = mounts.real_path(source)
-    view.bring_mount_up_to_date(source)
+    attaching.bring_mount_up_to_date(source)
     with recovery.guard(name):
         if versions.version_of(name):
             raise OSError(errno.EEXIST, os.strerror(errno.EEXIST), name)

@@ -1,205 +1,244 @@
-"""open(2) for mounts that cannot write in place: decide between the mount itself and a copy."""
+"""open(2) and close(2): the mount itself wherever it can take the file, and otherwise a copy."""
 
 from __future__ import annotations
 
-import _thread
-import contextlib
 import errno
-import fcntl
 import os
 import posix
 import stat
-from typing import Iterator
+from typing import Callable, Sequence
 
-from ..errors import ignoring
-from ..filesystem import descriptors, mounts, probe, versions
-from ..publishing import recovery, transfer
-from ..staging import attaching, diverting, entries, pending, streams
+from .. import runtime
+from ..errors import attempt, ignoring
+from ..filesystem import descriptors, kinds, mounts, probe, versions
+from ..filesystem.mounts import Place
+from ..publishing import records, recovery, transfer
+from ..staging import attaching, diverting, entries, pending, streams, syncing
+from ..staging.attaching import copy_behind as copy_behind
 from ..staging.copies import Copy
 from ..staging.entries import APPEND, STREAM, UPDATE
 
 _SPECIAL = os.O_DIRECTORY | getattr(os, "O_PATH", 0)  # O_TMPFILE includes O_DIRECTORY
 
 
-def open_descriptor(target: str, flags: int, permissions: int, supervised: bool = False) -> int | None:
+def open_descriptor(
+    target: str, flags: int, permissions: int, needs: Sequence[str] = (), supervised: bool = False
+) -> int | None:
     """A descriptor for a real path, or None if the native open will do.
 
-    A `supervised` descriptor belongs to a Handle, which moves to a copy when it stops writing straight through.
+    A writer gets a copy if the mount lacks any of its further `needs`. A `supervised` descriptor belongs to a Stream,
+    which moves to a copy when it stops writing straight through.
     """
     if flags & _SPECIAL:
         return None
+    target = mounts.place(target)
     is_reader = flags & os.O_ACCMODE == os.O_RDONLY
     try:
         if is_reader:
             return _open_for_reading(target, flags)
-        return _open_for_writing(target, flags, permissions, supervised)
+        return _open_for_writing(target, flags, permissions, needs, supervised)
     except OSError as error:
         # A signal handler has interrupted our own work on this file. Reading and appending need no lock.
         only_adds = flags & os.O_APPEND and not flags & (os.O_TRUNC | os.O_EXCL)
         folder = entries.indexed_folder(target) if error.errno == errno.EDEADLK and (is_reader or only_adds) else None
-        record = Copy(folder).read() if folder else None
-        if not folder or not record:
+        ledger = Copy(folder).read() if folder else None
+        if not folder or not ledger:
             raise
-        with pending.retiring(Copy(folder)):
-            return Copy(folder).open(record, flags)
+        with Copy(folder).retiring():
+            return Copy(folder).open(ledger, flags)
 
 
-def _open_for_writing(target: str, flags: int, permissions: int, supervised: bool) -> int | None:
-    recovery.settle(target)
-    if probe.known_to_work(target, *probe.LIKE_A_DISK, "overwrite") and not entries.indexed_folder(target):
-        return None
+def close(descriptor: int, native: Callable[[], None]) -> None:
+    """Publish the copy that it wrote, and only then end the locks that it stood for."""
+    hooks = descriptors.close_hooks.get(descriptor)
+    with streams.guards[descriptor]:
+        copy = copy_behind(descriptor)
+        writes = copy is not None and bool(descriptors.flags_of(descriptor) & os.O_ACCMODE)
+        if copy and writes:
+            pending.closing(copy, descriptor)
+        streams.drop(descriptor)
+        descriptors.on_copies.discard(descriptor)
+        descriptors.close_hooks.pop(descriptor, None)
+        try:
+            native()
+        except BaseException:
+            descriptors.run_close_hooks(hooks or set())
+            raise
     try:
-        mode = posix.lstat(target).st_mode
-    except FileNotFoundError:
-        mode = 0
-    if mode and not stat.S_ISREG(mode):
-        return None
-    if not _needs_copy(target, flags, bool(mode), supervised) and not _has_copy(target):
-        if flags & os.O_TRUNC and mode:
-            transfer.clear_the_way(target)
-        is_stream = supervised or not flags & os.O_RDWR
-        return _open_stream(target, flags, permissions) if is_stream and lacks(target) else None
-    starts_empty = flags & os.O_TRUNC or not mode
-    access = (
-        APPEND if flags & os.O_APPEND and not flags & os.O_TRUNC else STREAM if starts_empty and supervised else UPDATE
-    )
-    with attaching.attach(target, flags, access, permissions) as (copy, record):
-        descriptor = copy.open(record, flags)
-    if not supervised:
-        may_be_mapped(copy, flags)
-        pending.when_closed(descriptor, copy)
-    return descriptor
+        if copy and writes:
+            pending.closed(copy, may_defer=True)
+    finally:
+        descriptors.run_close_hooks(hooks or set())
 
 
-def lacks(target: str) -> list[str]:
-    return probe.missing(target, *probe.LIKE_A_DISK)
+def target_of(descriptor: int) -> str | None:
+    """The real path of the file that it streams to, or whose copy it is on."""
+    local = attempt(mounts.descriptor_path, descriptor) or ""
+    staged = attaching.target_of(local)
+    return staged[1] if staged else local if streams.names.get(descriptor) == local else None
 
 
-def copy_behind(descriptor: int) -> Copy | None:
-    with contextlib.suppress(OSError, TypeError):
-        folder = entries.folder_holding(mounts.descriptor_path(descriptor))
-        return Copy(folder) if folder else None
-    return None
+def is_followed(descriptor: int) -> bool:
+    """Whether its close may have to come here."""
+    return bool(pending.watches) or descriptor in descriptors.close_hooks or descriptor in streams.names
 
 
-def escalate(copy: Copy, access: str) -> None:
-    with copy.locked() as record:
-        if record:
-            copy.escalate(record, access)
-
-
-@contextlib.contextmanager
-def updating(copy: Copy) -> Iterator[None]:
-    """For a change in place through a descriptor that may be one for appending."""
-    with copy.locked() as record:
-        if record:
-            copy.escalate(record, UPDATE)
-        yield
-
-
-def check_rows(copy: Copy) -> None:
-    """If a mapping has changed what a log had already published, publishing its new rows is not enough."""
-    with copy.locked() as record:
-        if record and record.access == APPEND and record.base and record.synced and not record.diverged:
-            size, _, checksum = record.base
-            is_comparable = checksum is not None and size == record.synced[0]
-            if is_comparable and checksum != versions.checksum(copy.local(record), size):
-                record.access, record.synced = UPDATE, None
-                copy.save(record)
-
-
-def may_be_mapped(copy: Copy, flags: int) -> None:
-    if flags & os.O_ACCMODE == os.O_RDWR:
-        with copy.locked() as record:
-            if record and record.checksum is None and record.access != APPEND:
-                # If it is dirty already, the next publish takes the real one.
-                size = 0 if copy.is_dirty(record) else posix.stat(copy.local(record)).st_size
-                record.checksum = versions.checksum(copy.local(record), size)
-                copy.save(record)
+def is_busy(target: str) -> bool:
+    """Whether this host has bytes for the file that the mount may not show. It costs the mount nothing."""
+    return bool(streams.of(target) or entries.indexed_folder(target) or pending.concerns(target))
 
 
 def return_to_mount(descriptor: int) -> None:
     """mkstemp asks for read-write, whatever is to come. If the file is still untouched, stream it after all."""
     copy = copy_behind(descriptor)
-    with copy.locked() if copy else contextlib.nullcontext() as record:
-        if not copy or not record or not record.target or posix.fstat(descriptor).st_size:
+    if not copy or posix.fstat(descriptor).st_size:
+        return
+    with copy.locked() as ledger:
+        if not ledger or not ledger.target or (ledger.base and ledger.base.size) or copy.is_shared(ledger, descriptor):
             return
-        if (record.base and record.base.size) or not copy.is_only_user(descriptor):
-            return
-        try:
-            transfer.clear_the_way(record.target)
-            stream = posix.open(record.target, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, record.permissions)
-        except OSError:
-            return
-        descriptors.redirect(descriptor, stream)
-        _close_duplicate(stream)
-        copy.remove(record)
+        attempt(transfer.clear_the_way, ledger.target)
+        stream = attempt(posix.open, ledger.target, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, ledger.permissions)
+        if stream is not None:
+            descriptors.redirect(descriptor, stream)
+            attempt(posix.close, stream)  # rclone answers the close of an empty file's duplicate with an error
+            streams.add(descriptor)
+            copy.remove(ledger)
 
 
 def catch_up(descriptor: int, target: str) -> None:
     """A lock was granted, and its holder must find what the last one wrote, which may be a new file."""
     copy = copy_behind(descriptor)
     if copy:
-        with copy.locked() as record:
-            if record and not copy.is_written_by_library() and not copy.is_current(record, thorough=True):
-                if record.access == APPEND:
-                    pending.publish(copy, record)
-                if versions.version_of(target) and not copy.is_dirty(record):
-                    copy.fetch(record)
-    elif fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY and lacks(target):
-        with contextlib.suppress(FileNotFoundError):
-            is_behind = descriptors.is_deleted(descriptor) or entries.indexed_folder(target)
-            newer = _open_for_reading(target, os.O_RDONLY) if is_behind else None
-            if newer is not None:
-                with transfer.closing(newer):
-                    posix.lseek(newer, posix.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
-                    descriptors.redirect(descriptor, newer)
+        with copy.locked() as ledger:
+            if ledger and not copy.is_written_by_library() and not copy.is_current(ledger, thorough=True):
+                if ledger.access == APPEND:
+                    copy.publish(ledger)
+                if versions.version_of(target) and not copy.is_dirty(ledger):
+                    syncing.fetch(copy, ledger, copy.local(ledger))
+    elif not descriptors.flags_of(descriptor) & os.O_ACCMODE:
+        is_behind = descriptors.is_deleted(descriptor) or entries.indexed_folder(target)
+        with ignoring(errno.ENOENT):
+            if is_behind and probe.missing(target, *probe.LIKE_A_DISK):
+                newer = _open_for_reading(mounts.place(target), os.O_RDONLY)
+                if newer is not None:
+                    with transfer.closing(newer):
+                        posix.lseek(newer, posix.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+                        descriptors.redirect(descriptor, newer)
 
 
-def _close_duplicate(descriptor: int) -> None:
-    with ignoring():  # rclone answers the close of an empty file's duplicate with an error
-        posix.close(descriptor)
+def _open_as_given(target: Place, flags: int, permissions: int = 0) -> int:
+    name, dir_fd = target.given or (target, None)
+    return posix.open(name, flags, permissions, dir_fd=dir_fd)
 
 
-def _open_stream(target: str, flags: int, permissions: int) -> int:
-    """Write-only, whatever was asked: a Handle that reads has moved to a copy by then."""
-    flags = flags & ~os.O_ACCMODE | os.O_WRONLY
-    descriptor = posix.open(target, flags, permissions)
-    if flags & os.O_TRUNC and posix.fstat(descriptor).st_size:
-        # rclone shows the old size until the first write, or until the handle is closed.
-        posix.close(descriptor)
-        posix.truncate(target, 0)
-        descriptor = posix.open(target, flags, permissions)
-    streams.names[descriptor] = target
+def _open_for_reading(glanced: Place, flags: int) -> int | None:
+    descriptor = None if flags & os.O_CREAT or is_busy(glanced) else _open_if_undisturbed(glanced, flags)
+    if descriptor is None:
+        target = glanced.exact(follow=not flags & os.O_NOFOLLOW)
+        if not target:
+            return None
+        if streams.of(target):
+            attaching.finish_uploads(target)
+        with attaching.existing(target) as found:
+            if found:
+                return found[0].open(found[1], flags)
+        if flags & os.O_CREAT:
+            return None
+        descriptor = recovery.open_whole(target, flags)
+    diverting.reading_threads[descriptor] = runtime.thread_id()
     return descriptor
 
 
-def _open_for_reading(target: str, flags: int) -> int | None:
-    if streams.of(target):
-        attaching.finish_uploads(target)
-    with attaching.existing(target) as found:
-        if found:
-            return found[0].open(found[1], flags)
-    if flags & os.O_CREAT:
+def _open_if_undisturbed(target: Place, flags: int) -> int | None:
+    """The records are read after the open, so that a move which starts in between is seen too."""
+    try:
+        descriptor = _open_as_given(target, flags)
+    except FileNotFoundError:
+        if records.may_be_hiding(target):
+            return None
+        raise
+    try:
+        real = mounts.descriptor_path(descriptor)  # which tells where a link led, for no request
+        real = target if real == target else real
+        if not (real is not target and is_busy(real)):
+            if not (records.may_touch(real, is_file=True) and records.touching(real)):
+                return descriptor
+    except BaseException:
+        posix.close(descriptor)
+        raise
+    posix.close(descriptor)
+    return None
+
+
+def _open_for_writing(
+    glanced: Place, flags: int, permissions: int, needs: Sequence[str], supervised: bool
+) -> int | None:
+    is_healthy = probe.known_to_work(glanced, *probe.LIKE_A_DISK, *needs)
+    # Every mount takes a new file that is written from start to end, so that needs no probe.
+    is_sequential = flags & (os.O_TRUNC | os.O_EXCL) and not flags & os.O_APPEND and not needs
+    if (is_healthy or (is_sequential and (supervised or not flags & os.O_RDWR))) and not is_busy(glanced):
+        if not (records.may_touch(glanced, is_file=True) and records.touching(glanced)):
+            try:
+                return _open_stream(glanced, flags | os.O_NOFOLLOW, permissions, is_healthy)
+            except OSError as error:
+                may_be_refused = error.errno in probe.UNSUPPORTED and flags & os.O_TRUNC and not flags & os.O_EXCL
+                if error.errno != errno.ELOOP and not (may_be_refused and probe.missing(glanced, "overwrite")):
+                    raise
+    target = glanced.exact(follow=not flags & (os.O_NOFOLLOW | os.O_EXCL))
+    if not target:
         return None
-    descriptor = recovery.open_whole(target, flags)
-    diverting.reading_threads[descriptor] = _thread.get_ident()
-    return descriptor
+    recovery.settle(target)
+    found = attempt(posix.lstat, target)
+    if found and not stat.S_ISREG(found.st_mode):
+        return None
+    starts_empty = bool(flags & os.O_TRUNC or (flags & os.O_CREAT and (flags & os.O_EXCL or not found)))
+    if not found and not starts_empty and not is_busy(target):
+        posix.lstat(target)  # raises; some mounts would hide the reason behind their refusal to update
+    if not _has_copy(target) and not probe.missing(target, *needs, *_needs_of(target, flags, starts_empty, supervised)):
+        if flags & os.O_TRUNC and found:
+            transfer.clear_the_way(target)
+        if flags & os.O_APPEND and flags & os.O_RDWR and supervised and probe.missing(target, *probe.IN_PLACE):
+            flags = flags & ~os.O_ACCMODE | os.O_WRONLY  # HDFS would open it for reading only
+        return _open_stream(target, flags, permissions, probe.known_to_work(target, *probe.LIKE_A_DISK))
+    access = APPEND if flags & os.O_APPEND and not flags & os.O_TRUNC else STREAM if starts_empty else UPDATE
+    with attaching.attach(target, flags, access, permissions) as (copy, ledger):
+        if access == UPDATE and not copy.is_written(ledger):
+            copy.start_changing(ledger, UPDATE)
+        if flags & os.O_RDWR and access != APPEND and not supervised:
+            copy.note_mapping(ledger)  # C code may do anything with it
+        pending.entrust(copy, ledger)
+        return copy.open(ledger, flags)
+
+
+def _needs_of(target: str, flags: int, starts_empty: bool, supervised: bool) -> Sequence[str]:
+    """What the mount must be able to do to take this open."""
+    if streams.of(target):
+        return probe.LIKE_A_DISK  # two writers with a position each
+    unseen = probe.IN_PLACE if flags & os.O_RDWR and not supervised else ()
+    return ("append", *unseen) if flags & os.O_APPEND else unseen if starts_empty else probe.IN_PLACE
+
+
+def _open_stream(target: Place, flags: int, permissions: int, is_healthy: bool) -> int:
+    descriptor = _open_as_given(target, flags, permissions)
+    try:
+        if not is_healthy:
+            if (
+                flags & os.O_TRUNC
+                and kinds.kind_of(target.mount).any_close_ends_upload
+                and posix.fstat(descriptor).st_size
+            ):
+                # rclone shows the old size until the first write, or until the handle is closed.
+                stale, descriptor = descriptor, -1
+                posix.close(stale)
+                posix.truncate(target, 0)
+                descriptor = _open_as_given(target, flags, permissions)
+            streams.add(descriptor)
+        return descriptor
+    except BaseException:
+        attempt(posix.close, descriptor)
+        raise
 
 
 def _has_copy(target: str) -> bool:
     with attaching.existing(target) as found:
         return bool(found)
-
-
-def _needs_copy(target: str, flags: int, exists: bool, supervised: bool) -> bool:
-    missing = set(lacks(target))
-    in_place = bool(missing & set(probe.IN_PLACE))
-    reads = flags & os.O_ACCMODE == os.O_RDWR
-    if missing and streams.of(target):
-        return True  # two writers with a position each
-    if flags & os.O_APPEND:
-        return "append" in missing or (reads and in_place)
-    if flags & os.O_TRUNC or (flags & os.O_CREAT and (flags & os.O_EXCL or not exists)):
-        return reads and in_place and not supervised
-    return in_place

@@ -7,86 +7,136 @@ import functools
 import os
 import posix
 import stat
-import time
 from typing import Callable, Iterator
 
 from .. import report, runtime
-from ..filesystem import deleting, descriptors, hidden, mounts, probe, versions
+from ..errors import attempt, is_failed_call, repeating, to_the_end
+from ..filesystem import deleting, descriptors, hidden, host, mounts, probe, versions
 from ..pathnames import dirname, is_within
-from ..publishing import recovery, steps
+from ..publishing import records, recovery, steps
 from ..publishing.records import FILE, FOLDER, LINK, Step
-from ..staging import attaching, streams
-from . import view
+from ..staging import attaching, entries, streams
+from . import opening
 
 _BUSY = (errno.EACCES, errno.EBUSY, errno.ETXTBSY)
 _BUSY_SECONDS = 5.0
 _OTHER_USER_SECONDS = 1.0
 
 
-def rename(source: str, target: str, native: Callable[[], None] | None = None) -> None:
-    """Rename one real path to another. `native` makes the same call in the caller's own words."""
-    native = native or (lambda: posix.rename(source, target))
-    if mounts.mount_of(dirname(source)).id != mounts.mount_of(dirname(target)).id:
-        view.bring_mount_up_to_date(source)
+class _Unsupported(Exception):
+    """The mount's refusal, and the missing capabilities that explain it."""
+
+
+def rename(source: str, target: str, native: Callable[[], None] | None = None, replace: bool = True) -> None:
+    """Rename one real path to another. Without `replace`, an existing target gives EEXIST."""
+    native = native or functools.partial(posix.rename, source, target)
+    if not replace:
+        with host.exclusive(f"renaming to {target}"):
+            recovery.settle(target, fresh=True)
+            if versions.version_of(target):
+                raise OSError(errno.EEXIST, os.strerror(errno.EEXIST), source, None, target)
+            return rename(source, target, native)
+    if _is_plain(source, target):
+        try:
+            native()
+            return streams.follow(source, target)
+        except OSError as error:
+            if error.errno not in (*probe.UNSUPPORTED, *_BUSY):
+                raise
+            native = repeating(error, native)
+    exact_source, exact_target = (mounts.place(path).exact(follow=False) for path in (source, target))
+    if not exact_source or not exact_target:
         return native()
-    recovery.settle(source, inside=True)
+    _rename(exact_source, exact_target, native)
+    streams.follow(exact_source, exact_target)
+
+
+def _is_plain(source: str, target: str) -> bool:
+    """Whether nothing of ours is involved, and the mount either does it or says that it cannot."""
+    if probe.known(target, "rename") is False or mounts.assumptions(target) or descriptors.own_users(source):
+        return False
+    if any(opening.is_busy(path) or entries.folders_for(path) or records.touching(path) for path in (source, target)):
+        return False
+    return (probe.known_to_work(target, *probe.RENAMING) and not entries.are_any()) or not mounts.is_folder(source)
+
+
+def _rename(source: str, target: str, native: Callable[[], None]) -> None:
+    if mounts.mount_of(dirname(source)).id != mounts.mount_of(dirname(target)).id:
+        attaching.bring_mount_up_to_date(source)
+        return native()
+    is_folder = mounts.is_folder(source)
+    recovery.settle(source, inside=is_folder)
     recovery.settle(target)
     attaching.finish_uploads(source)
     if streams.of(target):
         attaching.take_over(target)
     try:
-        _with_copies(source, target, lambda: _rename_natively(source, target, native))
-    except OSError as error:
-        lacks = _cause(source, target, error)
-        if not lacks:
-            raise
-        mount = mounts.mount_of(target).point
-        if probe.missing(source, "unlink"):
-            report.explained(error, f"{mount} can neither rename nor delete; write to the final name instead")
-            raise
-        report.fallback(mount, "rename", f"{report.lacking(lacks)}; copying and deleting instead")
-        copies = bool(probe.missing(target, "rename")) or "rename-directory" in lacks
-        for path in (source, target) if copies else ():
-            attaching.take_over(path)
-            attaching.take_over_readers(path)
-        _with_copies(source, target, lambda: _move(source, target, copies))
-    streams.follow(source, target)
+        _with_copies(source, target, is_folder, lambda: _rename_natively(source, target, native))
+    except _Unsupported as unsupported:
+        error, lacks = unsupported.args
+    else:
+        return
+    if probe.missing(source, "unlink"):
+        raise report.explained(
+            error, f"{mounts.label(target)} can neither rename nor delete; write to the final name instead"
+        )
+    report.fallback(mounts.label(target), "rename", f"{report.lacking(lacks)}; copying and deleting instead")
+    copies = bool(probe.missing(target, "rename")) or "rename-directory" in lacks
+    for path in (source, target) if copies else ():
+        attaching.take_over(path)
+        attaching.take_over_readers(path)
+    _with_copies(source, target, is_folder, lambda: _move(source, target, copies))
 
 
-def _with_copies(source: str, target: str, move: Callable[[], None]) -> None:
+def _with_copies(source: str, target: str, is_folder: bool, move: Callable[[], None]) -> None:
     """Publish what is pending under the old name, move it, and let open handles follow."""
-    with view.locked_copies(source, target) as copies:
-        moving = [(copy, record) for copy, record in copies if is_within(str(record.target), source)]
-        view.publish_all(moving)
-        current = [copy.is_current(record) for copy, record in moving]
-        move()
-        if source == target:
-            return
-        for copy, record in copies:
-            if (copy, record) not in moving:
-                view.retarget(copy, record, None)
-        for (copy, record), was_current in zip(moving, current):
-            name = target + str(record.target)[len(source) :]
-            now = versions.version_of(name)
-            if was_current and record.base and now:
-                record.base = record.base._replace(mtime_ns=now.mtime_ns)
-            view.retarget(copy, record, name)
+    with attaching.all_of(source, target, below=is_folder) as copies:
+        moving = [(copy, ledger) for copy, ledger in copies if is_within(str(ledger.target), source)]
+        attaching.publish_all(moving)
+        names = [target + str(ledger.target)[len(source) :] for _, ledger in moving]
+        current = [copy.is_current(ledger) for copy, ledger in moving]
+
+        def follow() -> None:
+            for copy, ledger in copies:
+                if (copy, ledger) not in moving and ledger.target:
+                    attaching.retarget(copy, ledger, None)
+            for (copy, ledger), name, was_current in zip(moving, names, current):
+                now = versions.version_of(name)
+                if was_current and ledger.base and now:
+                    ledger.base = ledger.base._replace(mtime_ns=now.mtime_ns)
+                if copy.read():
+                    attaching.retarget(copy, ledger, name)
+
+        try:
+            move()
+        except BaseException as error:  # an interruption may have come after the move
+            if copies and not isinstance(error, _Unsupported) and not is_failed_call(error):
+                attempt(recovery.settle, source, fresh=True)
+                if not versions.version_of(source):
+                    follow()
+            raise
+        if source != target:
+            to_the_end(follow)
 
 
 def _rename_natively(source: str, target: str, native: Callable[[], None]) -> None:
     # Folders go wrong without an error: HDFS moves one into its target, and rclone can lose its files.
-    ask_first = mounts.assumptions(target) or mounts.is_folder(source) or mounts.is_folder(target)
-    if ask_first and probe.missing(target, *_needed(source, target)):
-        raise OSError(errno.EOPNOTSUPP, os.strerror(errno.EOPNOTSUPP), source, None, target)
-    deadline = time.monotonic() + _BUSY_SECONDS
+    if mounts.assumptions(target) or mounts.is_folder(source) or probe.known(target, "rename") is False:
+        lacks = probe.missing(target, *_needed(source, target))
+        if lacks:
+            posix.lstat(source)
+            raise _Unsupported(OSError(errno.EOPNOTSUPP, os.strerror(errno.EOPNOTSUPP), source, None, target), lacks)
+    deadline = runtime.now() + _BUSY_SECONDS
     while True:
         try:
             return native()
         except OSError as error:
-            if error.errno not in _BUSY or time.monotonic() > deadline or not _may_be_in_use(source, target):
+            if error.errno in probe.UNSUPPORTED and (lacks := probe.missing(target, *_needed(source, target))):
+                raise _Unsupported(error, lacks) from None
+            if error.errno not in _BUSY or runtime.now() > deadline or not _may_be_in_use(source, target):
                 raise
         remark = "refuses a rename while the file is open elsewhere; trying again for a few seconds"
-        report.fallback(mounts.mount_of(target).point, "busy rename", remark)
+        report.fallback(mounts.label(target), "busy rename", remark)
         runtime.sleep(0.05)
 
 
@@ -96,13 +146,6 @@ def _may_be_in_use(source: str, target: str) -> bool:
     return writable and not mounts.is_folder(source) and probe.ask(target, ["replace"])["replace"].works is True
 
 
-def _cause(source: str, target: str, error: OSError) -> list[str]:
-    """The missing capabilities that explain a failed rename, if any do."""
-    if error.errno not in probe.UNSUPPORTED or "fsshim:" in str(error):
-        return []
-    return probe.missing(target, *_needed(source, target))
-
-
 def _needed(source: str, target: str) -> list[str]:
     needed = ["rename", "rename-directory"] if mounts.is_folder(source) else ["rename"]
     return [*needed, "replace"] if versions.version_of(target) else needed
@@ -110,7 +153,7 @@ def _needed(source: str, target: str) -> list[str]:
 
 def _await_other_users(source: str) -> None:
     """A descriptor that was not taken over cannot follow a copy, and its writes would vanish with the original."""
-    deadline = time.monotonic() + _OTHER_USER_SECONDS
+    deadline = runtime.now() + _OTHER_USER_SECONDS
     while True:
         users = [user for user, writes in descriptors.other_users(source) if writes or deleting.needs_closing(source)]
         if descriptors.own_users(source) or (
@@ -119,7 +162,7 @@ def _await_other_users(source: str) -> None:
             users.append(str(os.getpid()))
         if not users:
             return
-        if time.monotonic() > deadline:
+        if runtime.now() > deadline:
             raise report.error(errno.EBUSY, f"process {users[0]} has it open, so it cannot be moved by copying", source)
         runtime.sleep(0.01)
 
@@ -132,6 +175,7 @@ def _move(source: str, target: str, copies: bool) -> None:
         if copies:
             wait()
         if not mounts.is_folder(source):
+            streams.await_close(source)
             steps.move(
                 [_step(source, target, posix.lstat(source), versions.version_of(target))], [source, target], wait
             )
@@ -179,7 +223,7 @@ def _steps_below(source: str, target: str) -> Iterator[Step]:
 
 def _entries_below(folder: str) -> Iterator[os.DirEntry[str]]:
     found = list(posix.scandir(folder))
-    if any(entry.name == hidden.WORK_FOLDER for entry in found) and recovery.settle(folder, inside=True):
+    if any(entry.name == hidden.WORK_FOLDER for entry in found) and recovery.settle(folder, fresh=True, inside=True):
         found = list(posix.scandir(folder))
     for entry in found:
         if not hidden.is_hidden(entry.name):

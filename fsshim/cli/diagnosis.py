@@ -12,7 +12,7 @@ from .. import __version__, activation, locks, report, settings
 from ..activation.libraries import PATCHED, UNPATCHED, Library
 from ..filesystem import probe, scratch
 from ..publishing import recovery
-from ..staging import leftovers
+from ..sessions import leftovers
 from . import survey
 
 FORMAT = 1

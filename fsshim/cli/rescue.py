@@ -11,11 +11,11 @@ from typing import Iterator
 from .. import report, runtime, settings
 from ..filesystem import hidden, host, mounts, scratch, versions
 from ..locks import choice, claims
-from ..pathnames import is_within
+from ..pathnames import folders_up, is_within
 from ..publishing import records, recovery
 from ..publishing import uploads as publishing
 from ..publishing.recovery import Outcome
-from ..staging import leftovers
+from ..sessions import leftovers
 
 
 def from_scratch(dry_run: bool = False) -> Iterator[Outcome]:
@@ -32,7 +32,7 @@ def from_scratch(dry_run: bool = False) -> Iterator[Outcome]:
 def from_mount(path: str, dry_run: bool = False) -> Iterator[Outcome]:
     real = mounts.real_path(path)
     # A move between two folders has its record in the folder that holds both.
-    above = list(records.folders_up(os.path.dirname(real), mounts.mount_of(real).point))
+    above = list(folders_up(os.path.dirname(real), mounts.mount_of(real).point))
     if not versions.version_of(real) and not any(map(records.paths_in, above)):
         posix.stat(path)
     yield from _in_folders([*above, *_folders_with_work(real)], real, dry_run)
@@ -85,7 +85,7 @@ def _recover(path: str, about: str | None, dry_run: bool) -> Outcome | None:
         if record is None and about is None:
             _remove_empty_record(path, dry_run)
         elif record and (about is None or record.touches(about)):
-            return recovery.recover(record, wait=False, dry_run=dry_run)
+            return recovery.recover(record, is_asked=True, dry_run=dry_run)
     except records.Untrusted as reason:
         return Outcome(recovery.LEFT, path, str(reason)) if about is None else None
     except OSError as error:
@@ -137,7 +137,7 @@ def _remove_dead_probes(folder: str) -> None:
 
 
 def _may_be_named(spare: str, folder: str) -> bool:
-    for above in records.folders_up(folder, mounts.mount_of(folder).point):
+    for above in folders_up(folder, mounts.mount_of(folder).point):
         for path in records.paths_in(above):
             try:
                 record = records.read(path)

@@ -5,12 +5,11 @@ libfuse deletes an open file by renaming it, and hears of a close only after the
 
 from __future__ import annotations
 
-import os
 import posix
-import time
 from typing import Callable
 
 from .. import report, runtime
+from ..errors import attempt
 from . import descriptors, mounts, probe
 
 _CLOSING_SECONDS = 3.0
@@ -20,16 +19,16 @@ _BRIEF_SECONDS = 0.2
 
 def delete(path: str, native: Callable[[], None] | None = None, seconds: float = _CLOSING_SECONDS) -> None:
     """unlink, with a bounded wait for the file to be closed."""
-    started = time.monotonic()
+    started = runtime.now()
     while True:
         try:
             return native() if native else posix.unlink(path)
         except OSError as error:
             if not may_be_open(path, error):
                 raise
-            waited = time.monotonic() - started
+            waited = runtime.now() - started
             if waited > seconds:
-                report.explained(error, f"{mounts.mount_of(path).point} cannot delete or replace a file that is open")
+                report.explained(error, f"{mounts.label(path)} cannot delete or replace a file that is open")
                 raise
         runtime.sleep(min(0.001 + waited / 2, 0.1))
 
@@ -39,12 +38,12 @@ def make_way(path: str) -> None:
     try:
         delete(path, seconds=_BRIEF_SECONDS)
     except OSError as error:
-        if not may_be_open(path, error) or os.path.islink(path) or probe.missing(path, "overwrite"):
+        if not may_be_open(path, error) or attempt(posix.readlink, path) or probe.missing(path, "overwrite"):
             raise
         if descriptors.is_mapped(path):  # somebody's memory would change
             raise
         remark = "cannot delete a file that is open; overwriting it, so its readers see it change"
-        report.fallback(mounts.mount_of(path).point, "open target", remark)
+        report.fallback(mounts.label(path), "open target", remark)
 
 
 def needs_closing(path: str) -> bool:

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import fcntl
+import mmap
 import os
 import posix
 import sys
 from typing import Callable, Iterator
 
-from ..errors import ignoring
+from .. import runtime
+from ..errors import attempt, ignoring
 from ..pathnames import is_within
 from . import mounts
 
 _F_SETSIG, _F_GETSIG = 10, 11
 _MAP_FIXED = 0x10
+# Marks a description that a forked relative has closed or moved to a copy. It means nothing to a regular file.
+LEFT = os.O_NONBLOCK
 _O_PATH = getattr(os, "O_PATH", 0)
 
 
+# Those that are known to be on copies, which a search through all descriptors can pass over.
+on_copies: set[int] = set()
 close_hooks: dict[int, set[Callable[[], None]]] = {}
 
 
@@ -40,7 +46,7 @@ def own() -> list[int]:
 def own_users(path: str, writers: bool = True) -> dict[str, list[int]]:
     """This process's descriptors that write `path` or a file below it, or that only read it, by file."""
     found: dict[str, list[int]] = {}
-    for descriptor in own():
+    for descriptor in sorted(set(own()) - on_copies):
         name = file_used_by(descriptor, writers, within=path)
         if name:
             found.setdefault(name, []).append(descriptor)
@@ -80,17 +86,34 @@ def is_deleted(descriptor: int) -> bool:
     return posix.readlink(f"/proc/self/fd/{descriptor}") != mounts.descriptor_path(descriptor)
 
 
+def users(path: str) -> Iterator[tuple[str, str, str, int]]:
+    """The descriptors in view that are on `path` or below it: each one's process, number, file and flags."""
+    for process in _processes():
+        for number in attempt(posix.listdir, f"/proc/{process}/fd") or ():
+            with ignoring():
+                name = posix.readlink(f"/proc/{process}/fd/{number}")
+                if is_within(name, path) and not name.endswith(mounts.DELETED):
+                    flags = mounts.read_file(f"/proc/{process}/fdinfo/{number}").partition(b"flags:")[2].split()[0]
+                    if not int(flags, 8) & _O_PATH:
+                        yield process, number, name, int(flags, 8)
+
+
 def other_users(path: str) -> Iterator[tuple[str, bool]]:
     """The other processes in view that have `path` or a file below it open: each one's id, and whether it writes."""
-    for process in _processes():
-        with ignoring():
-            for entry in list(posix.scandir(f"/proc/{process}/fd")) if process != posix.readlink("/proc/self") else ():
-                with ignoring():
-                    name = posix.readlink(entry.path)
-                    if is_within(name, path) and not name.endswith(mounts.DELETED):
-                        is_writer = bool(entry.stat(follow_symlinks=False).st_mode & 0o200)
-                        if is_writer or not mounts.is_folder(name):
-                            yield process, is_writer
+    this_process = attempt(posix.readlink, "/proc/self")
+    for process, _, name, flags in users(path):
+        if process != this_process and (flags & os.O_ACCMODE or not mounts.is_folder(name)):
+            is_idle = flags & LEFT and flags & os.O_CLOEXEC  # a fork inherited it, and no program was given it
+            yield process, bool(flags & os.O_ACCMODE) and not is_idle
+
+
+def set_left(descriptor: int, is_left: bool) -> None:
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | LEFT if is_left else flags & ~LEFT)
+
+
+def flags_of(descriptor: int) -> int:
+    return fcntl.fcntl(descriptor, fcntl.F_GETFL)
 
 
 def is_mapped(path: str) -> bool:
@@ -105,9 +128,7 @@ def writable_mappings(path: str) -> list[bytes]:
 
 def remap(mapping: bytes, to: int) -> None:
     """Make the same addresses stand for the same part of another file."""
-    import ctypes
-    import mmap
-
+    ctypes = runtime.load("ctypes")
     addresses, _, offset = mapping.split()[:3]
     start, end = (int(address, 16) for address in addresses.split(b"-"))
     call = ctypes.CDLL(None, use_errno=True).mmap

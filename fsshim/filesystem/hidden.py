@@ -12,8 +12,8 @@ import stat
 import time
 from typing import Callable, Iterator
 
-from .. import runtime
-from ..errors import ignoring
+from .. import report, runtime
+from ..errors import attempt, ignoring
 from ..pathnames import basename, dirname, join
 from . import deleting, host, kinds, mounts, probe
 
@@ -46,17 +46,20 @@ def name_for(target: str) -> str:
 
 def write(path: str, writer: Callable[[], None]) -> None:
     """Run `writer`, which creates `path` in a work folder that other processes remove when it is empty."""
+    folder = dirname(path)
     # rclone makes the real file only when it uploads, and calls a folder that has gone by then an I/O error.
-    uploads_again = 3 if kinds.kind_of(mounts.mount_of(path)).any_close_ends_upload else 0
-    for attempt in itertools.count():
+    retries = {errno.EIO: 3} if kinds.kind_of(mounts.mount_of(path)).any_close_ends_upload else {}
+    retries.update(dict.fromkeys((errno.ENOENT, errno.EACCES, errno.EPERM), 20))
+    for tries in itertools.count():
         try:
-            with contextlib.suppress(FileExistsError):
-                make_shared_folder(dirname(path))
+            try:
+                make_shared_folder(folder)
+            except FileExistsError:
+                if not stat.S_ISDIR(posix.lstat(folder).st_mode):
+                    raise report.error(errno.ENOTDIR, f"{folder} is a link or a file; remove it", folder) from None
             return writer()
         except OSError as error:
-            is_race = isinstance(error, (FileNotFoundError, PermissionError))
-            retries = 20 if is_race else uploads_again if error.errno == errno.EIO else 0
-            if attempt >= retries or not posix.access(dirname(dirname(path)), os.W_OK):
+            if tries >= retries.get(error.errno or 0, 0) or not posix.access(dirname(folder), os.W_OK):
                 raise
             runtime.sleep(0.005)
 
@@ -76,6 +79,8 @@ def tidy(folder: str) -> None:
         try:
             return posix.rmdir(folder)
         except OSError as error:
+            if error.errno is None:
+                raise
             # Until it hears of the last close, libfuse keeps a deleted file under another name, and rclone
             # puts off a rename that its listings already show.
             in_use = error.errno != errno.ENOTEMPTY or any(not n.startswith(".fuse_hidden") for n in names_in(folder))
@@ -85,27 +90,30 @@ def tidy(folder: str) -> None:
 
 
 def names_in(folder: str) -> list[str]:
-    try:
-        return posix.listdir(folder)
-    except OSError:
-        return []
+    return attempt(posix.listdir, folder) or []
 
 
 def make_shared_folder(path: str) -> None:
     """Whoever may write the parent must be able to join a lock in it, or clear a dead one."""
     posix.mkdir(path)
     permissions = _permissions_of(dirname(path), int(time.monotonic() / 60))
-    if permissions & 0o022:
+    if permissions & 0o022 or umask() & 0o700:
         with ignoring():
             posix.chmod(path, permissions & ~stat.S_ISVTX if LOCK_PREFIX in basename(path) else permissions)
+
+
+def umask() -> int:
+    """Not from os.umask, which can only be read by changing it under the job's other threads."""
+    found = (attempt(mounts.read_file, "/proc/self/status") or b"").partition(b"Umask:")[2].split()
+    return int(found[0], 8) if found else 0o777
 
 
 def remove_folder(folder: str) -> None:
     """rmdir, for which a lock on a file that is gone is no obstacle, just as a kernel lock is none."""
     try:
         posix.rmdir(folder)
-    except OSError:
-        names = names_in(folder)
+    except OSError as error:
+        names = names_in(folder) if error.errno else []
         if not names or not all(map(is_hidden, names)):
             raise
         for name in names:

@@ -1,14 +1,16 @@
-"""Which mount holds a path, and the quick test that lets ordinary disks through untouched."""
+"""Which mount holds a path. Ordinary disks are let through here, and a mount is asked as little as possible."""
 
 from __future__ import annotations
 
 import os
 import posix
 import sys
+from os import fsdecode
 from stat import S_ISDIR, S_ISLNK
 from time import monotonic
 
 from .. import settings
+from ..errors import attempt, is_failed_call
 from ..pathnames import dirname, is_within, join, split
 
 TYPE_CHECKING = False
@@ -18,7 +20,8 @@ if TYPE_CHECKING:
 LOCAL_TYPES = frozenset(
     "ext2 ext3 ext4 xfs btrfs zfs f2fs bcachefs jfs reiserfs nilfs2 overlay aufs tmpfs ramfs rootfs local "
     "squashfs erofs iso9660 devtmpfs devpts proc sysfs cgroup cgroup2 debugfs tracefs securityfs configfs "
-    "bpf mqueue hugetlbfs pstore efivarfs selinuxfs binfmt_misc fusectl nsfs resctrl fuse.lxcfs".split()
+    "bpf mqueue hugetlbfs pstore efivarfs selinuxfs binfmt_misc fusectl nsfs resctrl fuse.lxcfs "
+    "fuse.fuse-overlayfs".split()
 )
 # Complete in everything but locks.
 CLUSTER_TYPES = frozenset(("lustre", "gpfs", "beegfs", "ceph"))
@@ -28,12 +31,16 @@ HIDDEN_PREFIX = ".fsshim"
 PROBE_PREFIX = ".fsshim-probe-"
 DELETED = " (deleted)"
 
-# The next mount may get the same device number, so nothing is believed for long.
+# The next mount may get the same device number, and a link may be turned, so nothing is believed for long.
 _TRUST_SECONDS = 1.0
+# Except that a folder on a mount is no link, which costs requests to find out.
+_FOLDER_SECONDS = 60.0
 EVERY_DEVICE = -1
 # device -> until when its files need no fallback, locks aside
 ordinary_until: dict[int, float] = {EVERY_DEVICE: 0.0}
 _suspect_until: dict[int, float] = {}
+# A folder as the job spells it -> until when it is known, and its real path unless it is on a local disk.
+folders: dict[str, tuple[float, str | None]] = {}
 _table: dict[tuple[object, str], Mount] = {}
 _table_until = 0.0
 _found: dict[str, Mount] = {}
@@ -49,15 +56,41 @@ class Mount:
         self.root, self.point, self.source = map(_unescape, (root, point, source))
         self.options = f"{options},{super_options}".split(",")
         self.local = self.type in LOCAL_TYPES
+        self.complete = self.local or self.type in CLUSTER_TYPES
         self.read_only = "ro" in self.options
 
     def relative(self, path: str) -> str:
         """`path` from the filesystem's own root, which is the same wherever that is mounted."""
-        return os.path.normpath(join(self.root, path[len(self.point) :].lstrip("/")))
+        below = path[len(self.point) :].strip("/")
+        return join(self.root, below) if below else self.root
+
+
+class Place(str):
+    """A real path on a mount that may need a fallback, as the front door hands it down."""
+
+    mount: Mount
+    # The caller's own name and dir_fd, if the path was only glanced at.
+    given: tuple[Any, int | None] | None = None
+
+    def __reduce__(self) -> Any:
+        return str, (str(self),)  # it can end up in an exception
+
+    def exact(self, follow: bool = True) -> Place | None:
+        """What a fallback must act on. None if the name turns out to lead off the mount, or nowhere."""
+        return locate(*self.given, follow) if self.given else self
+
+
+def place(path: str) -> Place:
+    if type(path) is not Place:
+        mount, path = mount_of(path), Place(path)
+        path.mount = mount
+    return path
 
 
 def mount_of(path: str) -> Mount:
     """The mount that holds a real path, found as the kernel does, since one mount can hide another."""
+    if type(path) is Place:
+        return path.mount
     children = table()
     found, prefix = _found.get(path), ""
     if found:
@@ -68,6 +101,13 @@ def mount_of(path: str) -> Mount:
             found = children[found and found.id, prefix]
     _found[path] = found = found or _mount_without_table(path)
     return found
+
+
+def label(path: str) -> str:
+    """What messages call the mount. On a local disk, that is the folder in FSSHIM_ASSUME."""
+    mount = mount_of(path)
+    assumed = [folder for folder, _ in settings.current().assume if is_within(path, folder)]
+    return assumed[-1] if assumed and mount.local else mount.point
 
 
 def table() -> dict[tuple[object, str], Mount]:
@@ -86,36 +126,70 @@ def forget() -> None:
     _table_until = 0.0
     ordinary_until.update(dict.fromkeys(ordinary_until, 0.0))
     _suspect_until.clear()
+    folders.clear()
 
 
-def locate(
-    path: Any, dir_fd: int | None = None, follow: bool = True, for_locks: bool = False, found: Any = None
-) -> str | None:
-    """The real path of a name or descriptor that may need a fallback, else None. `found` is its lstat, if known.
+def forget_name(path: Any) -> None:
+    """The job has given this name to something else, which may be a link."""
+    part = f"/{split(fsdecode(path).rstrip('/'))[1]}/"
+    for folder in [folder for folder in list(folders) if part in folder]:
+        folders.pop(folder, None)
+
+
+def glance(path: Any, dir_fd: int | None = None, follow: bool = True, writing: bool = False) -> Place | None:
+    """Like `locate`, but on a mount it sends no request: it goes by the folder, and takes the name for no link."""
+    try:
+        name = path if type(path) is str else fsdecode(path)
+        if name[:1] != "/":
+            name = f"{posix.getcwd() if dir_fd is None else descriptor_path(dir_fd)}/{name}"
+        leaf = name.rpartition("/")[2]
+        folder = name[: len(name) - len(leaf)]
+        until, real = folders.get(folder) or (0.0, None)
+        if until < monotonic():
+            real = _look_at(folder)
+        if real is None:
+            # Only what can be executed or entered may be a link or a mount point. A mount that is a moment old
+            # could store a write wrongly, so for those the device is asked.
+            is_plain = not writing and not (follow and posix.access(name, os.X_OK, follow_symlinks=False))
+            if is_plain and not settings.current().assume:
+                return None
+        elif leaf != ".." and path:
+            found = Place(real if leaf in ("", ".") else join(real, leaf))
+            found.mount, found.given = mount_of(real), (path, dir_fd)
+            if (found.mount.id, found) not in _table and not settings.current().assume:
+                return None if found.mount.complete or f"/{PROBE_PREFIX}" in found else found
+    except (OSError, TypeError, ValueError, OverflowError) as error:
+        return _if_bad_argument(error)
+    return locate(path, dir_fd, follow)
+
+
+def locate(path: Any, dir_fd: int | None = None, follow: bool = True, for_locks: bool = False) -> Place | None:
+    """The real path of a name or descriptor that may need a fallback, else None.
 
     Whatever is wrong with the arguments also gives None: the native call will say so in its own words.
     """
     try:
         try:
-            found = found or (posix.fstat(path) if type(path) is int else posix.lstat(path, dir_fd=dir_fd))
+            found = posix.fstat(path) if type(path) is int else posix.lstat(path, dir_fd=dir_fd)
             device = None if follow and S_ISLNK(found.st_mode) else found.st_dev
         except FileNotFoundError:
-            parent = dirname(os.fsdecode(path).rstrip("/")) or "."
-            device = posix.stat(parent, dir_fd=dir_fd).st_dev
+            device = posix.stat(dirname(fsdecode(path).rstrip("/")) or ".", dir_fd=dir_fd).st_dev
         if device is not None and not for_locks:
             if ordinary_until.get(device, 0.0) > monotonic() or _is_listed_as_local(device):
                 return None
-        elif device is None and not for_locks and _leads_to_ordinary(path, dir_fd):
-            return None
+        elif device is None and not for_locks:
+            beyond = attempt(posix.stat, path, dir_fd=dir_fd)
+            if beyond and ordinary_until.get(beyond.st_dev, 0.0) > monotonic():
+                return None
         real = descriptor_path(path) if type(path) is int else real_path(path, dir_fd, follow and device is None)
-        return real if _may_need_fallback(real, device, for_locks) else None
-    except (OSError, TypeError, ValueError, OverflowError):
-        return None
+        return place(real) if _may_need_fallback(real, device, for_locks) else None
+    except (OSError, TypeError, ValueError, OverflowError) as error:
+        return _if_bad_argument(error)
 
 
 def real_path(path: settings.AnyPath, dir_fd: int | None = None, follow: bool = True) -> str:
     """Like os.path.realpath, in one walk over the mount rather than one per component. The folder must exist."""
-    name = os.fsdecode(path)
+    name = fsdecode(path)
     for _ in range(40):  # the kernel's own limit on links
         parent, leaf = split(name.rstrip("/") or name)
         if leaf in ("", ".", ".."):
@@ -126,12 +200,10 @@ def real_path(path: settings.AnyPath, dir_fd: int | None = None, follow: bool = 
         finally:
             posix.close(folder)
         name = join(parent, leaf) if leaf else parent
-        if not follow:
+        text = attempt(posix.readlink, name) if follow else None
+        if text is None:
             break
-        try:
-            name = join(parent, posix.readlink(name))
-        except OSError:
-            break
+        name = join(parent, text)
     return name
 
 
@@ -140,17 +212,15 @@ def descriptor_path(descriptor: int) -> str:
     if sys.platform == "darwin":
         import fcntl
 
-        return os.fsdecode(fcntl.fcntl(descriptor, 50, bytes(1024)).rstrip(b"\0"))  # F_GETPATH
+        return fsdecode(fcntl.fcntl(descriptor, 50, bytes(1024)).rstrip(b"\0"))  # F_GETPATH
     path = posix.readlink(f"/proc/self/fd/{descriptor}")
     return path[: -len(DELETED)] if path.endswith(DELETED) and not posix.access(path, os.F_OK) else path
 
 
 def is_folder(path: str) -> bool:
     """A link to one is not."""
-    try:
-        return S_ISDIR(posix.lstat(path).st_mode)
-    except OSError:
-        return False
+    found = attempt(posix.lstat, path)
+    return found is not None and S_ISDIR(found.st_mode)
 
 
 def refresh(path: str) -> None:
@@ -158,10 +228,7 @@ def refresh(path: str) -> None:
 
     A folder can never be linked, so the call has no other effect.
     """
-    try:
-        posix.link("/", path)
-    except OSError:
-        pass
+    attempt(posix.link, "/", path)
 
 
 def assumptions(path: str) -> dict[str, bool]:
@@ -181,11 +248,25 @@ def read_file(path: str) -> bytes:
         posix.close(descriptor)
 
 
-def _leads_to_ordinary(link: Any, dir_fd: int | None) -> bool:
-    try:
-        return ordinary_until.get(posix.stat(link, dir_fd=dir_fd).st_dev, 0.0) > monotonic()
-    except OSError:
-        return False
+def _if_bad_argument(error: Exception) -> Place | None:
+    if isinstance(error, OSError) and not is_failed_call(error):
+        raise error
+    return None
+
+
+def _look_at(folder: str) -> str | None:
+    """Resolve a folder's name, which ends in a slash, and remember the result."""
+    if len(folders) > 50_000:
+        folders.clear()
+    spelled = folder[:-1] or "/"
+    if ordinary_until[EVERY_DEVICE] > monotonic() or not _table or mount_of(spelled).local:
+        real: str | None = locate(folder) if posix.access(folder, os.F_OK) else spelled
+    else:
+        real = attempt(real_path, folder + ".", follow=False) or spelled
+    if real and mount_of(real).local:
+        real = None
+    folders[folder] = monotonic() + (_FOLDER_SECONDS if real == spelled else _TRUST_SECONDS), real and str(real)
+    return real and str(real)
 
 
 def _is_listed_as_local(device: int) -> bool:
@@ -203,10 +284,7 @@ def _is_listed_as_local(device: int) -> bool:
 
 
 def _read_table() -> str:
-    try:
-        return os.fsdecode(read_file("/proc/self/mountinfo"))
-    except FileNotFoundError:
-        return ""
+    return fsdecode(attempt(read_file, "/proc/self/mountinfo") or b"")
 
 
 def _may_need_fallback(path: str, device: int | None, for_locks: bool) -> bool:
@@ -217,16 +295,15 @@ def _may_need_fallback(path: str, device: int | None, for_locks: bool) -> bool:
     if device is not None and max(_suspect_until.get(device, 0.0), ordinary_until.get(device, 0.0)) < now:
         _table_until = 0.0  # it may have been mounted this instant
     mount = mount_of(path)
-    complete = mount.local or mount.type in CLUSTER_TYPES
     # Assumptions are about paths, so their devices cannot take the short cut.
     assumed = any(
         is_within(folder, mount.point) or is_within(mount.point, folder) for folder, _ in settings.current().assume
     )
-    if not complete:
+    if not mount.complete:
         ordinary_until[EVERY_DEVICE] = 0.0
     if device is not None:
-        (ordinary_until if complete and not assumed else _suspect_until)[device] = _table_until
-    return not (mount.local if for_locks else complete) or bool(assumed and assumptions(path))
+        (ordinary_until if mount.complete and not assumed else _suspect_until)[device] = _table_until
+    return not (mount.local if for_locks else mount.complete) or bool(assumed and assumptions(path))
 
 
 def _mount_without_table(path: str) -> Mount:

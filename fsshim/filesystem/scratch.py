@@ -12,8 +12,8 @@ import stat
 from typing import Any
 
 from .. import report, settings
-from ..errors import ignoring
-from ..pathnames import join
+from ..errors import attempt, ignoring
+from ..pathnames import folders_up, join
 from . import mounts
 
 _VARIABLES = ("SLURM_TMPDIR", "PBS_JOBFS", "LSF_TMPDIR", "_CONDOR_SCRATCH_DIR", "TMPDIR")
@@ -30,10 +30,27 @@ def root() -> str:
 
 
 def folder(name: str) -> str:
-    path = join(root(), name)
-    with contextlib.suppress(FileExistsError):
+    return make_folder(join(root(), name))
+
+
+def make_folder(path: str) -> str:
+    with ignoring(errno.EEXIST):
         posix.mkdir(path, 0o700)
+        posix.chmod(path, 0o700)  # whatever the umask
     return path
+
+
+def make_folders(path: str) -> None:
+    for each in reversed(folders_up(path, "/")):
+        if not posix.access(each, os.F_OK):
+            with ignoring(errno.EEXIST):
+                posix.mkdir(each)
+                posix.chmod(each, stat.S_IMODE(posix.stat(each).st_mode) | 0o700)
+
+
+def is_root(path: str) -> bool:
+    """Whether it is a scratch folder, as opposed to a user's folder with such a name."""
+    return path in _roots.values() or path in existing_roots()
 
 
 def existing_roots() -> list[str]:
@@ -78,7 +95,7 @@ def remove_tree(path: str) -> None:
 
 def _candidates() -> list[str]:
     folders = [settings.current().scratch, *map(os.environ.get, _VARIABLES), *_SYSTEM_FOLDERS]
-    return [os.path.abspath(path) for path in folders if path]
+    return [path if path[0] == "/" else join(posix.getcwd(), path) for path in folders if path]
 
 
 def _choose() -> str:
@@ -89,13 +106,13 @@ def _choose() -> str:
             if not _is_healthy(path):
                 raise OSError(errno.EINVAL, "it is not on a healthy local disk")
             if candidate == wanted:
-                os.makedirs(candidate, exist_ok=True)
-            with contextlib.suppress(FileExistsError):
-                posix.mkdir(path, 0o700)
-            if not _is_private(path):
+                make_folders(candidate)
+            if not _is_private(make_folder(path)):
                 raise OSError(errno.EPERM, f"{path} is not private to this user")
             return path
         except OSError as problem:
+            if problem.errno is None:
+                raise
             if candidate == wanted:
                 report.fallback(wanted, "scratch", f"cannot be FSSHIM_SCRATCH ({problem.strerror}); using the default")
     raise report.error(errno.ENOSPC, "found no local folder for copies; set FSSHIM_SCRATCH to one")
@@ -108,12 +125,14 @@ def _private_folder_in(parent: str) -> str:
 
 
 def _is_healthy(path: str) -> bool:
-    return mounts.mount_of(path).local and False not in mounts.assumptions(path).values()
+    mount = mounts.mount_of(path)
+    # A sandbox's root can be 9p or virtiofs. It is still a better place than memory.
+    is_local = mount.local or (mount.point == "/" and mount.type in ("9p", "virtiofs"))
+    return is_local and False not in mounts.assumptions(path).values()
 
 
 def _is_private(path: str) -> bool:
-    try:
-        found = posix.lstat(path)
-    except OSError:
-        return False
-    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o077
+    found = attempt(posix.lstat, path)
+    return (
+        found is not None and stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o077
+    )

@@ -7,10 +7,14 @@ import posix
 import zlib
 from typing import NamedTuple
 
+from .. import runtime
+from . import mounts
+
 # Up to this size the bytes decide. Beyond it, reading them again would cost as much as the publish.
 CHECKSUM_LIMIT = 4 << 20
 _CHUNK = 1 << 20
 _SECOND = 10**9
+_FINISHING_SECONDS = 3.0
 
 
 class Version(NamedTuple):
@@ -27,25 +31,39 @@ def version_of(path: str) -> Version | None:
     return Version(found.st_size, found.st_mtime_ns)
 
 
+def once_finished(path: str, size: int) -> Version:
+    """Of a file that was just closed with `size` bytes.
+
+    HDFS finishes a file after close has returned, and the kernel would remember the earlier size for a minute.
+    """
+    started = runtime.now()
+    while (now := version_of(path)) and now.size < size and (waited := runtime.now() - started) < _FINISHING_SECONDS:
+        runtime.sleep(0.002 + waited / 4)
+        mounts.refresh(path)
+    return now if now and now.size == size else Version(size, None)
+
+
 def with_checksum(version: Version, same_bytes_at: str) -> Version:
-    if version.size > CHECKSUM_LIMIT:
+    """A large file needs one only if its time may yet change: an object store's own is in whole seconds."""
+    if version.size > CHECKSUM_LIMIT and version.mtime_ns is not None and not version.mtime_ns % _SECOND:
         return version
     return version._replace(checksum=checksum(same_bytes_at, version.size))
 
 
 def matches(path: str, version: Version | None, thorough: bool = False) -> bool:
-    """`thorough` also catches a change that kept the size, within one tick of the mount's clock."""
+    """`thorough` also catches a change to a small file that kept the size, within one tick of the mount's clock."""
     now = version_of(path)
     if now is None or version is None:
         return now is None and version is None
     if now.size != version.size or now.size == 0:
         return now.size == version.size
-    if version.checksum is not None and (thorough or now.mtime_ns != version.mtime_ns):
+    if version.checksum is not None and (now.mtime_ns != version.mtime_ns or (thorough and now.size <= CHECKSUM_LIMIT)):
         return checksum(path, now.size) == version.checksum
     if version.mtime_ns is None or now.mtime_ns is None or now.mtime_ns == version.mtime_ns:
         return True
-    # Once an upload settles, an object store's time, in whole seconds, takes the place of the host's.
-    return now.mtime_ns % _SECOND == 0 and version.mtime_ns % _SECOND != 0
+    # Once an upload settles, an object store's time takes the place of the host's.
+    is_rounded = now.mtime_ns % _SECOND == 0 and version.mtime_ns % _SECOND != 0
+    return is_rounded and abs(now.mtime_ns - version.mtime_ns) < 2 * _SECOND
 
 
 def checksum(path: str, length: int) -> int:

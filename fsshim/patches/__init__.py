@@ -1,1 +1,45 @@
-"""One module per library, saying where to hook. Each has `apply(module, patcher)`."""
+"""One module per library, saying where to hook. Each has `apply(module, patcher)`.
+
+The layers below take longer to import than the interpreter takes to start, so they wait for the first call on a mount.
+"""
+
+from __future__ import annotations
+
+import sys
+
+from .. import report, runtime
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def load_calls() -> Any:
+    """fsshim.calls, or None if the call has to stay native."""
+    try:
+        return runtime.load("fsshim.calls")
+    except (ImportError, OSError) as error:
+        if isinstance(error, OSError) and error.errno is None:
+            raise
+        report.fallback("fsshim.calls", "loading", f"could not be loaded, so calls stay native: {error}")
+        return None
+
+
+def calls_in_use() -> Any:
+    """fsshim.calls, if this process may have a descriptor that it follows."""
+    return load_calls() if "fsshim.staging.pending" in sys.modules else None
+
+
+def is_staged(descriptor: int) -> bool:
+    """Whether it is open on a copy, which lies on a local disk and stands for a file that does not."""
+    calls = calls_in_use()
+    return calls is not None and calls.opening.copy_behind(descriptor) is not None
+
+
+def descriptor_of(file: Any) -> Any:
+    """The descriptor that fsync or flock would use, or `file` itself if they would reject it."""
+    calls = calls_in_use()
+    try:
+        return file if isinstance(file, int) else calls.handles.descriptor_of(file) if calls else file.fileno()
+    except (AttributeError, ValueError):
+        return file

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from .. import calls
-from ..calls import descriptor_of, is_staged
 from ..errors import attempt
 from ..filesystem import mounts, supervision
+from . import descriptor_of, is_staged, load_calls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,7 +29,7 @@ def _flock(original: Function) -> Function:
         place = _on_a_mount(fd) if _is_one_of(operation, _OPERATIONS) else None
         if place is None:
             return original(fd, operation)
-        calls.locking.call("flock", *place, int(operation), original)
+        load_calls().locking.call("flock", *place, int(operation), original)
 
     return flock
 
@@ -40,9 +39,9 @@ def _lockf(original: Function) -> Function:
         place = _on_a_mount(fd) if _is_one_of(cmd, _OPERATIONS - {_UNLOCK | _NON_BLOCKING}) else None
         if place is None:
             return original(fd, cmd, len, start, whence)
-        if calls.locking.is_whole_file(place[0], len, start, whence):
-            return calls.locking.call("fcntl", *place, int(cmd), original)
-        calls.locking.call_on_range(*place, lambda: original(place[0], cmd, len, start, whence), None)
+        if load_calls().locking.is_whole_file(place[0], len, start, whence):
+            return load_calls().locking.call("fcntl", *place, int(cmd), original)
+        load_calls().locking.call_on_range(*place, lambda: original(place[0], cmd, len, start, whence), None)
 
     return lockf
 
@@ -56,7 +55,8 @@ def _fcntl(original: Function, module: Any, lockf: Function) -> Function:
         if place is None:
             return original(fd, cmd, *arguments)
         request = bytes(arguments[0])
-        return calls.locking.call_with_request(*place, cmd, request, lambda: original(place[0], cmd, request), lockf)
+        locking = load_calls().locking
+        return locking.call_with_request(*place, cmd, request, lambda: original(place[0], cmd, request), lockf)
 
     return fcntl
 
@@ -74,6 +74,6 @@ def _on_a_mount(file: Any) -> tuple[int, str | None] | None:
         return None
     if not path.startswith("/") or mounts.mount_of(path).local:  # else spare the mount a stat
         path = mounts.locate(descriptor, for_locks=True)
-    is_ours = (path and calls.load()) or is_staged(descriptor)
+    is_ours = (path and load_calls()) or is_staged(descriptor)
     # A supervisor serves the native call, and would wait for the lock that this process had taken.
     return (descriptor, path) if is_ours and not supervision.is_supervised() else None

@@ -1,6 +1,9 @@
-"""mmap.mmap, and through it numpy.memmap."""
+"""mmap.mmap, and through it numpy.memmap, numpy.load and joblib.load."""
 
 from __future__ import annotations
+
+from ..patcher import Alias
+from . import calls_in_use, load_calls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -8,6 +11,61 @@ if TYPE_CHECKING:
 
     from ..patcher import Patcher
 
+_PARAMETERS = ("flags", "prot", "access", "offset")
+
 
 def apply(module: Any, patcher: Patcher) -> None:
-    pass
+    original: Any = module.mmap
+
+    class mmap(original, metaclass=Alias):  # type: ignore[misc]
+        __doc__ = original.__doc__
+        __module__, __qualname__, __slots__ = "mmap", "mmap", ()
+
+        def __new__(cls, fileno: Any, length: Any, *args: Any, **options: Any) -> Any:
+            given = {**dict(zip(_PARAMETERS, args)), **options}
+            access, prot = given.get("access", module.ACCESS_DEFAULT), given.get("prot", module.PROT_WRITE)
+            is_shared = access != module.ACCESS_COPY and given.get("flags") != module.MAP_PRIVATE
+            writes = is_shared and access != module.ACCESS_READ and isinstance(prot, int) and prot & module.PROT_WRITE
+            calls = calls_in_use() if writes and type(fileno) is int and fileno >= 0 else None
+            copy = calls and calls.mapping.before_writing(fileno)
+            try:
+                made = original.__new__(OnCopy if copy and cls is mmap else cls, fileno, length, *args, **options)
+            except OSError as error:
+                if copy or not is_shared or error.errno is None or not (calls := load_calls()):
+                    raise
+                private = {**given, "flags": module.MAP_PRIVATE, "prot": module.PROT_READ, "access": 0}
+                made = calls.mapping.instead(
+                    error, fileno, writes, lambda: original.__new__(cls, fileno, length, **private)
+                )
+                if made is None and not calls.opening.copy_behind(fileno):
+                    raise
+                return mmap.__new__(cls, fileno, length, *args, **options) if made is None else made
+            if type(made) is OnCopy:
+                made._calls, made._copy = calls.mapping, copy  # type: ignore[union-attr]
+            return made
+
+    class OnCopy(mmap):
+        """It has a descriptor of its own, which it closes from C."""
+
+        _copy = None
+
+        def flush(self, *args: Any) -> None:
+            super().flush(*args)
+            self._calls.flushed(self._copy)
+
+        def close(self) -> None:
+            super().close()
+            self._end(is_dropped=False)
+
+        def __exit__(self, *_: object) -> None:
+            self.close()
+
+        def __del__(self) -> None:
+            self._end(is_dropped=True)
+
+        def _end(self, is_dropped: bool) -> None:
+            copy, self._copy = self._copy, None
+            if copy:
+                self._calls.closed(copy, is_dropped)
+
+    patcher.set(module, "mmap", mmap)

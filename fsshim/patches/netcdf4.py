@@ -11,7 +11,7 @@ import weakref
 from typing import Any
 
 from ..filesystem.mounts import locate
-from ..patcher import Patcher
+from ..patcher import Alias, Patcher
 
 _PARAMETERS = "filename mode clobber format diskless persist keepweakref memory encoding parallel".split()
 _METHODS = ("__init__", "sync", "close", "filepath")
@@ -34,16 +34,6 @@ class _Handle:
             dataset.close()
 
 
-class _Alias(type):
-    """For a subclass that passes for its base, which groups and older objects still belong to."""
-
-    def __instancecheck__(cls, instance: object) -> bool:
-        return cls.__subclasscheck__(type(instance))
-
-    def __subclasscheck__(cls, other: type) -> bool:
-        return type.__subclasscheck__(cls if isinstance(cls.__base__, _Alias) else cls.__mro__[1], other)
-
-
 def apply(netcdf4: Any, patcher: Patcher) -> None:
     base = netcdf4.Dataset
     try:
@@ -53,7 +43,7 @@ def apply(netcdf4: Any, patcher: Patcher) -> None:
 
         members = {name: vars(base)[name] for name in (*_METHODS, "__doc__")}
         members.update(__module__=base.__module__, __slots__=())
-        patcher.set(netcdf4, "Dataset", _Alias("Dataset", (base,), members))
+        patcher.set(netcdf4, "Dataset", Alias("Dataset", (base,), members))
         # It must outlive its instances, which look up a method before they close their file at shutdown.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(netcdf4.Dataset))
     for name, wrapper in zip(_METHODS, (_init, _sync, _close, _filepath)):

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import os
 import sys
-from posix import lstat
-from stat import S_IFLNK
 from time import monotonic
 
-from .. import calls, report
-from ..calls import is_staged
-from ..filesystem.mounts import EVERY_DEVICE, locate, ordinary_until
+from .. import report
+from ..filesystem.mounts import EVERY_DEVICE, glance, locate, ordinary_until
+from ..patcher import as_called_from
+from . import calls_in_use, is_staged, load_calls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from ..filesystem.mounts import Place
     from ..patcher import Function, Patcher
 
-# A write cannot rely on there being no other mount: one that is a moment old could store it wrongly.
-_READING = ("r", "rb")
+_READING = ("r", "rb", "rt")
+_WARNS_OF_ENCODING = getattr(sys.flags, "warn_default_encoding", False)
 
 
 def apply(io: Any, patcher: Patcher) -> None:
@@ -42,35 +42,37 @@ def _open(original: Function) -> Function:
         closefd: bool = True,
         opener: Any = None,
     ) -> Any:
-        # locate's usual case, spelled out: a call more would be a tenth of the cost of opening a local file.
-        found = None
-        try:
-            is_ordinary = type(file) is not int and (
-                (mode in _READING and ordinary_until[EVERY_DEVICE] > monotonic())
-                or (ordinary_until[(found := lstat(file)).st_dev] > monotonic() and found.st_mode < S_IFLNK)
-            )
-        except (KeyError, OSError, TypeError, ValueError):
-            is_ordinary = False
-        if is_ordinary:
-            return original(file, mode, buffering, encoding, errors, newline, closefd, opener)
-        target = _locate_file(file, found=found)
-        if not (calls.load() if target else type(file) is int and is_staged(file)):
-            return original(file, mode, buffering, encoding, errors, newline, closefd, opener)
-        return calls.handles.open_file(target, file, mode, buffering, encoding, errors, newline, closefd, opener)
+        native = original
+        is_reading = mode in _READING
+        if buffering == 1 or _WARNS_OF_ENCODING or type(file) is bool or (not is_reading and "U" in str(mode)):
+            native = as_called_from(1, original)  # it may give a warning
+        if type(file) is int:
+            target = None if is_reading else locate(file)
+            calls = load_calls() if target or (not is_reading and is_staged(file)) else None
+        elif is_reading and ordinary_until[EVERY_DEVICE] > monotonic():
+            calls = None
+        else:
+            target = _glance_at_file(file, None, True, not is_reading)
+            calls = target and load_calls()
+        if not calls:
+            return native(file, mode, buffering, encoding, errors, newline, closefd, opener)
+        return calls.handles.open_file(
+            native, target, file, mode, buffering, encoding, errors, newline, closefd, opener
+        )
 
     return open
 
 
 def _os_open(original: Function) -> Function:
     def open(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
-        target = None
         if type(path) is not int and isinstance(flags, int):
-            target = _locate_file(path, dir_fd, not flags & (os.O_NOFOLLOW | os.O_EXCL))
-        if target and calls.load():
-            with report.naming(path):
-                descriptor = calls.opening.open_descriptor(target, flags, mode)
-            if descriptor is not None:
-                return descriptor
+            target = _glance_at_file(path, dir_fd, not flags & (os.O_NOFOLLOW | os.O_EXCL), bool(flags & os.O_ACCMODE))
+            calls = target and load_calls()
+            if calls:
+                with report.naming(path):
+                    descriptor = calls.opening.open_descriptor(target, flags, mode)
+                if descriptor is not None:
+                    return descriptor
         return original(path, flags, mode, dir_fd=dir_fd)
 
     return open
@@ -78,18 +80,15 @@ def _os_open(original: Function) -> Function:
 
 def _close(original: Function) -> Function:
     def close(fd: int) -> None:
-        descriptors = sys.modules.get("fsshim.filesystem.descriptors")
-        hooks = getattr(descriptors, "close_hooks", {}).pop(fd, None)
-        try:
-            original(fd)
-        finally:
-            if hooks:
-                descriptors.run_close_hooks(hooks)  # type: ignore[union-attr]
+        calls = calls_in_use()
+        if calls and type(fd) is int and calls.opening.is_followed(fd):
+            return calls.opening.close(fd, lambda: original(fd))
+        return original(fd)
 
     return close
 
 
-def _locate_file(path: Any, dir_fd: int | None = None, follow: bool = True, found: Any = None) -> str | None:
+def _glance_at_file(path: Any, dir_fd: int | None, follow: bool, writing: bool) -> Place | None:
     """A name that ends in a slash is never a file's, and the kernel says so."""
-    target = locate(path, dir_fd, follow, found=found)
-    return None if target and type(path) is not int and os.fsdecode(path).endswith("/") else target
+    target = glance(path, dir_fd, follow, writing)
+    return None if target and os.fsdecode(path).endswith("/") else target

@@ -6,10 +6,10 @@ import os
 import posix
 from time import monotonic
 
-from .. import calls, report
-from ..calls import descriptor_of, is_staged
+from .. import report
 from ..filesystem import mounts
-from ..filesystem.mounts import locate, ordinary_until
+from ..filesystem.mounts import EVERY_DEVICE, glance, locate, ordinary_until
+from . import calls_in_use, descriptor_of, load_calls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,22 +41,26 @@ def _rename(original: Function) -> Function:
         def native() -> None:
             original(src, dst, src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd)
 
-        source, target = _name(src, src_dir_fd), _name(dst, dst_dir_fd)
-        if not source or not target:
-            return native()
-        with report.naming(src, dst):
-            calls.renaming.rename(source, target, native)
+        source = _entry(src, src_dir_fd)
+        target = source and _entry(dst, dst_dir_fd)
+        if target:
+            with report.naming(src, dst):
+                load_calls().renaming.rename(source, target, native)
+        else:
+            native()
+        mounts.forget_name(dst)
 
     return rename
 
 
 def _link(original: Function) -> Function:
     def link(src: Any, dst: Any, **options: Any) -> None:
-        name, source = _name(dst, options.get("dst_dir_fd")), _name(src, options.get("src_dir_fd"))
-        if not name or not source:
+        name = _entry(dst, options.get("dst_dir_fd"))
+        source = name and _entry(src, options.get("src_dir_fd"))
+        if not source:
             return original(src, dst, **options)
         with report.naming(src, dst):
-            calls.links.link("hard-link", source, name, lambda: original(src, dst, **options))
+            load_calls().links.link("hard-link", source, name, lambda: original(src, dst, **options))
 
     return link
 
@@ -66,22 +70,26 @@ def _symlink(original: Function) -> Function:
         def native() -> None:
             original(src, dst, target_is_directory, dir_fd=dir_fd)
 
-        name = _name(dst, dir_fd)
-        if not name:
-            return native()
-        with report.naming(src, dst):
-            calls.links.link("symlink", os.path.join(os.path.dirname(name), os.fsdecode(src)), name, native)
+        name = _entry(dst, dir_fd)
+        if name:
+            with report.naming(src, dst):
+                load_calls().links.link("symlink", os.fsdecode(src), name, native)
+        else:
+            native()
+        mounts.forget_name(dst)
 
     return symlink
 
 
 def _remove(original: Function) -> Function:
     def remove(path: Any, *, dir_fd: int | None = None) -> None:
-        target = _name(path, dir_fd)
+        target = _entry(path, dir_fd)
         if not target:
             return original(path, dir_fd=dir_fd)
-        action = calls.view.rmdir if original.__name__ == "rmdir" else calls.view.unlink
-        action(target, lambda: original(path, dir_fd=dir_fd))
+        removing = load_calls().removing
+        (removing.rmdir if original.__name__ == "rmdir" else removing.unlink)(
+            target, lambda: original(path, dir_fd=dir_fd)
+        )
 
     return remove
 
@@ -90,9 +98,9 @@ def _make_folder(original: Function) -> Function:
     def mkdir(path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> None:
         try:
             return original(path, mode, dir_fd=dir_fd)
-        except FileExistsError:  # it may be the source of a move that was interrupted
-            target = _name(path, dir_fd)
-            if not target or not calls.view.settle_quietly(target):
+        except FileExistsError:
+            target = _entry(path, dir_fd)
+            if not target or not load_calls().removing.clear_interrupted_move(target):
                 raise
         original(path, mode, dir_fd=dir_fd)
 
@@ -100,32 +108,42 @@ def _make_folder(original: Function) -> Function:
 
 
 def _stat(original: Function) -> Function:
-    follows = original.__name__ == "stat"
+    known = {"dir_fd", "follow_symlinks"} if original.__name__ == "stat" else {"dir_fd"}
 
     def stat(path: Any, **options: Any) -> os.stat_result:
-        # The answer names its device, so on a local disk nothing is asked twice.
-        try:
-            found = original(path, **options)
-            if ordinary_until.get(found.st_dev, 0.0) > monotonic() or type(path) is int:
-                return found
-            target = locate(path, options.get("dir_fd"), options.get("follow_symlinks", follows))
-            if not target or not calls.load():
-                return found
-        except FileNotFoundError:
-            found, target = None, locate(path, options.get("dir_fd"), options.get("follow_symlinks", follows))
-            if not target or not calls.load():
-                raise
-        return calls.view.stat(target, lambda: original(path, **options), found)
+        if ordinary_until[EVERY_DEVICE] > monotonic() or type(path) is int or (options and options.keys() - known):
+            return original(path, **options)
+        dir_fd, follow = options.get("dir_fd"), options.get("follow_symlinks", len(known) > 1)
+        target = glance(path, dir_fd, follow=False)
+        if not target:  # unless it is a link to a mount, which the answer's device tells
+            try:
+                found = original(path, **options)
+                if ordinary_until.get(found.st_dev, 0.0) > monotonic() or not (target := glance(path, dir_fd, follow)):
+                    return found
+            except FileNotFoundError:
+                if not (target := glance(path, dir_fd, follow)):
+                    raise
+        calls = load_calls()
+        if not calls:
+            return original(path, **options)
+        target.given = path, dir_fd
+        return calls.looking.stat(target, follow)
 
     return stat
 
 
 def _list(original: Function) -> Function:
     def list_folder(path: Any = None) -> Any:
-        folder = locate("." if path is None else path)
-        if not folder or not calls.load():
+        if path is None or type(path) is int:
+            folder = glance(".", path, follow=False)
+        else:
+            folder = (
+                isinstance(path, (str, bytes, os.PathLike)) and glance(os.fsdecode(path) + "/", follow=False) or None
+            )
+        calls = folder and load_calls()
+        if not calls:
             return original(path)
-        action = calls.view.listdir if original.__name__ == "listdir" else calls.view.Listing
+        action = calls.looking.listdir if original.__name__ == "listdir" else calls.looking.Listing
         return action(folder, lambda: original(path))
 
     return list_folder
@@ -148,20 +166,18 @@ def _change(original: Function) -> Function:
             (posix.chmod if first == "fd" else original)(path, *args[1:], **rest)
 
         gives_times = any((*args[1:], options.get("times"), options.get("ns")))
-        calls.metadata.change(capability, target, on, is_touch=not gives_times)
+        load_calls().metadata.change(capability, target, on, is_touch=not gives_times)
 
     return change
 
 
 def _list_attributes(original: Function) -> Function:
     def listxattr(path: Any = None, *, follow_symlinks: bool = True) -> list[str]:
-        target = _file("." if path is None else path, None, follow_symlinks)
-        if not target:
+        def native() -> list[str]:
             return original(path, follow_symlinks=follow_symlinks)
-        return (
-            calls.metadata.unless_unsupported("xattr", target, lambda: original(path, follow_symlinks=follow_symlinks))
-            or []
-        )
+
+        target = _file("." if path is None else path, None, follow_symlinks)
+        return (load_calls().metadata.unless_unsupported("xattr", target, native) or []) if target else native()
 
     return listxattr
 
@@ -169,39 +185,42 @@ def _list_attributes(original: Function) -> Function:
 def _sync(original: Function) -> Function:
     def fsync(fd: Any) -> None:
         descriptor = descriptor_of(fd)
-        target = _file(descriptor)
+        target = _file(descriptor) if type(descriptor) is int else None
         if not target:
             return original(fd)
-        calls.metadata.fsync(descriptor, target, lambda: original(descriptor))
+        load_calls().metadata.fsync(descriptor, target, lambda: original(descriptor))
 
     return fsync
 
 
 def _truncate(original: Function) -> Function:
     def truncate(path: Any, length: int) -> None:
-        target = _file(path)
-        if not target or not isinstance(length, int):
+        target = _file(path) if type(path) is int else locate(path)
+        calls = target and isinstance(length, int) and load_calls()
+        if not calls:
             return original(path, length)
         calls.metadata.truncate(path if type(path) is int else None, target, length, lambda: original(path, length))
 
     return truncate
 
 
-def _name(path: Any, dir_fd: int | None) -> str | None:
-    """A directory entry itself. One that ends in a slash or a dot has rules of its own, left to the kernel."""
-    target = None if type(path) is int else locate(path, dir_fd, follow=False)
-    if not target or not calls.load():
+def _entry(path: Any, dir_fd: int | None) -> str | None:
+    """A name in a folder, and not what it leads to. A last slash or dot has rules of its own, left to the kernel."""
+    target = None if type(path) is int else glance(path, dir_fd, follow=False)
+    if not target or not load_calls():
         return None
     name = os.fsdecode(path)
-    if name.rstrip("/").rpartition("/")[2] in (".", "..") or (name.endswith("/") and os.path.isfile(target)):
+    if name.rstrip("/").rpartition("/")[2] in (".", ".."):
         return None
+    if name.endswith("/"):
+        target = locate(name.rstrip("/"), dir_fd, follow=False)
+        return target if target and (mounts.is_folder(target) or not posix.access(target, os.F_OK)) else None
     return target
 
 
 def _file(file: Any, dir_fd: int | None = None, follow: bool = True) -> str | None:
     """A path or a descriptor, which may be on a copy."""
-    if type(file) is int and is_staged(file):
-        staged = calls.attaching.target_of(mounts.descriptor_path(file))
-        return staged[1] if staged else None
-    target = locate(file, dir_fd, follow)
-    return target if target and calls.load() else None
+    calls = calls_in_use() if type(file) is int else None
+    target = calls and calls.opening.target_of(file)
+    target = target or (locate(file) if type(file) is int else glance(file, dir_fd, follow))
+    return target if target and load_calls() else None

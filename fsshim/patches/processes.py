@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import sys
+
 from .. import runtime
+from ..filesystem import mounts
+from ..patcher import as_called_from
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -12,13 +16,14 @@ if TYPE_CHECKING:
 
 
 def apply(module: Any, patcher: Patcher) -> None:
-    for name in ("system", "posix_spawn", "posix_spawnp", "fork_exec"):
-        patcher.replace(module, name, _spawn)
-    for name in ("execv", "execve"):
-        patcher.replace(module, name, _exec)
-    for name in ("fork", "forkpty"):
-        patcher.replace(module, name, _fork)
-    patcher.replace(module, "_exit", _exit)
+    for make, names in (
+        (_spawn, "system posix_spawn posix_spawnp fork_exec"),
+        (_fork, "fork forkpty"),
+        (_exec, "execv execve"),
+        (_exit, "_exit"),
+    ):
+        for name in names.split():
+            patcher.replace(module, name, make)
 
 
 def _spawn(original: Function) -> Function:
@@ -32,7 +37,7 @@ def _spawn(original: Function) -> Function:
 def _fork(original: Function) -> Function:
     def fork() -> Any:
         runtime.starting_child()
-        return runtime.fork_alone(original)
+        return runtime.fork_alone(as_called_from(1, original))  # it may warn of the job's own threads
 
     return fork
 
@@ -40,6 +45,8 @@ def _fork(original: Function) -> Function:
 def _exec(original: Function) -> Function:
     def execute(*args: Any, **options: Any) -> Any:
         runtime.publish_deferred()
+        if "fsshim.staging.pending" in sys.modules:
+            sys.modules["fsshim.staging.pending"].sync_all()
         return original(*args, **options)
 
     return execute
@@ -51,8 +58,19 @@ def _exit(original: Function) -> Function:
             original(status)
         succeeded = False
         try:
-            succeeded = runtime.finish(runtime.CLOSE)
+            succeeded = runtime.finish(flush=False)
         finally:
             original(status if status or succeeded else runtime.EX_IOERR)
 
     return exit_at_once
+
+
+def _finish_for_children() -> bool:
+    if not runtime.process.children_started:
+        return True
+    may_have_copies = "fsshim.filesystem.scratch" in sys.modules or not all(m.complete for m in mounts.table().values())
+    leftovers = runtime.load("fsshim.sessions.leftovers") if may_have_copies else None
+    return leftovers is None or leftovers.finish_for_children()
+
+
+runtime.at_exit(runtime.ADOPT, _finish_for_children)

@@ -28,9 +28,9 @@ def _serialize_file(renames: bool, failure: type[Exception], original: Function)
         target, save = _locate(original, args, options, position=1, follow=not renames)
         if not target or os.path.isdir(target):
             return original(*args, **options)
-        from ..calls import view
+        from ..staging import attaching
 
-        view.bring_mount_up_to_date(target)
+        attaching.bring_mount_up_to_date(target)
         needed = ["truncate", "random-write", "rename"] if renames else []
         if posix.access(target, os.F_OK, follow_symlinks=False):
             needed.append("replace" if renames else "overwrite")
@@ -55,27 +55,26 @@ def _save_locally(target: str, save: Callable[[str], None]) -> None:
     from ..staging import entries, trees
 
     folder, name = os.path.split(target)
-    staged = trees.StagedFolder(folder)
+    staged = trees.FolderTransaction(folder)
     try:
-        save(os.path.join(staged.data, name))
+        save(os.path.join(staged.local, name))
         if os.path.islink(target):  # a rename replaces the link, and leaves what it leads to alone
             posix.unlink(target)
     except BaseException as error:
-        staged.abandon()
+        staged.discard(keep=False)
         if _errno(error) in (errno.ENOSPC, errno.EDQUOT):
             raise entries.no_room(target) from error
         raise
-    staged.publish()
+    staged.commit()
 
 
 def _safe_open(original: Function, _: None, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     target, load = _locate(original, args, options, position=0, follow=True)
     if not target:
         return original(*args, **options)
-    from ..calls import view
-    from ..staging import trees
+    from ..staging import attaching, trees
 
-    view.bring_mount_up_to_date(target)
+    attaching.bring_mount_up_to_date(target)
     try:
         return original(*args, **options)
     except OSError as error:
@@ -86,12 +85,12 @@ def _safe_open(original: Function, _: None, args: tuple[Any, ...], options: dict
             raise
     _announce(target, "safetensors load", f"{report.lacking(['mmap'])}; safetensors loads from a local copy")
     folder, name = os.path.split(target)
-    staged = trees.StagedFolder(folder)
+    staged = trees.FolderTransaction(folder)
     try:
         staged.fetch(name)
-        return load(os.path.join(staged.data, name))
+        return load(os.path.join(staged.local, name))
     finally:
-        staged.abandon()  # the mapping keeps the bytes
+        staged.discard(keep=False)  # the mapping keeps the bytes
 
 
 def _locate(
@@ -116,4 +115,4 @@ def _errno(error: BaseException) -> int | None:
 
 
 def _announce(target: str, kind: str, text: str) -> None:
-    report.fallback(mounts.mount_of(target).point, kind, text)
+    report.fallback(mounts.label(target), kind, text)

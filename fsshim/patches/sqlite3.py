@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-from types import FrameType, FunctionType
 
 from ..filesystem import mounts
+from ..patcher import as_called_from
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,17 +35,10 @@ def _connect(original: Function) -> Function:
             if connection is not None:
                 return connection
         if len(args) > 1 and sys.version_info >= (3, 13):
-            return _as_called_from(sys._getframe(1))(original, args, options)
+            return as_called_from(1, original)(*args, **options)  # it warns of positional arguments
         return original(*args, **options)
 
     return connect
-
-
-def _as_called_from(frame: FrameType) -> Function:
-    """Positional arguments are deprecated, and the warning must name the caller's line, not ours."""
-    code = (lambda function, args, options: function(*args, **options)).__code__
-    code = code.replace(co_filename=frame.f_code.co_filename, co_firstlineno=frame.f_lineno)
-    return FunctionType(code, frame.f_globals)
 
 
 def _parse(database: Any, uri: bool) -> tuple[str | None, dict[str, str]]:

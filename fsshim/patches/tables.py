@@ -46,7 +46,6 @@ def _open(
     tables: Any, target: str, init: Any, file: Any, /, name: Any, mode: str = "r", *rest: Any, **more: Any
 ) -> None:
     from ..sessions import hdf5
-    from ..staging.library import StagedGroup
 
     options = {**vars(tables.parameters), **{key.upper(): value for key, value in more.items()}}
     is_in_memory = options["DRIVER"] == "H5FD_CORE" and not options["DRIVER_CORE_BACKING_STORE"]
@@ -58,7 +57,7 @@ def _open(
     library, version = hdf5.library("tables"), tables.hdf5_version
     with library.opening(target, name, hdf5.FLAGS[mode], version=version, members=members) as opened:
         if opened.flock_fails and not opened.staged and (members or is_loaded):
-            opened.staged = StagedGroup(target, members or leaf, writing=False)
+            opened.staged = hdf5.Members(target, members or leaf, writing=False)
         init(opened.staged.local if opened.staged else name, "w" if opened.is_fresh else mode, *rest, **more)
         opened.handles.append(_Handle(file))
     if not opened.is_native():

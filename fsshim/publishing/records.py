@@ -15,10 +15,10 @@ import time
 from typing import Any, Iterable, Iterator, NamedTuple
 
 from .. import report, runtime
-from ..errors import ignoring
+from ..errors import attempt, ignoring
 from ..filesystem import hidden, host, mounts, probe, scratch
 from ..filesystem.versions import Version
-from ..pathnames import dirname, is_within, join
+from ..pathnames import dirname, folders_up, is_within, join
 
 FORMAT = 1
 SUFFIX = ".json"
@@ -30,7 +30,9 @@ HEAD_BYTES = 4096
 
 _SIZE_LIMIT = 256 << 20
 _QUIET_SECONDS = 1.0
+_NOTES = "work-v1"
 _quiet_until: dict[str, float] = {}
+_notes_seen: list[str] = []
 
 
 class Step(NamedTuple):
@@ -60,9 +62,15 @@ class Untrusted(Exception):
     """A record that is left alone, and why."""
 
 
+class Foreign(Untrusted):
+    """Another user wrote it."""
+
+
 def folder_for(locks: list[str], steps: list[Step]) -> str:
     names = [name for step in steps for name in (step.source, step.target) if name]
-    return os.path.commonpath([dirname(name) for name in names + locks])
+    return next(
+        top for top in folders_up(dirname(locks[0]), "/") if all(is_within(dirname(n), top) for n in names + locks)
+    )
 
 
 def write(locks: list[str], steps: list[Step]) -> Record:
@@ -91,10 +99,7 @@ def write(locks: list[str], steps: list[Step]) -> Record:
 
 
 def remove(path: str) -> None:
-    try:
-        hidden.discard(path)
-    except OSError as error:  # finishing finished work does no harm, so the record can stay
-        report.debug(f"could not remove {path}: {error}")
+    attempt(hidden.discard, path)  # finishing finished work does no harm, so the record can stay
 
 
 def read(path: str) -> Record | None:
@@ -124,15 +129,16 @@ def read(path: str) -> Record | None:
     return record
 
 
-def check_paths(record: Record) -> None:
+def check_paths(record: Record, is_asked: bool) -> None:
     """Before acting: no link leads out of the folder, and the author could have done the work."""
-    author = posix.lstat(record.path).st_uid
     names = {name for step in record.steps for name in (step.source, step.target) if name} | {*record.locks}
+    parents = set()
     for parent in {dirname(name) for name in (*names, record.path)}:
         while not posix.access(parent, os.F_OK):
             parent = dirname(parent)
         if mounts.real_path(parent) != parent:
             raise Untrusted("it points outside its folder, through a link")
+        parents.add(parent)
     for step in record.steps:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             mode = posix.lstat(step.source or step.target).st_mode
@@ -140,40 +146,70 @@ def check_paths(record: Record) -> None:
                 raise Untrusted(
                     "it points outside its folder, through a link" if stat.S_ISLNK(mode) else "it is damaged"
                 )
+    author = posix.lstat(record.path).st_uid
     if author != os.geteuid():
-        for name in names:
-            if posix.access(name, os.F_OK, follow_symlinks=False) and posix.lstat(name).st_uid != author:
-                raise Untrusted("its author does not own the files that it names")
+        # Many mounts show one owner for everything.
+        if not is_asked and author != posix.stat(mounts.mount_of(record.path).point).st_uid:
+            raise Foreign(
+                f"it is another user's; `{report.command('recover', dirname(dirname(record.path)))}` acts on it"
+            )
+        for name in names | parents:
+            found = attempt(posix.lstat, name)
+            if found and found.st_uid != author and not (is_asked and name in parents and found.st_mode & 0o002):
+                raise Foreign("its author does not own the files that it names")
 
 
 def paths_in(folder: str) -> list[str]:
     work = join(folder, hidden.WORK_FOLDER)
-    return [join(work, name) for name in sorted(hidden.names_in(work)) if name.endswith(SUFFIX)]
+    descriptor = attempt(posix.open, work, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    if descriptor is None:
+        return []
+    try:
+        return [join(work, name) for name in sorted(attempt(posix.listdir, descriptor) or ()) if name.endswith(SUFFIX)]
+    finally:
+        posix.close(descriptor)
 
 
-def touching(path: str, glance: bool = False, inside: bool = False) -> list[Record]:
+def may_touch(path: str, is_file: bool = False) -> bool:
+    """Whether interrupted work on this mount could affect `path`. A file that is there is whole if renames work."""
+    needed = ("rename", "replace") if is_file else probe.RENAMING
+    return not mounts.mount_of(path).read_only and not probe.known_to_work(path, *needed)
+
+
+def touching(path: str, fresh: bool = False, inside: bool = False) -> list[Record]:
     """The records about `path`, from its folder and those above; with `inside`, from `path` itself too.
 
-    Each look is a request to the mount. So a folder above, or any folder at a `glance`, is not asked again
-    for a second, unless a process of this host is at work.
+    Each look is a request to the mount, so a folder is not asked again for a second unless this host has been at
+    work. With `fresh`, the nearest one is asked in any case.
     """
     mount = mounts.mount_of(path)
-    if mount.read_only:
+    if mount.read_only or not (fresh or may_touch(path)):
         return []
-    # With every rename atomic, no record stands for a half-written file.
-    glance = glance or probe.known_to_work(path, *probe.RENAMING)
-    own = path if inside else dirname(path)
-    now = time.monotonic()
-    at_work = host.is_held(activity_name(mount))
-    if at_work or len(_quiet_until) > 4096:
+    nearest = path if inside else dirname(path)
+    now, at_work = runtime.now(), is_host_at_work(mount)
+    notes = attempt(lambda: posix.listdir(join(scratch.root(), _NOTES))) or []
+    if at_work or notes != _notes_seen or len(_quiet_until) > 50_000:
         _quiet_until.clear()
+        _notes_seen[:] = notes
     found: list[Record] = []
-    for folder in folders_up(own, mount.point):
-        if _quiet_until.get(folder, 0.0) < now or (folder == own and (inside or not glance)):
+    for folder in folders_up(nearest, mount.point):
+        if _quiet_until.get(folder, 0.0) < now or (fresh and folder == nearest):
             paths = paths_in(folder)
             _quiet_until[folder] = 0.0 if paths or at_work else now + _QUIET_SECONDS
             found += [record for record in _trusted(paths) if record.touches(path)]
     return found
+
+
+def may_be_hiding(path: str) -> bool:
+    """Whether a name that is missing may be in the middle of a move, or of one that ended this instant."""
+    if not may_touch(path):
+        return False
+    notes = attempt(lambda: posix.stat(join(scratch.root(), _NOTES)))
+    return bool(touching(path)) or (notes is not None and abs(time.time() - notes.st_mtime) < _QUIET_SECONDS)
+
+
+def is_host_at_work(mount: mounts.Mount) -> bool:
+    return host.is_held(activity_name(mount))
 
 
 @contextlib.contextmanager
@@ -183,7 +219,7 @@ def noted(folder: str, token: str) -> Iterator[None]:
         alive.acquire(token, shared=True)
         note = None
         with ignoring():  # a help to `fsshim run`; the mount alone is enough to recover
-            note = join(scratch.folder("work-v1"), token)
+            note = join(scratch.folder(_NOTES), token)
             posix.symlink(folder, note)
         try:
             yield
@@ -195,8 +231,8 @@ def noted(folder: str, token: str) -> Iterator[None]:
 
 def noted_folders(root: str) -> Iterator[tuple[str, str]]:
     """The notes that dead processes left in a scratch folder, each with the folder it names."""
-    for token in hidden.names_in(join(root, "work-v1")):
-        note = join(root, "work-v1", token)
+    for token in hidden.names_in(join(root, _NOTES)):
+        note = join(root, _NOTES, token)
         with contextlib.suppress(FileNotFoundError):
             if not host.is_held(token):
                 yield note, posix.readlink(note)
@@ -227,14 +263,6 @@ def _read_twice(path: str) -> Record | None:
     except Untrusted:
         runtime.sleep(0.2)  # it may have been half written
         return read(path)
-
-
-def folders_up(folder: str, top: str) -> Iterable[str]:
-    while is_within(folder, top):
-        yield folder
-        if folder == top:
-            return
-        folder = dirname(folder)
 
 
 def _step(folder: str, kind: str, source: Any, target: Any, new: Any, old: Any) -> Step:

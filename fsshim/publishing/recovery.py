@@ -7,9 +7,9 @@ import os
 import posix
 from typing import Iterator, NamedTuple
 
-from .. import locks, report
+from .. import locks, report, runtime
 from ..errors import ignoring
-from ..filesystem import deleting, hidden, host, versions
+from ..filesystem import deleting, hidden, host, mounts, versions
 from ..pathnames import join, split
 from . import records, steps
 from .records import FILE, FOLDER, WRITE, Record, Step
@@ -33,63 +33,68 @@ def guard(*paths: str) -> Iterator[None]:
     """Keep other writers away from `paths`, with no half-done work on them."""
     while True:
         with locks.holding(paths):
-            if not any(records.touching(path) for path in paths):
+            if not any(records.touching(path, fresh=records.may_touch(path)) for path in paths):
                 yield
                 return
         for path in paths:
-            settle(path)
+            settle(path, fresh=True)
 
 
-def settle(path: str, glance: bool = False, inside: bool = False) -> bool:
+def settle(path: str, fresh: bool = False, inside: bool = False) -> bool:
     """Wait for work in progress on `path`, or finish it if its writer died. Return whether there was any."""
-    found = records.touching(path, glance, inside)
+    found = records.touching(path, fresh, inside)
     for record in found:
         try:
             outcome = recover(record)
         except records.Untrusted as reason:
-            records.distrust(record.path, reason)
+            while isinstance(reason, records.Foreign) and _may_be_under_way(record):
+                runtime.sleep(0.05)
+            if versions.version_of(record.path):
+                records.distrust(record.path, reason)
             continue
         except OSError as error:
-            report.explained(error, f"could not finish the interrupted work that {record.path} describes")
+            if error.errno:
+                report.explained(error, f"could not finish the interrupted work that {record.path} describes")
             raise
         if outcome:
             report.warn(f"{outcome.path}: {outcome.result}: {outcome.detail}")
     return bool(found)
 
 
-def open_whole(path: str, flags: int) -> int:
-    """Open `path` for reading, and never a file that a copy has yet to fill.
+def _may_be_under_way(record: Record) -> bool:
+    return records.is_host_at_work(mounts.mount_of(record.path)) and bool(versions.version_of(record.path))
 
-    The records are read after the open, so that a move which starts in between is seen too.
-    """
-    may_retry = True
+
+def open_whole(path: str, flags: int) -> int:
+    """Open `path` for reading, and never a file that a copy has yet to fill."""
+    retries = -1
     while True:
-        try:
-            descriptor = posix.open(path, flags)
-        except FileNotFoundError:
-            if not (pending := records.touching(path)):
-                if not may_retry:
-                    raise
-                may_retry = False  # a move may have ended this instant
-                continue
-        else:
-            try:
-                if not (pending := records.touching(path)):
-                    return descriptor
-            except BaseException:
-                posix.close(descriptor)
-                raise
-            posix.close(descriptor)
+        retries += 1
         whole = whole_version(path)
-        if whole != path or [record for record in records.touching(path) if record in pending]:
-            return posix.open(whole, flags)
+        unfinished = records.touching(path)
+        try:
+            descriptor = posix.open(whole, flags)
+        except FileNotFoundError:
+            if retries and records.touching(path) == unfinished:  # the first time, a move may have ended this instant
+                raise
+            continue
+        try:
+            # Read after the open, so that a move which starts in between is seen too.
+            if whole != path or (found := records.touching(path)) == [] or (retries > 2 and found == unfinished):
+                return descriptor
+        except BaseException:
+            posix.close(descriptor)
+            raise
+        posix.close(descriptor)
 
 
 def whole_version(path: str) -> str:
     """Where to read `path`. If interrupted work cannot be finished, as on a full mount, that is its source."""
     try:
         settle(path)
-    except OSError:
+    except OSError as error:
+        if error.errno is None:
+            raise
         for step in (step for record in records.touching(path) for step in record.steps if step.target == path):
             if step.source is None:
                 raise
@@ -98,12 +103,12 @@ def whole_version(path: str) -> str:
     return path
 
 
-def recover(record: Record, wait: bool = True, dry_run: bool = False) -> Outcome | None:
-    """None means that its writer, or somebody else, finished it meanwhile."""
+def recover(record: Record, is_asked: bool = False, dry_run: bool = False) -> Outcome | None:
+    """None means that it was finished meanwhile. A person who `is_asked` is not kept waiting for a live writer."""
     name = record.locks[-1]
     try:
-        records.check_paths(record)
-        with locks.holding(record.locks, wait, dry_run):
+        records.check_paths(record, is_asked)
+        with locks.holding(record.locks, not is_asked, dry_run):
             if records.read(record.path) != record:
                 return None
             if record.steps and record.steps[0].kind == WRITE:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import posix
 import stat
-import threading
 from contextlib import closing
 from typing import Any, Callable, Iterator, Sequence
 
-from .. import locks, report
+from .. import locks, report, runtime
 from ..filesystem import deleting, hidden, host, mounts, probe, versions
 from ..pathnames import basename, dirname
 from . import records, transfer
@@ -37,17 +36,13 @@ def recorded(steps: list[Step], locked: list[str]) -> Iterator[None]:
         record = records.write(locked, steps)
         try:
             locks.confirm(locked)
-        except OSError:
-            records.remove(record.path)
-            raise
-        try:
             yield
         except BaseException as error:
             if _undo(steps):
                 records.remove(record.path)
                 raise
             vars(error)["fsshim_half_done"] = True
-            if isinstance(error, OSError):
+            if isinstance(error, OSError) and error.errno:
                 command = report.command("recover", dirname(dirname(record.path)))
                 report.explained(error, f"the work is half done and nothing is lost; `{command}` finishes it")
             raise
@@ -150,7 +145,9 @@ def _undo(steps: list[Step]) -> bool:
             if not step.old or (step.kind == records.WRITE and not versions.matches(step.target, step.old)):
                 with contextlib.suppress(FileNotFoundError):
                     posix.rmdir(step.target) if step.kind == FOLDER else deleting.delete(step.target)
-    except OSError:
+    except OSError as error:
+        if error.errno is None:
+            raise
         return False
     return True
 
@@ -165,8 +162,10 @@ def side_by_side(action: Callable[[Any], object], steps: Sequence[Any]) -> None:
     share = len(steps) // _THREADS + 1
     waiting = iter([step for start in range(share) for step in steps[start::share]])
     errors: list[BaseException] = []
+    # Held by each helper thread. They are the system's own, which gevent leaves alone.
+    running: list[Any] = []
 
-    def work() -> None:
+    def work(busy: Any = None) -> None:
         try:
             for step in waiting:
                 if errors:
@@ -174,15 +173,25 @@ def side_by_side(action: Callable[[Any], object], steps: Sequence[Any]) -> None:
                 action(step)
         except BaseException as error:
             errors.append(error)
+        finally:
+            if busy:
+                busy.release()
 
-    threads = []
-    with contextlib.suppress(RuntimeError):  # at exit no thread can start, and this one does it all
-        for _ in range(min(_THREADS, len(steps)) - 1):
-            thread = threading.Thread(target=work)
-            thread.start()
-            threads.append(thread)
-    work()
-    for thread in threads:
-        thread.join()
+    def wait() -> None:
+        for busy in running:
+            while busy.locked():
+                runtime.sleep(0.001)
+
+    try:
+        with contextlib.suppress(RuntimeError):  # at exit no thread can start, and this one does it all
+            for _ in range(min(_THREADS, len(steps)) - 1):
+                busy = runtime.new_lock()
+                busy.acquire()
+                running.append((runtime.start_thread(work, (busy,)), busy)[1])
+        work()
+        wait()
+    except BaseException as error:  # nothing may be undone while a thread is still at work
+        errors.insert(0, error)
+        wait()
     if errors:
         raise errors[0]

@@ -12,9 +12,9 @@ import sys
 import time
 from typing import Any, Iterator, NamedTuple, Sequence
 
-from .. import locks, report
+from .. import locks, report, runtime
 from ..errors import ignoring
-from ..filesystem import deleting, mounts, probe
+from ..filesystem import deleting, hidden, mounts, probe, versions
 
 # The most that FUSE passes to its daemon in one request.
 _CHUNK = 1 << 20
@@ -39,6 +39,9 @@ def length(pieces: Sequence[Piece]) -> int:
 class Progress:
     """Silent for a few seconds; then a bar on a terminal, if tqdm is there, or else one line."""
 
+    # When this process last copied anything.
+    moved_at = 0.0
+
     def __init__(self, name: str, total: int) -> None:
         self._name, self._total, self._done = name, total, 0
         self._speak_at = time.monotonic() + _PROGRESS_AFTER_SECONDS
@@ -52,6 +55,7 @@ class Progress:
             self._bar.close()
 
     def advance(self, count: int) -> None:
+        Progress.moved_at = runtime.now()
         self._done += count
         if self._bar is not None:
             self._bar.update(count)
@@ -62,12 +66,11 @@ class Progress:
                 report.warn(f"{self._name}: {self._done / 2**20:.0f} of {self._total / 2**20:.0f} MiB so far")
 
     def _new_bar(self) -> Any:
-        with contextlib.suppress(ImportError, AttributeError, OSError, ValueError):
-            if sys.stderr.isatty() and not report.is_quiet():
-                from tqdm import tqdm
-
+        with contextlib.suppress(ImportError, AttributeError, ValueError), ignoring():
+            if (screen := sys.__stderr__) and screen is sys.stderr and screen.isatty() and not report.is_quiet():
+                tqdm = runtime.load("tqdm").tqdm
                 label = f"fsshim: {self._name}"
-                size = {} if all(os.get_terminal_size(sys.stderr.fileno())) else {"ncols": 160, "nrows": 24}
+                size = {} if all(os.get_terminal_size(screen.fileno())) else {"ncols": 160, "nrows": 24}
                 return tqdm(desc=label, total=self._total, initial=self._done, unit="B", unit_scale=True, **size)
         return None
 
@@ -83,12 +86,14 @@ def send(pieces: Sequence[Piece], target: str, permissions: int, progress: Progr
         mount = mounts.mount_of(target)
         if mount.local or mount.type == "fuseblk":  # elsewhere the bytes have left this host when close returns
             posix.fsync(descriptor)
+    if not append:
+        versions.once_finished(target, length(pieces))
 
 
 def clear_the_way(target: str) -> None:
     """Where a file cannot be truncated, delete it instead."""
     if posix.access(target, os.F_OK) and probe.missing(target, "overwrite", "unlink") == ["overwrite"]:
-        report.fallback(mounts.mount_of(target).point, "overwrite", "cannot overwrite; the old file is deleted first")
+        report.fallback(mounts.label(target), "overwrite", "cannot overwrite; the old file is deleted first")
         deleting.delete(target)
 
 
@@ -116,7 +121,9 @@ def _mapped(source: int, start: int, end: int) -> Iterator[memoryview]:
     for offset in range(start - start % _WINDOW, end, _WINDOW):
         try:
             window = memoryview(mmap.mmap(source, min(_WINDOW, end - offset), flags, mmap.PROT_READ, offset=offset))
-        except (OSError, ValueError):  # reading either works or gives the real reason
+        except (OSError, ValueError) as error:  # reading either works or gives the real reason
+            if isinstance(error, OSError) and error.errno is None:
+                raise
             yield from _read(source, max(start, offset), end)
             return
         for at in range(max(start - offset, 0), len(window), _CHUNK):
@@ -135,18 +142,11 @@ def _read(source: int, start: int, end: int) -> Iterator[memoryview]:
 def copy_metadata(found: os.stat_result, target: str, times: bool = True) -> None:
     """As far as the mount allows: the bytes have arrived, and that is what counts."""
     with ignoring():
-        if found.st_mode & _umask():
+        if found.st_mode & hidden.umask():
             posix.chmod(target, stat.S_IMODE(found.st_mode))
     with ignoring():
         if times:
             posix.utime(target, ns=(found.st_atime_ns, found.st_mtime_ns))
-
-
-def _umask() -> int:
-    # Not os.umask, which can only be read by changing it under the job's other threads.
-    with contextlib.suppress(OSError, IndexError):
-        return int(mounts.read_file("/proc/self/status").split(b"Umask:")[1].split()[0], 8)
-    return 0o777
 
 
 @contextlib.contextmanager

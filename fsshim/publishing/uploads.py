@@ -51,10 +51,15 @@ def publish(uploads: list[Upload], guarded: str | None = None) -> None:
             _directly(uploads, old, locked, progress)
 
 
+def can_overwrite(target: str) -> bool:
+    ways = ("overwrite", "unlink", "replace")
+    return any(probe.known(target, way) for way in ways) or len(probe.missing(target, *ways)) < len(ways)
+
+
 def require_overwrite(target: str) -> None:
-    if len(probe.missing(target, "overwrite", "unlink", "replace")) == 3:
-        mount = mounts.mount_of(target).point
-        raise report.error(errno.EPERM, f"{mount} can neither overwrite nor delete; write to a new name", target)
+    if not can_overwrite(target):
+        reason = f"{mounts.label(target)} can neither overwrite nor delete; write to a new name"
+        raise report.error(errno.EPERM, reason, target)
 
 
 def _directly(uploads: list[Upload], old: list[Version | None], locked: list[str], progress: transfer.Progress) -> None:

@@ -24,9 +24,10 @@ def stage(path: settings.AnyPath) -> Iterator[str]:
     import posix
 
     from .. import locks
-    from ..calls import links, view
+    from ..calls import links
     from ..filesystem import mounts, probe
-    from ..staging.trees import StagedFolder
+    from ..staging import attaching
+    from ..staging.trees import FolderTransaction
 
     settings.current()  # raises for a bad one
     # A missing folder is reported now, and not after hours of work on the copy.
@@ -37,16 +38,16 @@ def stage(path: settings.AnyPath) -> Iterator[str]:
         yield name
         return
     mount = mounts.mount_of(target)
-    report.fallback(mount.point, "stage", f"{report.lacking(lacks)}; stage() works locally and then copies")
+    report.fallback(mounts.label(target), "stage", f"{report.lacking(lacks)}; stage() works locally and then copies")
     # Writers of one folder need not wait for each other: each publishes only what it changed.
     is_folder = os.path.isdir(target)
     lock = locks.Lock(target, locks.FLOCK)
     if not is_folder and not lock.acquire(wait=False, patient=True):
         raise report.error(errno.EAGAIN, "another writer has it open", name)
     try:
-        view.bring_mount_up_to_date(target)
+        attaching.bring_mount_up_to_date(target)
         parent, leaf = (target, "") if target == mount.point else split(target)
-        staged = StagedFolder(parent)
+        staged = FolderTransaction(parent)
         try:
             staged.fetch(leaf)
             for companion in _companions(parent, leaf):
@@ -54,15 +55,15 @@ def stage(path: settings.AnyPath) -> Iterator[str]:
                     staged.fetch(companion)
                 except (FileNotFoundError, PermissionError):  # gone, or somebody else's; it is never overwritten
                     with contextlib.suppress(FileNotFoundError):
-                        posix.unlink(join(staged.data, companion))
+                        posix.unlink(join(staged.local, companion))
             if not os.access(parent, os.W_OK):
-                os.chmod(staged.data, 0o500)  # so that the block fails at once, as it would have
-            yield join(staged.data, leaf).rstrip("/") + "/" * name.endswith("/")
+                os.chmod(staged.local, 0o500)  # so that the block fails at once, as it would have
+            yield join(staged.local, leaf).rstrip("/") + "/" * name.endswith("/")
             lock.confirm()
         except BaseException:
-            staged.abandon(keep=True)
+            staged.discard()
             raise
-        for link, text in staged.publish().items():
+        for link, text in staged.commit().items():
             source = join(dirname(link), text)
             if probe.missing(link, "symlink") and (obstacle := links.obstacle_to_copying("symlink", source, link)):
                 raise report.error(errno.EOPNOTSUPP, f"{mount.point} {report.lacking(['symlink'])}; {obstacle}", link)

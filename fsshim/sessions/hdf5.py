@@ -11,13 +11,13 @@ import os
 import posix
 import re
 import threading
-from typing import Any, Callable, ContextManager, Iterator, Protocol
+from typing import Any, Callable, Iterator, Protocol
 
 from .. import locks, report, runtime
 from ..filesystem import descriptors, mounts, probe, scratch
-from ..pathnames import dirname
-from ..staging import entries, pending
-from ..staging.library import StagedFile, StagedGroup, needs_staging
+from ..pathnames import dirname, join, split
+from ..staging import entries, pending, transactions
+from ..staging.transactions import CopyReader, FileTransaction, FolderTransaction, needs_staging
 
 LOCKING_VARIABLE = "HDF5_USE_FILE_LOCKING"
 FLAGS = {
@@ -71,7 +71,7 @@ class Library:
             except BaseException:
                 file.end(failed=True)
                 raise
-            if isinstance(file.staged, StagedFile) and flags & os.O_CREAT:
+            if isinstance(file.staged, FileTransaction) and flags & os.O_CREAT:
                 # ext4 writes a truncated file to disk at its next close. Let that be now, while it is empty.
                 posix.close(posix.open(file.staged.local, os.O_RDONLY))
             if not file.is_native():
@@ -98,6 +98,8 @@ class Library:
     def _collect(self) -> None:
         for file in list(self.files.values()):
             file.collect()
+            if file.catch_up and isinstance(file.staged, FileTransaction) and file.staged.is_flush_due():
+                file.catch_up()
 
     def _close_all(self) -> bool:
         succeeded = True
@@ -115,6 +117,35 @@ class Library:
         return succeeded
 
 
+class Members:
+    """A transaction for the files beside `target` whose names match `members`."""
+
+    def __init__(self, target: str, members: str, writing: bool = True) -> None:
+        self._writing, self._is_ended = writing, False
+        parent, leaf = split(target)
+        remark = "cannot take a library's own way of writing or locking; its files are used through local copies"
+        report.fallback(mounts.label(target), "staging", remark)
+        self._folder = FolderTransaction(parent)
+        self.local = join(self._folder.local, leaf)
+        try:
+            for name in filter(re.compile(members).fullmatch, posix.listdir(parent)):
+                self._folder.fetch(name)
+        except BaseException:
+            self._folder.discard(keep=False)
+            raise
+
+    def commit(self) -> None:
+        if self._writing:
+            self._is_ended = True
+            self._folder.commit()
+        self.discard()
+
+    def discard(self) -> None:
+        if not self._is_ended:
+            self._is_ended = True
+            self._folder.discard()
+
+
 class OpenFile:
     """All the opens of one file by one library in this process."""
 
@@ -124,13 +155,15 @@ class OpenFile:
         self.process = os.getpid()
         self.plan = locks.plan(target, locks.FLOCK)
         self.lock = locks.Lock(target, locks.FLOCK, self.plan)
-        self.staged: StagedFile | StagedGroup | None = None
+        self.staged: CopyReader | Members | None = None
         # The copy is an empty file that stands in for a missing one, so the library must overwrite it.
         self.is_fresh = False
         # The library's own lock would fail on the mount.
         self.flock_fails = False
         self.handles: list[Handle] = []
         self.key: object = None
+        # Flushes and publishes, for a library that the timer may call.
+        self.catch_up: Callable[[], None] | None = None
         self._library = library
 
     def prepare(self, flags: int, lock: bool = True, version: str | None = None, members: str | None = None) -> None:
@@ -144,16 +177,16 @@ class OpenFile:
                 raise report.error(errno.EAGAIN, reason, self.target)
         fails = version is not None and flock_stops(self.target, version)
         if not self.writing:
-            self.staged = StagedFile.for_reading(self.target)
+            self.staged = transactions.reader_of(self.target)
         elif members and (fails or needs_staging(self.target)):
-            self.staged = StagedGroup(self.target, members)
+            self.staged = Members(self.target, members)
         elif fails or needs_staging(self.target):
-            self.staged = StagedFile.for_writing(self.target, flags)
+            self.staged = FileTransaction(self.target, flags)
             self.is_fresh = bool(flags & os.O_CREAT) and not posix.stat(self.staged.local).st_size
         self.flock_fails = fails and not self.staged
         if fails and self.writing:
             remark = "has no flock, which this library insists on; its files are written locally and then copied"
-            report.fallback(mounts.mount_of(self.target).point, "staging", remark)
+            report.fallback(mounts.label(self.target), "staging", remark)
 
     def is_native(self) -> bool:
         """Whether the mount gives the library all it needs, so that there is nothing to follow."""
@@ -167,11 +200,11 @@ class OpenFile:
         path = dirname(self.staged.local) if self.staged else self.target
         return bool(descriptors.own_users(path, writers=self.writing))
 
-    def flush(self, snapshot: Callable[[], ContextManager[object]] | None = None, is_minor: bool = False) -> None:
-        """The library has flushed it. See StagedFile.flush."""
-        if isinstance(self.staged, StagedFile) and self.writing:
+    def flush(self, again: Callable[[], object] | None = None, is_minor: bool = False) -> None:
+        """The library has flushed it. See FileTransaction.flush."""
+        if isinstance(self.staged, FileTransaction) and self.writing:
             self._require_room()
-            self.staged.flush(snapshot, is_minor)
+            self.staged.flush(again, is_minor)
 
     @contextlib.contextmanager
     def closing(self) -> Iterator[None]:
@@ -207,11 +240,11 @@ class OpenFile:
             stack.callback(self.lock.release)
             staged, self.staged = self.staged, None
             if staged and self.process == os.getpid():
-                stack.callback(staged.abandon)  # which does nothing after a close
+                stack.callback(staged.discard)  # which does nothing after a commit
                 if self.writing:
                     self._require_room()
                 if not failed:
-                    staged.close()
+                    staged.commit()
 
     def _require_room(self) -> None:
         if scratch.free_bytes() < _FULL_DISK_BYTES:

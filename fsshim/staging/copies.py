@@ -1,232 +1,246 @@
-"""The local copy of one file. Every open of that file by this user, in any process, shares it."""
+"""The local copy of one file, which every open of that file by this user shares: its states and its transitions.
+
+    CLEAN --write--> CHANGING --close, flush, commit--> WHOLE --publish--> CLEAN --last user goes--> removed
+                        |                                 |
+                        +--its writer died--> TORN        +--publish failed--> KEPT --recover--> removed
+
+A log, or a file that is written from its start, is WHOLE after every write. The caller holds the entry's lock.
+"""
 
 from __future__ import annotations
 
 import errno
 import os
 import posix
-import stat
-import time
+from typing import ContextManager
 
-from .. import locks, report
-from ..filesystem import host, probe, scratch, versions
+from .. import report, runtime
+from ..errors import attempt, ignoring
+from ..filesystem import hidden, host, scratch, versions
 from ..pathnames import join
-from ..publishing import recovery, transfer
-from ..publishing import uploads as publishing
 from ..publishing.transfer import Piece
-from . import entries
-from .entries import APPEND, UPDATE, Entry, Record
+from . import entries, pins, syncing, writers
+from .entries import APPEND, STREAM, UPDATE, Entry, Ledger
 
-# Each open description locks a byte far beyond any data. The kernel then knows when the last one is gone,
-# whether it was closed from C, duplicated, mapped or passed to a child.
-_PIN_RANGE = 1 << 56
-_READERS = 1 << 62
-_APPENDERS = _READERS + _PIN_RANGE
-_UPDATERS = _APPENDERS + _PIN_RANGE
+CLEAN, CHANGING, WHOLE = "clean", "changing", "whole"
+# An entry in one of these is out of use, and its ledger says so.
+TORN, KEPT = "torn", "kept"
 
-
-class Conflict(OSError):
-    """The file on the mount changed, so the copy was published beside it."""
-
-
-def conflict_error(target: str, kept_as: str) -> Conflict:
-    text = f"it changed while this process had it open, and stays as it is; this process's version is {kept_as}"
-    return Conflict(*report.error(errno.ESTALE, text).args, target)
+# Rows wait this long, and in proportion for a larger file, so that the traffic has a ceiling.
+_ROW_SECONDS = 5.0
+_SMALL_FILE = 4 << 20
+# Notes: a library's last flush that was put off, as the copy's stamp and as a duplicate of its bytes.
+_FLUSHED, _SNAPSHOT = "flushed", "snapshot"
 
 
 class Copy(Entry):
-    def local(self, record: Record) -> str:
-        return join(self.data, record.name)
+    def local(self, ledger: Ledger) -> str:
+        return join(self.data, ledger.name)
 
-    def open(self, record: Record, flags: int) -> int:
-        reading = flags & os.O_ACCMODE == os.O_RDONLY
-        descriptor = posix.open(self.local(record), flags & ~(os.O_CREAT | os.O_EXCL))
-        kind = _READERS if reading else _APPENDERS if flags & os.O_APPEND else _UPDATERS
-        pin = kind + int.from_bytes(os.urandom(7), "big")
-        host.lock_byte(descriptor, pin, shared=reading)
-        return descriptor
+    def state(self, ledger: Ledger, thorough: bool = True) -> str:
+        if ledger.state:
+            return ledger.state
+        if not self.is_dirty(ledger, thorough):
+            return CLEAN
+        if self.is_written_by_library() or (ledger.access == UPDATE and self._has_user(ledger, pins.UPDATES)):
+            return CHANGING
+        if ledger.access != UPDATE or self.note(_FLUSHED) == entries.stamp(self.local(ledger)):
+            return WHOLE
+        # Writers that are alive have closed it, from C.
+        return WHOLE if self.live_writers(ledger) == ledger.writers and ledger.boot == host.boot() else TORN
 
-    def library_pin(self, writing: bool) -> host.HostLock:
-        """For a library that opens the copy by name, with descriptors that we never see."""
-        pin = host.HostLock(self.table)
-        pin.acquire(f"{'writing' if writing else 'reading'} {self.folder}", shared=True)
-        return pin
+    def is_dirty(self, ledger: Ledger, thorough: bool = True) -> bool:
+        if ledger.target is None or ledger.state:
+            return False
+        size, mtime_ns = entries.stamp(self.local(ledger))
+        if ledger.synced is None or size != ledger.synced[0]:
+            return True
+        if ledger.access == APPEND:
+            return False
+        if mtime_ns != ledger.synced[1]:
+            return True
+        is_mapped = thorough and ledger.checksum is not None
+        return is_mapped and versions.checksum(self.local(ledger), size) != ledger.checksum
+
+    def is_current(self, ledger: Ledger, thorough: bool = False) -> bool:
+        """Whether the mount still has what the copy started from."""
+        return syncing.is_current(ledger, thorough)
+
+    def is_due(self, ledger: Ledger) -> bool:
+        """Whether what was put off has waited long enough."""
+        wait = runtime.pause_after(ledger.publish_seconds)
+        if ledger.access != UPDATE:
+            size = posix.stat(self.local(ledger)).st_size
+            wait = max(wait, (_ROW_SECONDS if ledger.publish_seconds else 1) * max(1, size / _SMALL_FILE))
+        return not 0 <= runtime.now() - ledger.published_at < wait
+
+    # Who uses it
 
     def is_written_by_library(self) -> bool:
         return host.is_held(f"writing {self.folder}", self.table)
 
-    def is_written(self, record: Record) -> bool:
-        return host.is_locked(self.local(record), _APPENDERS, 2 * _PIN_RANGE) or self.is_written_by_library()
+    def is_written(self, ledger: Ledger) -> bool:
+        return self._has_user(ledger, pins.APPENDS) or self.is_written_by_library()
 
-    def is_updated(self, record: Record) -> bool:
-        """Whether it has a writer that can do more than append."""
-        return host.is_locked(self.local(record), _UPDATERS, _PIN_RANGE) or self.is_written_by_library()
+    def is_open(self, ledger: Ledger) -> bool:
+        is_read = self._has_user(ledger, pins.READS) or host.is_held(f"reading {self.folder}", self.table)
+        return is_read or self.is_written_by_library()
 
-    def is_open(self, record: Record) -> bool:
-        is_read = host.is_locked(self.local(record), _READERS, _PIN_RANGE)
-        return is_read or self.is_written(record) or host.is_held(f"reading {self.folder}", self.table)
+    def is_shared(self, ledger: Ledger, descriptor: int) -> bool:
+        return pins.has_other_user(self.local(ledger), descriptor) or self.is_written_by_library()
 
-    def is_only_user(self, descriptor: int) -> bool:
-        """A description's own pin does not show to itself."""
-        is_pinned = host.is_locked_by_other(descriptor, _READERS, 3 * _PIN_RANGE)
-        return not is_pinned and not self.is_written_by_library()
+    def _has_user(self, ledger: Ledger, ability: int) -> bool:
+        return pins.has_user(self.local(ledger), ability, ledger.checksum is not None)
 
-    def is_dirty(self, record: Record, thorough: bool = True) -> bool:
-        if record.target is None or record.state:
-            return False
-        found = posix.stat(self.local(record))
-        if record.synced is None or found.st_size != record.synced[0]:
-            return True
-        if record.access == APPEND:
-            return False
-        if found.st_mtime_ns != record.synced[1]:
-            return True
-        if thorough and record.checksum is not None:
-            return versions.checksum(self.local(record), found.st_size) != record.checksum
-        return False
+    def open(self, ledger: Ledger, flags: int) -> int:
+        if flags & os.O_ACCMODE and (flags & os.O_TRUNC or not flags & os.O_APPEND):
+            self.start_changing(ledger, STREAM)
+        descriptor = posix.open(self.local(ledger), flags & ~(os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW))
+        try:
+            pins.pin(descriptor, flags)
+            return descriptor
+        except BaseException:
+            posix.close(descriptor)
+            raise
 
-    def is_whole(self, record: Record) -> bool:
-        """Whether it can be published without its writers' say."""
-        if self.is_written_by_library():
-            return False
-        if record.access != UPDATE:
-            return True
-        return not self.is_updated(record) and not self.lost_a_writer(record) and record.boot == host.boot()
+    def library_pin(self) -> host.HostLock:
+        """For a library that writes the copy by name, with descriptors that we never see."""
+        pin = host.HostLock(self.table)
+        pin.acquire(f"writing {self.folder}", shared=True)
+        return pin
 
-    def escalate(self, record: Record, access: str) -> None:
-        order = (APPEND, entries.STREAM, UPDATE)
-        if order.index(access) > order.index(record.access):
-            if record.access == APPEND and access == UPDATE:
-                self.publish(record)  # or a kill during the update would cost rows that were complete
-            if record.access == APPEND and not self.is_dirty(record):
-                record.synced = entries.backdate(self.local(record))
-            record.access = access
-            # Whoever died before now left nothing half done.
-            record.writers = [token for token in record.writers if host.is_held(token, self.table)]
-            self.save(record)
+    # Transitions
 
-    def relax(self, record: Record) -> None:
+    def add_writer(self, ledger: Ledger) -> None:
+        if writers.own_token(self.table) not in ledger.writers:
+            # Whoever died before now left nothing half done, or the copy would be out of use.
+            alive = ledger.writers if ledger.access == UPDATE else self.live_writers(ledger)
+            ledger.writers = [*alive, writers.own_token(self.table)]
+            self.save(ledger)
+
+    def start_changing(self, ledger: Ledger, access: str) -> None:
+        order = (APPEND, STREAM, UPDATE)
+        if order.index(access) > order.index(ledger.access):
+            if access == UPDATE:
+                self.publish(ledger)  # or a kill during the update would cost what was whole
+            if ledger.access == APPEND and not self.is_dirty(ledger):
+                ledger.synced = entries.backdate(self.local(ledger))
+            ledger.access, ledger.writers = access, self.live_writers(ledger)
+            self.save(ledger)
+
+    def note_mapping(self, ledger: Ledger) -> None:
+        if ledger.checksum is None:
+            self.start_changing(ledger, STREAM)
+            # If it is dirty already, the next publish takes the real one.
+            size = 0 if self.is_dirty(ledger) else posix.stat(self.local(ledger)).st_size
+            ledger.checksum = versions.checksum(self.local(ledger), size)
+            self.save(ledger)
+
+    def mark_whole(self, ledger: Ledger) -> None:
+        """A writer has flushed or closed it. From now on it is, at any moment, what a disk would hold."""
+        if ledger.access == UPDATE and not ledger.state and not self.is_written_by_library():
+            ledger.access = STREAM
+            self.save(ledger)
+
+    def mark_flushed(self, ledger: Ledger) -> None:
+        """A library has made it whole for the moment, and publishing has to wait."""
+        self.set_note(_FLUSHED, entries.backdate(self.local(ledger)))
+        if runtime.can_afford_publishing():  # the next write would spoil it
+            started = runtime.now()
+            self._take_snapshot(ledger)
+            runtime.count_publishing(started)
+
+    def has_flush_waiting(self) -> bool:
+        return posix.access(join(self.folder, _FLUSHED), os.F_OK)
+
+    def publish(self, ledger: Ledger, source: str | None = None) -> None:
+        """Bring the mount up to date from the copy, or from another whole version of it."""
+        if source or self.is_dirty(ledger):
+            try:
+                syncing.publish(self, ledger, source or self.local(ledger), self.is_open(ledger))
+            except OSError as error:
+                if error.errno and not isinstance(error, syncing.Conflict):
+                    self._keep(self.read() or ledger, error)
+                raise
+        if self.has_flush_waiting():
+            self.set_note(_SNAPSHOT, None)
+            self.set_note(_FLUSHED, None)
+
+    def publish_flushed(self, ledger: Ledger) -> None:
+        """Publish the flush that was put off, whatever the library has written since."""
+        if ledger.target and self.has_flush_waiting():
+            self._take_snapshot(ledger)
+            if posix.access(join(self.folder, _SNAPSHOT), os.F_OK):
+                self.publish(ledger, join(self.folder, _SNAPSHOT))
+
+    def retire(self, ledger: Ledger) -> bool:
+        """Drop a copy that nobody has open and that has nothing more to give. Return whether it is out of use."""
+        with self.retiring():
+            if ledger.state:
+                return True
+            if self.is_open(ledger):
+                self._relax(ledger)
+                return False
+            state = self.state(ledger)
+            if state == CLEAN:
+                self.remove(ledger)
+            elif state == TORN:
+                self.publish_flushed(ledger)
+                self.set_aside(ledger, TORN)
+                report.warn(f"a writer of {ledger.target} died; its unfinished copy is {self.local(ledger)}")
+            return state != WHOLE
+
+    def retiring(self) -> ContextManager[object]:
+        """Keeps a signal handler from opening a copy that has just been found unused."""
+        return host.exclusive(f"retiring {self.folder} in {runtime.process.id}", self.table)
+
+    def retarget(self, ledger: Ledger, target: str | None) -> None:
+        """The file has a new name, or none."""
+        was_shared = entries.indexed_folder(str(ledger.target)) == self.folder
+        self.unindex(ledger)
+        ledger.target = target and str(target)
+        self.save(ledger)
+        if not self.retire(ledger) and target:
+            self.index(target) if was_shared else self.unshare(target)
+
+    def set_aside(self, ledger: Ledger, state: str) -> None:
+        """Take the entry out of use and keep its data."""
+        self.unindex(ledger)
+        ledger.state = state
+        with ignoring():  # on a full disk the old ledger still leads to the data
+            self.save(ledger)
+            for path, _ in hidden.visible_below(self.data, follow=False) if state == KEPT else ():
+                descriptor = posix.open(path, os.O_RDONLY)
+                attempt(posix.fsync, descriptor)
+                posix.close(descriptor)
+
+    def _keep(self, ledger: Ledger, error: OSError) -> None:
+        """A log, or a file that is still being written, stays in use and is tried again."""
+        ledger.published_at, ledger.publish_seconds = runtime.now(), ledger.publish_seconds or 0.001
+        attempt(self.save, ledger)
+        if ledger.access != APPEND and not self.is_written(ledger):
+            self.set_aside(ledger, KEPT)
+        error.filename = error.filename or ledger.target
+        where = f"{ledger.target} was not published; its data is kept in {self.local(ledger)}"
+        report.explained(error, f"{where}, and `{report.command('recover')}` publishes it")
+
+    def _relax(self, ledger: Ledger) -> None:
         """Once the mount has an update, a log that is still open goes back to being only appended to."""
-        if record.access != APPEND and record.checksum is None and record.name != entries.REPLICA:
-            if record.synced and not self.is_updated(record) and not self.is_dirty(record):
-                record.access = APPEND
-                self.save(record)
+        if ledger.access != APPEND and ledger.checksum is None and ledger.name != entries.REPLICA and ledger.synced:
+            is_updated = self._has_user(ledger, pins.UPDATES) or self.is_written_by_library()
+            if not is_updated and not self.is_dirty(ledger):
+                ledger.access = APPEND
+                self.save(ledger)
 
-    def fetch(self, record: Record, size: int | None = None) -> None:
-        """Fill the copy from the mount. With `size`, only that much, as others are already writing beyond it."""
-        target, local = str(record.target), self.local(record)
-        found = posix.stat(target)
-        wanted = found.st_size if size is None else size
-        entries.fetch({local: Piece(target, 0, wanted)}, target)
-        if size is None:
-            posix.truncate(local, wanted)
-        posix.chmod(local, stat.S_IMODE(found.st_mode) | 0o600)
-        record.base = versions.with_checksum(versions.Version(wanted, found.st_mtime_ns), local)
-        record.synced = [wanted, entries.backdate(local, found.st_mtime_ns)[1]]
-        record.diverged = False
-        if record.checksum is not None:
-            record.checksum = versions.checksum(local, wanted)
-        self.save(record)
-
-    def is_current(self, record: Record, thorough: bool = False) -> bool:
-        return not record.diverged and versions.matches(str(record.target), record.base, thorough)
-
-    def publish(self, record: Record) -> None:
-        """Bring the mount up to date. The caller holds the entry's lock."""
-        if not self.is_dirty(record):
-            return
-        started = time.monotonic()
-        target = str(record.target)
-        record.require_mounted()
-        with recovery.guard(target):
-            if record.access == APPEND:
-                self._add_rows(record, target)
-            else:
-                self._replace(record, target)
-        record.published_at, record.publish_seconds = time.monotonic(), time.monotonic() - started
-        record.expendable = False  # there is now a version worth protecting
-        self.save(record)
-        if record.target != target:
-            raise conflict_error(target, str(record.target))
-
-    def _replace(self, record: Record, target: str) -> None:
-        local = self.local(record)
-        stamp = entries.backdate(local)
-        size = stamp[0]
-        checksum = None if record.checksum is None else versions.checksum(local, size)
-        now = versions.version_of(target)
-        upload = publishing.Upload([Piece(local, 0, size)], target, record.permissions, record.expendable)
-        is_current = now is None or self.is_current(record, thorough=True)
-        # HDF5 rewrites the header of a file that it may write, even if all that the caller does is read.
-        may_be_same = now is not None and now.size == size and not (is_current and record.expendable)
-        if may_be_same and versions.same_bytes(local, target, size):
-            pass
-        elif is_current:
-            publishing.publish([upload])
-        else:
-            conflict = recovery.aside(target, "conflict")
-            with recovery.guard(conflict):
-                publishing.publish([upload._replace(target=conflict)])
-            self.unindex(record)
-            record.target = conflict
-        record.base = versions.with_checksum(_version_after_writing(str(record.target), size), local)
-        record.synced, record.checksum, record.diverged, record.appending = stamp, checksum, False, None
-        if entries.stamp(local) != stamp:  # written to meanwhile, so the checksum may not be of what was sent
-            record.base = record.base._replace(checksum=None)
-
-    def _add_rows(self, record: Record, target: str) -> None:
-        """Add what was appended here to whatever the mount holds now, so that other writers' rows survive."""
-        local = self.local(record)
-        end = posix.stat(local).st_size
-        now = versions.version_of(target)
-        size = now.size if now else 0
-        start = (record.synced or [0])[0] + self._already_added(record, target, size)
-        current = self.is_current(record, thorough=True) and size == start
-        record.synced, record.appending = [start, 0], [size, end]
-        self.save(record)
-        rows = Piece(local, start, end)
-        if start >= end:
-            pass
-        elif now and not probe.missing(target, "append"):
-            locks.confirm([target])
-            with transfer.Progress(f"appending to {target}", end - start) as progress:
-                transfer.send([rows], target, record.permissions, progress, append=True)
-        else:
-            pieces = [Piece(local, 0, end)] if current else [Piece(target, 0, size), rows] if size else [rows]
-            publishing.publish([publishing.Upload(pieces, target, record.permissions)])
-        record.base = _version_after_writing(target, size + max(end - start, 0))
-        record.synced, record.appending, record.diverged = [end, 0], None, not current
-        if current:
-            record.base = versions.with_checksum(record.base, local)
-
-    def _already_added(self, record: Record, target: str, size: int) -> int:
-        """How much of an interrupted append did arrive."""
-        if not record.appending or not record.synced:
-            return 0
-        before, end = record.appending
-        count = min(size - before, end - record.synced[0])
-        arrived = count > 0 and versions.same_bytes(target, self.local(record), count, (before, record.synced[0]))
-        return count if arrived else 0
-
-
-class Snapshot(Copy):
-    """The same entry, with another file to publish."""
-
-    def local(self, record: Record) -> str:
-        return join(self.folder, "snapshot")
-
-    def take(self, record: Record, stamp: list[int]) -> bool:
-        """Duplicate the copy, unless it has been written since it had `stamp`."""
-        live = super().local(record)
+    def _take_snapshot(self, ledger: Ledger) -> None:
+        """Duplicate the copy, unless it has been written since the flush."""
+        live, snapshot, stamp = self.local(ledger), join(self.folder, _SNAPSHOT), self.note(_FLUSHED)
         # With room to spare, or the writer could be the one to run out.
-        if entries.stamp(live) != stamp or 2 * stamp[0] > scratch.free_bytes():
-            return False
-        entries.fetch({self.local(record): Piece(live, 0, stamp[0])}, str(record.target))
-        entries.backdate(self.local(record), stamp[1])
-        return entries.stamp(live) == stamp
-
-
-def _version_after_writing(target: str, size: int) -> versions.Version:
-    """HDFS finishes a file after close has returned. Until then its size and time are not the final ones."""
-    now = versions.version_of(target)
-    return now if now and now.size == size else versions.Version(size, None)
+        if entries.stamp(live) == stamp != attempt(entries.stamp, snapshot) and 2 * stamp[0] < scratch.free_bytes():
+            try:
+                with ignoring(errno.ENOSPC, errno.EDQUOT, errno.EIO):
+                    entries.fetch({f"{snapshot}.new": Piece(live, 0, stamp[0])}, str(ledger.target))
+                    if entries.backdate(f"{snapshot}.new", stamp[1]) == entries.stamp(live):
+                        posix.rename(f"{snapshot}.new", snapshot)
+            finally:
+                attempt(posix.unlink, f"{snapshot}.new")

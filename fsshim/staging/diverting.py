@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import _thread
 import errno
-import fcntl
 import os
 import posix
-import threading
-import time
 
-from .. import runtime
-from ..filesystem import descriptors, versions
+from .. import report, runtime
+from ..errors import attempt, is_failed_call, to_the_end
+from ..filesystem import descriptors, mounts
 from ..publishing import transfer
-from . import entries, pending, streams
+from . import entries, pending, streams, syncing
 from .copies import Copy
-from .entries import Record
+from .entries import STREAM, Ledger
 
 _FINISHING_SECONDS = 10.0
 
@@ -23,68 +21,114 @@ _FINISHING_SECONDS = 10.0
 reading_threads: dict[int, int] = {}
 
 
-def writers(copy: Copy, record: Record) -> bool:
+def writers(copy: Copy, ledger: Ledger) -> bool:
     """Return whether there were any, in which case the copy has been filled.
 
     Some mounts show a file only once its writers have closed it, so they move first and the fetch follows.
     """
-    target = str(record.target)
+    target = str(ledger.target)
     with streams.held_still(target) as found:
         if not found:
             return False
-        states = {
-            writer: (fcntl.fcntl(writer, fcntl.F_GETFL) & os.O_APPEND, posix.lseek(writer, 0, os.SEEK_CUR))
-            for writer in found
-        }
+        _require_no_heir(target, found)
         size = max(map(streams.written_size, found))
         entries.require_room(size, target)
-        posix.truncate(copy.local(record), size)
+        posix.truncate(copy.local(ledger), size)
+        if not all(map(descriptors.appends, found)) and ledger.access == entries.APPEND:
+            ledger.access = STREAM
         # Descriptors in the same state are taken for duplicates, which share one position.
-        for appends, position in set(states.values()):
-            alike = [writer for writer in found if states[writer] == (appends, position)]
-            _redirect(copy, record, alike, os.O_RDWR | appends, position)
-        try:
-            _fetch_when_finished(copy, record, size)
-            _mappings(copy, record)
-        except BaseException:
-            descriptors.disable(found)  # so that their writes raise, and do not vanish with the copy
-            raise
+        groups: dict[tuple[int, int], list[int]] = {}
         for writer in found:
-            pending.when_closed(writer, copy)
+            state = descriptors.flags_of(writer) & os.O_APPEND, posix.lseek(writer, 0, os.SEEK_CUR)
+            groups.setdefault(state, []).append(writer)
+        sizes = [size]
+
+        def move() -> None:
+            for (appends, position), alike in groups.items():
+                if any(mounts.descriptor_path(writer) == target for writer in alike):
+                    sizes.append(_move_writers(copy, ledger, alike, appends, position))
+            _fetch_when_finished(copy, ledger, max(sizes))
+            _mappings(copy, ledger, target)
+            copy.index(target)
+            pending.entrust(copy, ledger)
+            for writer in found:
+                streams.names.pop(writer, None)
+
+        try:
+            to_the_end(move)
+        except OSError as error:
+            if is_failed_call(error) and not copy.read():
+                descriptors.disable(found)  # so that their writes raise, and do not vanish with the copy
+            raise
     return True
 
 
-def readers(copy: Copy, record: Record) -> None:
+def appenders(copy: Copy, ledger: Ledger) -> None:
+    """Having no place of their own to write at, they can join a copy that another process has made."""
+    with streams.held_still(str(ledger.target)) as found:
+        for appender in found:
+            pending.entrust(copy, ledger)
+            _redirect(copy, ledger, [appender], os.O_RDWR | os.O_APPEND, posix.lseek(appender, 0, os.SEEK_CUR))
+            streams.names.pop(appender, None)
+
+
+def readers(copy: Copy, ledger: Ledger) -> None:
     """Another thread's are left with the old bytes: it could close one, and reuse its number, at any moment."""
-    is_alone = threading.active_count() == 1
-    for reader in descriptors.own_on_file(str(record.target), writers=False):
-        if is_alone or reading_threads.get(reader) == _thread.get_ident():
-            _redirect(copy, record, [reader], os.O_RDONLY, posix.lseek(reader, 0, os.SEEK_CUR))
+    is_alone = _thread._count() <= runtime.process.ticking.locked()
+    for reader in descriptors.own_on_file(str(ledger.target), writers=False):
+        if is_alone or reading_threads.get(reader) == runtime.thread_id():
+            _redirect(copy, ledger, [reader], os.O_RDONLY, posix.lseek(reader, 0, os.SEEK_CUR))
 
 
-def _mappings(copy: Copy, record: Record) -> None:
-    mappings = descriptors.writable_mappings(str(record.target))
+def _require_no_heir(target: str, found: list[int]) -> None:
+    """A program that was given the descriptor would go on writing to the mount, and publishing would undo that."""
+    if runtime.process.children_started:
+        for process, _, _, flags in descriptors.users(target):
+            if flags & os.O_ACCMODE and not flags & (os.O_CLOEXEC | os.O_APPEND) and not any(n < 3 for n in found):
+                if process != posix.readlink("/proc/self"):
+                    raise report.error(
+                        errno.EBUSY, f"it needs a local copy, and process {process} is writing it", target
+                    )
+
+
+def _move_writers(copy: Copy, ledger: Ledger, alike: list[int], appends: int, position: int) -> int:
+    """Return where they stopped. Another thread may have had one write on its way."""
+    old = posix.dup(alike[0])
+    try:
+        descriptors.set_left(old, True)
+        _redirect(copy, ledger, alike, os.O_RDWR | appends, position)
+        stopped_at = posix.lseek(old, 0, os.SEEK_CUR)
+    finally:
+        attempt(posix.close, old)
+    if stopped_at == position:
+        return 0
+    posix.ftruncate(alike[0], max(stopped_at, posix.fstat(alike[0]).st_size))
+    return posix.lseek(alike[0], stopped_at, os.SEEK_SET)
+
+
+def _mappings(copy: Copy, ledger: Ledger, target: str) -> None:
+    mappings = descriptors.writable_mappings(target)
     if mappings:
-        with transfer.closing(copy.open(record, os.O_RDWR)) as descriptor:
-            record.checksum = versions.checksum(copy.local(record), posix.fstat(descriptor).st_size)
-            copy.save(record)
+        with transfer.closing(copy.open(ledger, os.O_RDWR)) as descriptor:
+            copy.note_mapping(ledger)
             for mapping in mappings:
                 descriptors.remap(mapping, descriptor)
 
 
-def _redirect(copy: Copy, record: Record, duplicates: list[int], flags: int, position: int) -> None:
-    with transfer.closing(copy.open(record, flags)) as replacement:
+def _redirect(copy: Copy, ledger: Ledger, duplicates: list[int], flags: int, position: int) -> None:
+    with transfer.closing(copy.open(ledger, flags)) as replacement:
         posix.lseek(replacement, position, os.SEEK_SET)
         for descriptor in duplicates:
             descriptors.redirect(descriptor, replacement)
 
 
-def _fetch_when_finished(copy: Copy, record: Record, size: int) -> None:
-    deadline = time.monotonic() + _FINISHING_SECONDS
+def _fetch_when_finished(copy: Copy, ledger: Ledger, size: int) -> None:
+    deadline = runtime.now() + _FINISHING_SECONDS
     while True:
         try:
-            return copy.fetch(record, size)
+            return syncing.fetch(copy, ledger, copy.local(ledger), size)
         except OSError as error:
-            if error.errno not in (errno.EIO, errno.EPERM, errno.ENOENT) or time.monotonic() > deadline:
+            if error.errno not in (errno.EIO, errno.EPERM, errno.ENOENT) or runtime.now() > deadline:
                 raise
-            runtime.sleep(0.02)
+        runtime.sleep(0.02)
+        mounts.refresh(str(ledger.target))

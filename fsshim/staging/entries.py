@@ -1,66 +1,74 @@
-"""An entry in scratch: a folder with the local data, and a record that says where it belongs.
+"""An entry in scratch: a folder with local data, a ledger that says where it belongs, and notes.
 
-Processes of one user share entries, so a record is read and changed only under its lock.
+Processes of one user share entries, so a ledger is read and changed only under the entry's lock.
 """
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import errno
 import os
 import posix
 import time
 from typing import Any, Iterator
 
-from .. import report
-from ..errors import ignoring
+from .. import report, runtime
+from ..errors import attempt, ignoring
 from ..filesystem import host, mounts, scratch
 from ..filesystem.versions import Version
 from ..pathnames import basename, dirname, join
 from ..publishing import transfer
+from . import writers
 
 FORMAT = 1
 FOLDER = "copies"
+LEDGER = "record.json"
+_UNSHARED = "unshared"
 
 # How a copy is being written, from least to most disruptive. Only an UPDATE is ever seen half done.
 APPEND, STREAM, UPDATE = "append", "stream", "update"
-# Why an entry is no longer in use: publishing it failed, or its writer died in the middle of an update.
-KEPT, TORN = "kept", "torn"
 # The name of a copy of an SQLite database, whose commits outlive a writer that died in the middle of an update.
 REPLICA = "sqlite-replica"
 # More than one tick of any clock that the kernel stamps files with.
 _CLOCK_TICK_NS = 20_000_000
 
 
-@dataclasses.dataclass
-class Record:
+class Ledger:
+    """Earlier releases may share the scratch folder, and know exactly these fields. Anything else is a note."""
+
     target: str | None  # None once the file has been deleted
     mount: list[str]
     name: str
     access: str
     boot: str
-    version: int = FORMAT
-    is_tree: bool = False
+    version: int
+    is_tree = False
+    # Why it is out of use: see copies.py.
     state: str | None = None
-    permissions: int = 0o666
-    expendable: bool = False
+    permissions = 0o666
+    # The mount holds nothing that a spare would have to protect.
+    expendable = False
     # The file on the mount, and the copy's size and time, when they last agreed.
     base: Version | None = None
     synced: list[int] | None = None
     # Of the copy, if it may be mapped: writes through a mapping do not always change its time.
     checksum: int | None = None
     # The mount has rows that the copy lacks.
-    diverged: bool = False
+    diverged = False
     # An append under way: the size of the file on the mount, and the end of the rows being added.
     appending: list[int] | None = None
-    published_at: float = 0.0
-    publish_seconds: float = 0.0
-    # Tokens of the processes that write it. A dead one among them means that it may be half done.
-    writers: list[str] = dataclasses.field(default_factory=list)
-    # For a tree: what each file on the mount must still be, and the order of publishing.
-    bases: dict[str, Version | None] = dataclasses.field(default_factory=dict)
-    order: list[str] = dataclasses.field(default_factory=list)
+    published_at = 0.0
+    publish_seconds = 0.0
+    # Tokens of the processes that write it.
+    writers: list[str]
+    # By name, what else each file on the mount may be, and for a tree the order of publishing.
+    bases: dict[str, Version | None]
+    order: list[str]
+
+    def __init__(self, **fields: Any) -> None:
+        vars(self).update({"version": FORMAT, "writers": [], "bases": {}, "order": [], **fields})
+        self.base = self.base and Version(*self.base)
+        self.bases = {name: base and Version(*base) for name, base in self.bases.items()}
 
     def is_mounted(self) -> bool:
         """If not, the target's path leads to another filesystem now."""
@@ -75,95 +83,123 @@ class Entry:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.data = join(folder, "data")
-        self.table = join(dirname(dirname(folder)), "locks")
+        self.root = dirname(dirname(folder))
+        self.table = join(self.root, "locks")
 
-    def create(self, target: str, access: str, **fields: Any) -> Record:
-        posix.mkdir(self.folder, 0o700)
-        posix.mkdir(self.data, 0o700)
-        record = Record(target, _mount_line(target), basename(target), access, host.boot(), **fields)
-        record.writers.append(own_token(self.table))
-        self.save(record)
-        return record
+    def create(self, target: str, access: str, **fields: Any) -> Ledger:
+        """Until its ledger is saved, the entry is litter to any other process."""
+        self.make_folders()
+        fields.update(boot=host.boot(), published_at=runtime.now(), writers=[writers.own_token(self.table)])
+        return Ledger(target=str(target), mount=_mount_line(target), name=basename(target), access=access, **fields)
 
-    def read(self) -> Record | None:
+    def make_folders(self) -> None:
+        for folder in (self.root, dirname(self.folder), self.folder, self.data):
+            scratch.make_folder(folder)
+
+    def read(self) -> Ledger | None:
         """None if the entry is gone, or is not in a format that this version knows."""
-        fields = scratch.load(join(self.folder, "record.json"))
-        if not isinstance(fields, dict) or fields.get("version") != FORMAT:
-            return None
-        record = Record(**fields)
-        record.base = record.base and Version(*record.base)
-        record.bases = {name: base and Version(*base) for name, base in record.bases.items()}
-        return record
+        fields = self.note(LEDGER)
+        return Ledger(**fields) if isinstance(fields, dict) and fields.get("version") == FORMAT else None
 
-    def save(self, record: Record) -> None:
-        scratch.save(join(self.folder, "record.json"), vars(record))
+    def save(self, ledger: Ledger) -> None:
+        scratch.save(join(self.folder, LEDGER), vars(ledger))
+
+    def note(self, name: str) -> Any:
+        return scratch.load(join(self.folder, name))
+
+    def set_note(self, name: str, value: Any) -> None:
+        """None removes it."""
+        with ignoring(errno.ENOENT):
+            posix.unlink(join(self.folder, name)) if value is None else scratch.save(join(self.folder, name), value)
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[Record | None]:
-        with host.exclusive(self.folder, self.table):
+    def locked(self, seconds: float | None = None) -> Iterator[Ledger | None]:
+        """With `seconds`, it raises EBUSY after that long."""
+        with self._lock(seconds):
             yield self.read()
 
-    def lost_a_writer(self, record: Record) -> bool:
-        return not all(host.is_held(token, self.table) for token in record.writers)
+    def _lock(self, seconds: float | None) -> Any:
+        if seconds is not None or not runtime.process.exiting:
+            return host.exclusive(self.folder, self.table, seconds)
+        while True:  # another thread of the job may hold it, and be waiting for the one that exits
+            try:
+                return host.exclusive(self.folder, self.table, runtime.PATIENCE_SECONDS)
+            except OSError as error:
+                is_moving = runtime.now() - transfer.Progress.moved_at < runtime.PATIENCE_SECONDS
+                if error.errno != errno.EBUSY or (host.is_held_here(self.folder) and not is_moving):
+                    raise
 
-    def set_aside(self, record: Record, state: str) -> None:
-        """Take the entry out of use and keep its data."""
-        self.unindex(record)
-        record.state = state
-        with ignoring():  # on a full disk the old record still leads to the data
-            for parent, _, names in os.walk(self.data) if state == KEPT else ():
-                for name in names:
-                    descriptor = posix.open(join(parent, name), os.O_RDONLY)
-                    posix.fsync(descriptor)
-                    posix.close(descriptor)
-            self.save(record)
+    def live_writers(self, ledger: Ledger) -> list[str]:
+        return [token for token in ledger.writers if writers.is_alive(token, self.table)]
 
-    def remove(self, record: Record) -> None:
-        self.unindex(record)
-        with contextlib.suppress(FileNotFoundError):
-            posix.unlink(join(self.folder, "record.json"))
+    def remove(self, ledger: Ledger | None = None) -> None:
+        if ledger:
+            self.unindex(ledger)
+        self.set_note(LEDGER, None)
         scratch.remove_tree(self.folder)
 
     def index(self, target: str) -> None:
         """Make this the entry that opens of `target` share."""
         link = join(self.folder, "link")
-        posix.symlink(basename(self.folder), link)
-        posix.rename(link, _index_path(dirname(self.folder), target))
+        with ignoring(errno.EEXIST):
+            posix.symlink(basename(self.folder), link)
+        posix.rename(link, join(self.root, FOLDER, _key(target)))
 
-    def unindex(self, record: Record) -> None:
-        if record.target:
-            link = _index_path(dirname(self.folder), record.target)
-            with contextlib.suppress(FileNotFoundError):
-                if posix.readlink(link) == basename(self.folder):
-                    posix.unlink(link)
+    def unshare(self, target: str) -> None:
+        """Opens of `target` no longer get this entry, but renames and deletes still find it."""
+        for _ in range(3):  # whoever empties the folder removes it
+            with ignoring(errno.ENOENT, errno.EEXIST):
+                folder = scratch.make_folder(join(scratch.make_folder(join(self.root, _UNSHARED)), _key(target)))
+                posix.symlink(self.folder, join(folder, basename(self.folder)))
+                break
+        self._drop_index(target)
 
-    def age(self) -> float:
-        return time.time() - posix.stat(self.folder).st_mtime
+    def unindex(self, ledger: Ledger) -> None:
+        if ledger.target:
+            self._drop_index(ledger.target)
+            with ignoring():
+                posix.unlink(join(self.root, _UNSHARED, _key(ledger.target), basename(self.folder)))
+                posix.rmdir(join(self.root, _UNSHARED, _key(ledger.target)))
+
+    def _drop_index(self, target: str) -> None:
+        link = join(self.root, FOLDER, _key(target))
+        if attempt(posix.readlink, link) == basename(self.folder):
+            attempt(posix.unlink, link)
 
 
 def new_folder() -> str:
-    return join(scratch.folder(FOLDER), host.new_token())
+    return join(scratch.root(), FOLDER, host.new_token())
 
 
 def indexed_folder(target: str) -> str | None:
-    try:
-        parent = join(scratch.root(), FOLDER)
-        return join(parent, posix.readlink(_index_path(parent, target)))
-    except OSError:
-        return None
+    """The entry that opens of `target` share, if there is one."""
+    root = attempt(scratch.root)
+    name = root and attempt(posix.readlink, f"{root}/{FOLDER}/{_key(target)}")
+    return name and f"{root}/{FOLDER}/{name}"
+
+
+def folders_for(target: str) -> list[str]:
+    """Every entry that may stand for the file `target`."""
+    root = attempt(scratch.root)
+    names = attempt(posix.listdir, f"{root}/{_UNSHARED}/{_key(target)}") if root else None
+    return sorted(filter(None, {indexed_folder(target), *(f"{root}/{FOLDER}/{name}" for name in names or ())}))
+
+
+def are_any() -> bool:
+    return bool(attempt(lambda: posix.listdir(join(scratch.root(), FOLDER))))
 
 
 def folder_holding(local: str) -> str | None:
-    """The entry whose data includes a local path, if there is one."""
-    root, found, rest = local.partition(f"/fsshim-{os.geteuid()}/{FOLDER}/")
-    return root + found + rest.partition("/")[0] if found else None
+    """The entry whose data a local path is, if there is one."""
+    folder = dirname(dirname(local))
+    root, _, token = folder.rpartition(f"/{FOLDER}/")
+    is_laid_out = basename(root).startswith("fsshim-") and "/" not in token and local.startswith(f"{folder}/data/")
+    return folder if is_laid_out and scratch.is_root(root) else None
 
 
 def all_folders(root: str) -> list[str]:
-    try:
-        return [entry.path for entry in posix.scandir(join(root, FOLDER)) if not entry.is_symlink()]
-    except FileNotFoundError:
-        return []
+    names = attempt(posix.listdir, join(root, FOLDER)) or ()
+    return [join(root, FOLDER, name) for name in names if not name.startswith("for-")]
 
 
 def stamp(local: str) -> list[int]:
@@ -198,23 +234,10 @@ def no_room(target: str) -> OSError:
     return report.error(errno.ENOSPC, advice, target)
 
 
-def own_token(table: str) -> str:
-    """A name that this process holds a lock on for as long as it lives."""
-    key = (os.getpid(), table)
-    if key not in _tokens:
-        token = host.new_token()
-        host.HostLock(table).acquire(token)
-        _tokens.setdefault(key, token)
-    return _tokens[key]
-
-
 def _mount_line(target: str) -> list[str]:
     mount = mounts.mount_of(target)
     return [mount.point, mount.type, mount.source]
 
 
-def _index_path(parent: str, target: str) -> str:
-    return f"{parent}/for-{host.digest(target, mounts.mount_of(target).device)}"
-
-
-_tokens: dict[tuple[int, str], str] = {}
+def _key(target: str) -> str:
+    return f"for-{host.digest(target, mounts.mount_of(target).device)}"

@@ -1,4 +1,4 @@
-"""When this process's copies are published: at a close, on a timer, before a child starts and at exit."""
+"""When this process publishes the copies that it writes: at a close, a sync, a child's start and its exit."""
 
 from __future__ import annotations
 
@@ -7,53 +7,54 @@ import errno
 import functools
 import os
 import posix
-import time
-from typing import Callable, ContextManager
+from typing import Callable, Iterator
 
 from .. import report, runtime
-from ..errors import ignoring
-from ..filesystem import descriptors, host, launching
-from . import entries
-from .copies import Conflict, Copy, Snapshot
-from .entries import KEPT, TORN, UPDATE, Record
+from ..errors import attempt, ignoring, is_failed_call
+from ..filesystem import descriptors, host, mounts, probe, versions
+from . import keeping, writers
+from .copies import WHOLE, Copy
+from .entries import APPEND, LEDGER, UPDATE, Ledger
 
-# Rows wait this long, and in proportion for a larger file, so that the traffic has a ceiling.
-_ROW_SECONDS = 5.0
-_SMALL_FILE = 4 << 20
-# Publishing takes at most one part in this many of the running time.
-_TIME_SHARE = 10
+# A larger file that is mapped is not searched for changes each time that a child starts.
+_LARGE_MAPPING = 64 << 20
+_HANDOVER_SECONDS = 60.0
 
 
 class Watch:
-    """This process's interest in a copy."""
+    """This process's interest in a copy that it writes."""
 
-    def __init__(self, copy: Copy) -> None:
-        self.copy = copy
-        self.is_writer = False
-        # Holds a library still while the timer publishes a flush that was put off.
-        self.snapshot: Callable[[], ContextManager[object]] | None = None
-        # For a library that cannot be held still: the copy's stamp at that flush.
-        self.flushed: list[int] | None = None
-        self.children_before = runtime.process.children_started
-        # Descriptors that are not ours to close write it, so more can arrive after the exit hook.
-        self.has_strangers = False
+    def __init__(self, copy: Copy, ledger: Ledger) -> None:
+        self.copy, self.ledger = copy, ledger  # as it was last seen
+        self.target = str(ledger.target)
+        self.user = posix.geteuid()
+        self.post: str | None = None
+        # Rows were left unpublished at the last close.
+        self.has_deferred = False
+        # Has a library flush its file, for a sync that finds a flush waiting.
+        self.flush: Callable[[], object] | None = None
+        # Keeps the data within reach once scratch no longer has it, or is closed to this process.
+        self.lifeline: int | None = None
 
 
 watches: dict[str, Watch] = {}
-# target -> why its deferred publish failed
+# target -> a failure that no caller has been told of
 failures: dict[str, OSError] = {}
 
 
-def watch(copy: Copy, record: Record, writing: bool) -> Watch:
-    """The caller holds the entry's lock."""
-    found = watches.setdefault(copy.folder, Watch(copy))
-    if writing:
-        found.is_writer = True
-        if entries.own_token(copy.table) not in record.writers:
-            record.writers.append(entries.own_token(copy.table))
-            copy.save(record)
+def watch(copy: Copy, ledger: Ledger) -> Watch:
+    """The caller holds the entry's lock, and is about to write."""
+    found = watches.setdefault(copy.folder, Watch(copy, ledger))
+    found.ledger = ledger
+    copy.add_writer(ledger)
     _timer.start()
     return found
+
+
+def entrust(copy: Copy, ledger: Ledger) -> None:
+    """The copy may be whole and unpublished while the job runs on, so somebody must outlive the job."""
+    found = watch(copy, ledger)
+    found.post = found.post or keeping.entrust(copy, ledger)
 
 
 def raise_failure(target: str | None) -> None:
@@ -61,200 +62,241 @@ def raise_failure(target: str | None) -> None:
         raise failures.pop(str(target))
 
 
-def is_due(copy: Copy, record: Record) -> bool:
-    wait = (_TIME_SHARE - 1) * record.publish_seconds
-    if record.access != UPDATE:
-        wait = max(wait, _ROW_SECONDS * max(1, posix.stat(copy.local(record)).st_size / _SMALL_FILE))
-    return not record.published_at or not 0 <= time.monotonic() - record.published_at < wait
+def concerns(target: str) -> bool:
+    return target in failures or (bool(watches) and any(found.target == target for found in list(watches.values())))
 
 
-def publish(copy: Copy, record: Record) -> None:
-    """Publish for a caller who is there to be told. The caller holds the entry's lock."""
-    try:
-        copy.publish(record)
-    except Conflict:
-        raise
-    except OSError as error:
-        record = copy.read() or record
-        record.published_at = time.monotonic()  # the timer tries again, but not at once
-        if record.access == UPDATE and not copy.is_written(record):
-            copy.set_aside(record, KEPT)
-        with ignoring():
-            copy.save(record)
-        error.filename = error.filename or record.target
-        where = f"{record.target} was not published; its data is kept in {Copy(copy.folder).local(record)}"
-        report.explained(error, f"{where}, and `{report.command('recover')}` publishes it")
-        raise
-    if not record.state:
-        failures.pop(str(record.target), None)
+def flushed(copy: Copy) -> None:
+    """A writer has flushed its file object."""
+    if runtime.process.exiting:
+        return sync(copy)  # nothing later is sure to run
+    found = watches.get(copy.folder)
+    if found and found.ledger.access == UPDATE and found.user == posix.geteuid():
+        with _unless_interrupting(), _in_hand(copy) as ledger:
+            if ledger:
+                copy.mark_whole(ledger)
+
+
+def closing(copy: Copy, descriptor: int) -> None:
+    """Call it before a descriptor on the copy is closed, and `closed` afterwards."""
+    found = watches.get(copy.folder)
+    if found and found.lifeline is None and (found.user != posix.geteuid() or not posix.fstat(descriptor).st_nlink):
+        found.lifeline = posix.open(f"/proc/self/fd/{descriptor}", os.O_PATH)
 
 
 def closed(copy: Copy, may_defer: bool = False) -> None:
-    """A writer has closed its handle."""
-    try:
-        with copy.locked() as record:
-            if record is None:
-                return
-            # A forked child that closes what it inherited does not speak for the writer.
-            is_writer = watch(copy, record, writing=False).is_writer
-            if is_writer and record.access == UPDATE and not copy.is_written(record):
-                record.writers.clear()  # it is whole now, even if we are killed while publishing it
-                copy.save(record)
-            deferred = may_defer and record.access == entries.APPEND and not runtime.process.exiting
-            if copy.is_whole(record) or (is_writer and not copy.is_written_by_library()):
-                if not deferred or is_due(copy, record):
-                    publish(copy, record)
-            if not deferred:
-                retire(copy, record)
-            raise_failure(record.target)
-    except OSError as error:
-        if error.errno != errno.EDEADLK:  # a finalizer ran in the middle of our own work; the timer follows up
-            raise
-
-
-def when_closed(descriptor: int, copy: Copy) -> None:
-    """For a descriptor that may have no Handle to call `closed`."""
-    descriptors.when_closed(descriptor, functools.partial(closed, copy, True))
+    found = watches.get(copy.folder)
+    if found and found.user != posix.geteuid():
+        return _await_keeper(found)
+    with _unless_interrupting(), _in_hand(copy) as ledger:
+        if ledger:
+            if found:  # a forked child that closes what it inherited does not speak for the writer
+                copy.mark_whole(ledger)
+            # A log's copy stays for a while, so that a loop does not fetch it for every row.
+            stays = may_defer and ledger.access == APPEND and not runtime.process.exiting and found is not None
+            if copy.state(ledger) == WHOLE:
+                _add_rows(copy, ledger) if stays else _publish(copy, ledger)
+            if not stays and copy.retire(ledger):
+                _forget(copy)
+            elif found:
+                entrust(copy, ledger)
+            raise_failure(found.target if found else ledger.target)
 
 
 def sync(copy: Copy, rows_too: bool = True) -> None:
     """fsync, and the end of a lock: what was written so far must be on the mount."""
     found = watches.get(copy.folder)
-    if found and (found.snapshot or found.flushed):
-        _tend(found, force=True)
-    with copy.locked() as record:
-        if record:
-            raise_failure(record.target)
-            if not copy.is_written_by_library() and (rows_too or record.access != entries.APPEND):
-                publish(copy, record)
+    if found and found.user != posix.geteuid():
+        return None
+    if found and found.flush and copy.has_flush_waiting():
+        found.flush()
+    with _in_hand(copy) as ledger:
+        if ledger:
+            copy.mark_whole(ledger)
+            is_ready = not copy.is_written_by_library() or (found is not None and copy.has_flush_waiting())
+            if is_ready and (rows_too or ledger.access != APPEND):
+                _publish(copy, ledger)
+            raise_failure(found.target if found else ledger.target)
 
 
-def retire(copy: Copy, record: Record) -> bool:
-    """Drop a copy that nobody has open and that has nothing more to give. Return whether it is out of use."""
-    with retiring(copy):
-        if not record.state:
-            if copy.is_open(record):
-                copy.relax(record)
-                return False
-            if not copy.is_dirty(record):
-                copy.remove(record)
-            elif copy.is_whole(record):
-                return False
-            else:
-                copy.set_aside(record, TORN)
-                report.warn(f"a writer of {record.target} died; its unfinished copy is {copy.local(record)}")
-    watches.pop(copy.folder, None)
-    return True
+def publish_all() -> bool:
+    """As at exit, but only what nobody is in the middle of. Return whether all of that reached its mount."""
+    _each(lambda found, ledger: _publish(found.copy, ledger) if found.copy.state(ledger) == WHOLE else None)
+    return _report_at_exit()
 
 
-def retiring(copy: Copy) -> ContextManager[None]:
-    """Keeps a signal handler from opening a copy that has just been found unused."""
-    return host.not_reentered(f"retiring {copy.folder}")
+def sync_all() -> None:
+    """Before exec, when no exit hook will run."""
+    for found in list(watches.values()):
+        sync(found.copy)
 
 
-def _tend(watch: Watch, force: bool) -> None:
-    copy = watch.copy
-    snapshot = watch.snapshot
-    record = copy.read()
-    if snapshot and record and (force or is_due(copy, record)):
-        # The library's lock comes first, as it does when the library calls us.
-        with snapshot(), copy.locked() as record:
-            if record and watch.snapshot:
-                watch.snapshot = None
-                _publish_unattended(copy, record)
+def check_deferred(target: str) -> None:
+    """Raise what has gone wrong with `target` behind the job's back."""
+    for found in [found for found in list(watches.values()) if found.has_deferred and found.target == target]:
+        _look_in_on(found)
+    raise_failure(target)
+
+
+def _publish(copy: Copy, ledger: Ledger) -> None:
+    copy.publish(ledger)
+    found = watches.get(copy.folder)
+    if found:
+        found.has_deferred = False
+        if not ledger.state and getattr(failures.get(found.target), "errno", errno.ESTALE) != errno.ESTALE:
+            del failures[found.target]  # it has been put right
+
+
+def _add_rows(copy: Copy, ledger: Ledger) -> None:
+    """A close publishes, unless it is one of a loop that has used up the time for that."""
+    target, started = str(ledger.target), runtime.now()
+    if runtime.can_afford_publishing() or not ledger.publish_seconds or not probe.missing(target, "append"):
+        _publish(copy, ledger)
+        return runtime.count_publishing(started)
+    watches[copy.folder].has_deferred = True
+    remark = "cannot append, and a file is reopened too often to send it at each close; its rows arrive seconds late"
+    report.fallback(mounts.label(target), "deferred closes", remark)
+
+
+def _unless_interrupting() -> ignoring:
+    """A finalizer or a signal handler may run in the middle of our own work on the copy. The keeper follows up."""
+    return ignoring(errno.EDEADLK)
+
+
+@contextlib.contextmanager
+def _in_hand(copy: Copy) -> Iterator[Ledger | None]:
+    """Lock a copy, and put it back first if scratch was cleaned."""
+    found = watches.get(copy.folder)
+    if found and not all(posix.access(path, os.F_OK) for path in (copy.local(found.ledger), f"{copy.folder}/{LEDGER}")):
+        _restore(found)
+    if not posix.access(copy.folder, os.F_OK):
+        yield None
         return
-    with copy.locked() as record:
-        if record is None:
-            watches.pop(copy.folder, None)
-            return
-        written = copy.is_written(record)
-        due = force or is_due(copy, record)
-        if due and watch.flushed:
-            stamp, watch.flushed = watch.flushed, None
-            return _publish_as_flushed(Snapshot(copy.folder), record, stamp)
-        is_closed = record.access != entries.APPEND and not written and record.target not in failures
-        if (due or is_closed) and copy.is_whole(record) and copy.is_dirty(record, thorough=force or not written):
-            _publish_unattended(copy, record)
-        elif due or is_closed:  # until then, a log that is reopened finds its copy and its last publish
-            retire(copy, record)
+    with copy.locked() as ledger:
+        if found and ledger:
+            found.ledger = ledger
+            _take_failure(found)
+        yield ledger
 
 
-def _publish_as_flushed(snapshot: Snapshot, record: Record, stamp: list[int]) -> None:
-    try:
-        if stamp != record.synced and snapshot.take(record, stamp):
-            _publish_unattended(snapshot, record)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            posix.unlink(snapshot.local(record))
+def _restore(found: Watch) -> None:
+    """What a descriptor still holds can still be published."""
+    copy, local = found.copy, found.copy.local(found.ledger)
+    for descriptor in descriptors.own() if found.lifeline is None else ():
+        if attempt(mounts.descriptor_path, descriptor) == local:
+            found.lifeline = posix.open(f"/proc/self/fd/{descriptor}", os.O_PATH)
+            break
+    if found.lifeline is not None:
+        copy.make_folders()
+        with copy.locked() as ledger, ignoring(errno.EEXIST):
+            found.ledger.writers = [writers.own_token(copy.table)]
+            copy.save(ledger or found.ledger)
+            posix.symlink(f"/proc/{posix.readlink('/proc/self')}/fd/{found.lifeline}", local)
 
 
-def _publish_unattended(copy: Copy, record: Record) -> None:
-    target = str(record.target)
-    try:
-        publish(copy, record)
-    except OSError as error:
-        failures[target] = error
+def _look_in_on(found: Watch) -> None:
+    """It takes no lock, so the timer can call it whatever the job is doing."""
+    local = found.copy.local(found.ledger)
+    _take_failure(found)
+    if found.user == posix.geteuid() and found.lifeline is None and not posix.access(local, os.F_OK):
+        if not any(attempt(mounts.descriptor_path, descriptor) == local for descriptor in descriptors.own()):
+            _forget(found.copy)
+            if found.has_deferred and found.ledger.base and versions.matches(found.target, found.ledger.base):
+                _fail(found, report.error(errno.ENOENT, f"its last rows were deleted with {local}", found.target))
 
 
-def _tend_all(force: bool = False) -> None:
-    for watch in list(watches.values()):
+def _take_failure(found: Watch) -> None:
+    note = attempt(found.copy.note, keeping.FAILURE)
+    if note:
+        found.copy.set_note(keeping.FAILURE, None)
+        _fail(found, OSError(*note))
+
+
+def _fail(found: Watch, error: OSError) -> None:
+    if found.target not in failures and not runtime.process.exiting:
+        report.alarm(str(error))
+    failures[found.target] = error
+
+
+def _forget(copy: Copy) -> None:
+    found = watches.pop(copy.folder, None)
+    if found and found.lifeline is not None:
+        posix.close(found.lifeline)
+
+
+def _await_keeper(found: Watch) -> None:
+    """The job has changed its user, so only the keeper can still reach the copy. It removes it once it is published."""
+    deadline = runtime.now() + _HANDOVER_SECONDS
+    while found.lifeline is not None and posix.fstat(found.lifeline).st_nlink:
+        if runtime.now() > deadline:
+            where = f"it was opened as another user, and its data is still in {found.copy.local(found.ledger)}"
+            raise report.error(errno.EACCES, where, found.target)
+        runtime.sleep(0.05)
+    _forget(found.copy)
+
+
+def _tick() -> None:
+    unmanned = {post for post in {found.post for found in list(watches.values())} if post and not keeping.man(post)}
+    for found in list(watches.values()):
+        if found.post in unmanned:  # no process can be started, so this one is its own keeper
+            with ignoring(errno.EBUSY), found.copy.locked(seconds=0) as ledger:
+                if ledger:
+                    keeping.tend(found.copy, ledger)
+        _look_in_on(found)
+
+
+def _each(action: Callable[[Watch, Ledger], None]) -> None:
+    """No caller is there to be told of a failure, so it waits for the next use of the file, or the exit."""
+    for found in list(watches.values()):
         try:
-            _tend(watch, force)
+            _look_in_on(found)
+            if found.user == posix.geteuid():
+                with _unless_interrupting(), _in_hand(found.copy) as ledger:
+                    if ledger:
+                        action(found, ledger)
         except OSError as error:
-            report.debug(f"could not tend {watch.copy.folder}: {error}")
+            if not is_failed_call(error):
+                raise
+            _fail(found, error)
 
 
-def _at_exit() -> bool:
-    for watch in list(watches.values()):
-        with watch.copy.locked() as record:
-            try:
-                if record:
-                    _finish(watch, record)
-            except OSError as error:  # the other files still get their turn
-                failures.setdefault(str(record and record.target), error)
+def _before_child(found: Watch, ledger: Ledger) -> None:
+    copy, started = found.copy, runtime.now()
+    is_large = ledger.checksum is not None and posix.stat(copy.local(ledger)).st_size > _LARGE_MAPPING
+    is_cheap = found.has_deferred or not copy.is_written(ledger) or (runtime.can_afford_publishing() and not is_large)
+    if is_cheap and copy.state(ledger) == WHOLE:
+        _publish(copy, ledger)
+        runtime.count_publishing(started)
+
+
+def _finish(found: Watch, ledger: Ledger) -> None:
+    copy = found.copy
+    copy.mark_whole(ledger)
+    if copy.state(ledger) == WHOLE:
+        _publish(copy, ledger)
+    else:
+        copy.publish_flushed(ledger)
+    if copy.retire(ledger):
+        _forget(copy)
+    else:  # a child may go on writing it, or a finalizer
+        entrust(copy, ledger)
+
+
+def _publish_at_exit() -> None:
+    _each(_finish)
+    for found in [found for found in list(watches.values()) if found.user != posix.geteuid()]:
+        local = found.copy.local(found.ledger)
+        held = [number for number in descriptors.own() if attempt(mounts.descriptor_path, number) == local]
+        for descriptor in [number for number in held if number != found.lifeline]:
+            closing(found.copy, descriptor)
+            descriptors.disable([descriptor])
+        _await_keeper(found)
+
+
+def _report_at_exit() -> bool:
     for failure in failures.values():
         report.alarm(str(failure))
     return not failures
-
-
-def _finish(watch: Watch, record: Record) -> None:
-    copy = watch.copy
-    if copy.is_whole(record) or (watch.is_writer and not copy.is_written_by_library()):
-        _publish_unattended(copy, record)
-        record = copy.read() or record
-    token = entries.own_token(copy.table)
-    if token in record.writers and not copy.is_written_by_library():
-        record.writers.remove(token)
-        copy.save(record)
-    has_heirs = watch.has_strangers or runtime.process.children_started > watch.children_before
-    if not retire(copy, record) and watch.is_writer and has_heirs and copy.is_written(record):
-        _leave_a_finisher(copy)
-
-
-def _leave_a_finisher(copy: Copy) -> None:
-    """A child may outlive us with the copy as its stdout. Somebody has to publish what it writes."""
-    home = os.path.abspath(__file__).rsplit(os.sep, 3)[0]
-    program = f"import sys; sys.path.append({home!r}); import {__name__} as p; p.finish_for_others(sys.argv[1])"
-    launching.start_python(["-c", program, copy.folder])
-
-
-def finish_for_others(folder: str) -> None:
-    if os.fork():
-        posix._exit(0)
-    os.setsid()
-    os.closerange(3, 1 << 16)
-    os.chdir("/")
-    watch = watches[folder] = Watch(Copy(folder))
-    record = watch.copy.read()
-    while record and watch.copy.is_written(record):
-        _tend(watch, force=False)
-        runtime.sleep(0.1)
-    _tend(watch, force=True)
-
-
-def _before_exec() -> None:
-    for watch in [watch for watch in list(watches.values()) if watch.is_writer]:
-        sync(watch.copy)
 
 
 def _forget_parent() -> None:
@@ -262,7 +304,9 @@ def _forget_parent() -> None:
     failures.clear()
 
 
-_timer = runtime.Timer(0.25, _tend_all, lambda: watches)
-runtime.before_children(lambda: _tend_all(force=True))
-runtime.at_exit(runtime.PUBLISH, _at_exit)
+_timer = runtime.Timer(1.0, _tick, lambda: watches)
+runtime.before_children(functools.partial(_each, _before_child))
+runtime.at_exit(runtime.START, host.abandon_own)
+runtime.at_exit(runtime.PUBLISH, _publish_at_exit)
+runtime.at_exit(runtime.REPORT, _report_at_exit)
 runtime.at_fork(_forget_parent)

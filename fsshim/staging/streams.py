@@ -1,27 +1,27 @@
-"""This process's descriptors that write straight to a mount which takes only that."""
+"""This process's descriptors that write straight to a mount which may take only that."""
 
 from __future__ import annotations
 
-import _thread
 import collections
 import contextlib
 import errno
 import os
 import posix
-from typing import Iterator
+from typing import Any, Iterator
 
 from .. import report, runtime
-from ..filesystem import descriptors, mounts, probe
+from ..errors import attempt
+from ..filesystem import descriptors, mounts, probe, versions
 from ..pathnames import is_within
-
-_GUARD_SECONDS = 10.0
 
 # Those that were opened from Python. A close from C goes unseen, so an entry is checked before it counts.
 names: dict[int, str] = {}
 # Where the data ends, for those that have been moved away from there.
 ends: dict[int, int] = {}
-# By number. Held, with no other lock taken inside, to write or close a descriptor, and to move it onto a copy.
-guards: dict[int, _thread.RLock] = collections.defaultdict(_thread.RLock)
+# By number. Held, with no other lock taken inside, to start a write, to close, and to move a descriptor onto a copy.
+guards: dict[int, Any] = collections.defaultdict(runtime.new_rlock)
+# The size of the last few that were closed, which some mounts show only a moment later.
+_closed_with: collections.OrderedDict[str, int] = collections.OrderedDict()
 
 
 @contextlib.contextmanager
@@ -30,11 +30,40 @@ def held_still(target: str) -> Iterator[list[int]]:
     with contextlib.ExitStack() as stack:
         found = descriptors.own_on_file(target)
         for descriptor in found:
+            stack.callback(_let_go, guards[descriptor])
             # Its holder may be in a signal handler that waits for us.
-            if not guards[descriptor].acquire(timeout=_GUARD_SECONDS):
+            if not guards[descriptor].acquire(timeout=runtime.PATIENCE_SECONDS):
                 raise report.error(errno.EBUSY, "another thread is in the middle of writing it", target)
-            stack.callback(guards[descriptor].release)
         yield [descriptor for descriptor in found if descriptors.file_used_by(descriptor) == target]
+
+
+def _let_go(guard: Any) -> None:
+    if guard._is_owned():
+        guard.release()
+
+
+def add(descriptor: int) -> None:
+    names[descriptor] = mounts.descriptor_path(descriptor)
+    ends.pop(descriptor, None)
+    descriptors.on_copies.discard(descriptor)
+
+
+def drop(descriptor: int) -> None:
+    """It is about to be closed."""
+    target = names.pop(descriptor, None)
+    size = ends.pop(descriptor, None) or attempt(posix.lseek, descriptor, 0, os.SEEK_CUR)
+    if target and size:
+        _closed_with[target] = size
+        if len(_closed_with) > 64:
+            _closed_with.popitem(last=False)
+
+
+def await_close(target: str) -> None:
+    """Before a file's size is relied on. The kernel may remember one from before its last writer had finished."""
+    size = _closed_with.pop(target, 0)
+    mounts.refresh(target)
+    if size and probe.known(target, "random-write") is False:
+        versions.once_finished(target, size)
 
 
 def of(target: str) -> list[int]:
@@ -45,16 +74,20 @@ def of(target: str) -> list[int]:
     return [descriptor for descriptor in found if descriptors.file_used_by(descriptor) == target]
 
 
-def follow(source: str, target: str) -> None:
-    for descriptor, name in list(names.items()):
-        if is_within(name, source):
-            names[descriptor] = target + name[len(source) :]
+def follow(source: str, target: str | None) -> None:
+    """`source` was renamed or deleted."""
+    size = _closed_with.pop(source, None)
+    if target:
+        _closed_with[target] = size or 0
+        for descriptor, name in list(names.items()):
+            if is_within(name, source):
+                names[descriptor] = target + name[len(source) :]
 
 
 def written_size(descriptor: int) -> int:
     """HDFS says 0 until the file is closed."""
     size = posix.fstat(descriptor).st_size
-    if not probe.missing(mounts.descriptor_path(descriptor), "random-write"):
+    if probe.known(mounts.descriptor_path(descriptor), "random-write"):
         return size
     return max(size, ends.get(descriptor, posix.lseek(descriptor, 0, os.SEEK_CUR)))
 

@@ -153,7 +153,7 @@ def _flush_locked_files() -> None:
     """Python flushes a file that was never closed after the exit hooks, when its lock would be gone."""
     writing = {hold.descriptor for hold in list(_holds) if hold.lock.shared is False and not hold.is_inherited}
     for file in gc.get_objects() if writing else ():
-        if type(file) in (_io.TextIOWrapper, _io.BufferedWriter, _io.BufferedRandom):
+        if issubclass(type(file), (_io.TextIOWrapper, _io.BufferedWriter, _io.BufferedRandom)):
             with ignoring(), contextlib.suppress(ValueError, TypeError, AttributeError):  # Python tries again
                 # Asking one of our own streams for its descriptor would make a copy.
                 if _io.FileIO.fileno(getattr(file, "buffer", file).raw) in writing:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import weakref
-from typing import Any, Iterator
+from typing import Any
 
 import h5py
 from h5py import h5a, h5f, h5i
@@ -47,8 +46,10 @@ class Handle:
 
     def publish_snapshot(self) -> None:
         if self.file.staged and self.file.writing:
-            with self._flushed():
-                self.file.flush(self._flushed)
+            with phil:
+                self._flush()
+                self.file.catch_up = self.publish_snapshot
+                self.file.flush(self._flush)
 
     def search(self, name: str, prefix: str) -> str | None:
         """Find a file that this one refers to, in the places that HDF5 would try."""
@@ -58,12 +59,10 @@ class Handle:
         candidates = [name] * os.path.isabs(name) + [os.path.join(folder, leaf) for folder in folders]
         return next(filter(os.path.exists, candidates), None)
 
-    @contextlib.contextmanager
-    def _flushed(self) -> Iterator[None]:
+    def _flush(self) -> None:
         with phil:
             if self.is_open():
                 h5f.flush(self._identifier())
-            yield
 
     def _identifier(self) -> Any:
         """Of anything that is still open in the file, or None."""

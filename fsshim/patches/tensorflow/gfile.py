@@ -12,12 +12,12 @@ import weakref
 from typing import Any, Iterator
 
 from ... import report
-from ...calls import handles, opening, renaming, view
+from ...calls import handles, looking, opening, removing, renaming
 from ...filesystem import hidden, mounts, probe, versions
 from ...patcher import Patcher
 from ...publishing import recovery, transfer
 from ...staging import attaching, entries
-from ...staging.trees import StagedFolder
+from ...staging.trees import FolderTransaction
 from .conventions import errors_about, locate, locate_nearest, plain_path
 
 
@@ -44,7 +44,7 @@ class _WritableFile:
     def __init__(self, name: Any, target: str, mode: str) -> None:
         self._name = name
         with errors_about(name):
-            self._file = handles.open_file(target, target, mode, -1, None, None, None, True, None)
+            self._file = handles.open_file(_io.open, target, target, mode, -1, None, None, None, True, None)
 
     def append(self, data: bytes) -> None:
         self._call(self._file.write, data)
@@ -85,13 +85,12 @@ def _write_atomically(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
         from tensorflow.python.util import compat
 
         data = compat.as_bytes(contents)
-        report.fallback(mounts.mount_of(target).point, "rename", f"{report.lacking(lacks)}; copying instead")
+        report.fallback(mounts.label(target), "rename", f"{report.lacking(lacks)}; copying instead")
         with errors_about(filename):
-            view.bring_mount_up_to_date(target)
-            staged = StagedFolder(os.path.dirname(target))
-            with staged.writing(), _io.open(os.path.join(staged.data, os.path.basename(target)), "wb") as file:
-                file.write(data)
-            staged.publish()
+            attaching.bring_mount_up_to_date(target)
+            with FolderTransaction(os.path.dirname(target)) as staged:
+                with _io.open(os.path.join(staged.local, os.path.basename(target)), "wb") as file:
+                    file.write(data)
 
     write(*args, **kwargs)
 
@@ -101,7 +100,7 @@ def _open_for_writing(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     if target:
         with errors_about(args[0]):
             recovery.settle(target)
-            if opening.lacks(target) or probe.missing(target, "overwrite") or entries.indexed_folder(target):
+            if probe.missing(target, *probe.LIKE_A_DISK, "overwrite") or opening.is_busy(target):
                 return _WritableFile(args[0], target, "ab" if "a" in os.fsdecode(args[1]) else "wb")
     return wrapped(*args, **kwargs)
 
@@ -140,7 +139,7 @@ def _ask(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 def _list(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     folder = locate(args[0])
-    return view.listdir(folder, lambda: wrapped(*args, **kwargs)) if folder else wrapped(*args, **kwargs)
+    return looking.listdir(folder, lambda: wrapped(*args, **kwargs)) if folder else wrapped(*args, **kwargs)
 
 
 def _match(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -161,7 +160,7 @@ def _delete(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
     if not target:
         return wrapped(*args, **kwargs)
     with errors_about(args[0]):
-        view.unlink(target, lambda: posix.unlink(target))
+        removing.unlink(target, lambda: posix.unlink(target))
 
 
 def _delete_tree(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
@@ -169,7 +168,7 @@ def _delete_tree(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
     if not target:
         return wrapped(*args, **kwargs)
     with errors_about(args[0]):
-        view.unlink(target, lambda: wrapped(*args, **kwargs))
+        removing.unlink(target, lambda: wrapped(*args, **kwargs), is_tree=True)
 
 
 def _exists(target: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Iterator
 
 from ... import report
 from ...filesystem import hidden, mounts, probe
-from ...staging.trees import StagedFolder
+from ...staging.trees import FolderTransaction
 from .conventions import errors_about, locate_nearest, plain_path
 
 INDEX = ".index"
@@ -42,32 +42,30 @@ class StagedSave:
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
         folder, leaf = split(prefix)
-        with errors_about(prefix):
-            self._folder = StagedFolder(os.path.realpath(folder))
-        self.local = os.path.join(self._folder.data, leaf)
+        with errors_about(prefix):  # a checkpoint is there once its index is
+            self._folder = FolderTransaction(os.path.realpath(folder), order=lambda name: (name.endswith(INDEX), name))
+        self.local = os.path.join(self._folder.local, leaf)
         remark = f"{report.lacking(lacks(prefix)[:1])}; checkpoints are written locally and then copied"
-        report.fallback(mounts.mount_of(self._folder.target).point, "checkpoint", remark)
+        report.fallback(mounts.label(self._folder.target), "checkpoint", remark)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[str]:
         from tensorflow.python.framework import errors_impl
 
-        with errors_about(self.prefix), self._folder.writing():
+        with errors_about(self.prefix), self._folder:
             try:
                 yield self.local
             except errors_impl.ResourceExhaustedError as error:
-                if self._folder.data not in error.message:  # out of memory
+                if self._folder.local not in error.message:  # out of memory
                     raise
                 raise OSError(errno.ENOSPC, error.message) from error
-        self.publish()
 
     def publish(self) -> None:
-        # A checkpoint is there once its index is.
         with errors_about(self.prefix):
-            self._folder.publish(order=lambda name: (name.endswith(INDEX), name))
+            self._folder.commit()
 
     def abandon(self) -> None:
-        self._folder.abandon()
+        self._folder.discard(keep=False)
 
 
 @contextlib.contextmanager

@@ -12,9 +12,9 @@ import sqlite3
 from typing import Any, Callable
 
 from ... import locks, report, settings
-from ...calls import view
 from ...filesystem import deleting, kinds, mounts, probe, scratch, versions
 from ...pathnames import dirname
+from ...staging import attaching
 from . import connections, files, sessions
 
 _NEEDED = (*probe.LIKE_A_DISK, "fsync", "unlink", "mmap")
@@ -30,7 +30,7 @@ def connect(
     if mode not in ("ro", "rw", "rwc"):
         return None
     with connections.as_sqlite_errors():
-        view.bring_mount_up_to_date(target)
+        attaching.bring_mount_up_to_date(target)
         can_create = mode == "rwc" and posix.access(dirname(target), os.W_OK)
         if not (os.path.isfile(target) if os.path.lexists(target) else can_create) or _is_set(query, "immutable"):
             return None
@@ -63,7 +63,7 @@ def _to_replica(
     query = {name: value for name, value in query.items() if name not in ("vfs", "nolock")}
     found = versions.version_of(target)
     read_only = query.get("mode") == "ro" or bool(found and not posix.access(target, os.W_OK))
-    mount = mounts.mount_of(target).point
+    mount = mounts.label(target)
     if found and not sessions.exists(target) and not files.journals_of(target):
         is_too_large = found.size > scratch.free_bytes()
         if is_too_large and not read_only:

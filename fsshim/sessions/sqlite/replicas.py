@@ -13,18 +13,18 @@ import sqlite3
 
 from ... import locks, report
 from ...filesystem import host, scratch, versions
-from ...pathnames import dirname, join
+from ...pathnames import join
 from ...publishing import recovery, transfer
 from ...publishing import uploads as publishing
-from ...staging import entries, leftovers, pending
-from ...staging.copies import Copy, Snapshot
-from ...staging.entries import REPLICA, Record
+from ...staging import entries, keeping, sweeping
+from ...staging.copies import KEPT, TORN, Copy
+from ...staging.entries import REPLICA, Ledger
 from . import files
 
 
 class Replica:
     def __init__(self, target: str) -> None:
-        leftovers.sweep_once()
+        sweeping.sweep_once()
         self._copy = Copy(entries.new_folder())
         self.path = join(self._copy.data, REPLICA)
         # As on the mount. It counts commits, so it shows a change that a coarse clock hides.
@@ -32,57 +32,59 @@ class Replica:
         # False while the mount has everything, but the main file lags: a reader keeps part of it in the WAL.
         self._is_level = True
         self._wal_stamp: list[int] = []
-        self._pin = self._copy.library_pin(writing=True)
+        self._pin = self._copy.library_pin()
         try:
             with self._copy.locked(), recovery.guard(target):
-                record = self._copy.create(target, entries.UPDATE, permissions=0o644)
-                record.name = REPLICA
+                ledger = self._copy.create(target, entries.UPDATE, permissions=0o644)
+                ledger.name = REPLICA
                 if not versions.version_of(target):
                     publishing.require_overwrite(target)
-                    posix.close(posix.open(target, os.O_WRONLY | os.O_CREAT, record.permissions))
-                self._fetch(record, self.path)
+                    posix.close(posix.open(target, os.O_WRONLY | os.O_CREAT, ledger.permissions))
+                self._fetch(ledger, self.path)
                 with contextlib.suppress(sqlite3.DatabaseError):  # the program's first statement will say it
                     files.make_whole(self.path)
-                self._mark_level(record)
+                self._mark_level(ledger)
+                self._copy.unshare(target)
         except BaseException:
             self._pin.close()
-            leftovers.discard(self._copy)
+            self._copy.remove()
             raise
 
     @property
     def target(self) -> str | None:
         """It follows a rename, and is None once the file has been deleted."""
-        record = self._copy.read()
-        return record.target if record else None
+        ledger = self._copy.read()
+        return ledger.target if ledger else None
 
     def refresh(self, thorough: bool = False) -> bool:
         """Take in what others have published. False means that a reader here still needs the old version."""
-        with self._copy.locked() as record:
-            if not record or not record.target or self._is_current(record, thorough):
+        with self._copy.locked() as ledger:
+            if not ledger or not ledger.target or self._is_current(ledger, thorough):
                 return True
             if not files.can_begin(self.path, "EXCLUSIVE") or (self._is_level and not files.make_whole(self.path)):
                 return False
-            with recovery.guard(record.target):
-                if not versions.version_of(record.target) or self._is_current(record, thorough):
+            with recovery.guard(ledger.target):
+                if not versions.version_of(ledger.target) or self._is_current(ledger, thorough):
                     return True
-                if self._is_level and self._copy.is_dirty(record):
+                if self._is_level and self._copy.is_dirty(ledger):
                     return True  # publishing will keep both versions
-                return self._replace_contents(record)
+                return self._replace_contents(ledger)
 
     def start_writing(self) -> bool:
         """Like refresh, for the holder of the lock."""
         if not self.refresh(thorough=True):
             return False
-        with self._copy.locked() as record:
-            if record and record.target:
+        with self._copy.locked() as ledger:
+            if ledger and ledger.target:
                 # Asked in any case, since it raises for a file that is no database.
                 if files.make_whole(self.path) and not self._is_level:
-                    self._mark_level(record)
+                    self._mark_level(ledger)
                 self._is_level = True
-                if not self._absorb_journals(record):
+                if not self._absorb_journals(ledger):
                     return False
                 self._wal_has_changed()
-                self._copy.index(record.target)  # so that `open` and `stat` see commits at once
+                keeping.entrust(self._copy, ledger)
+                self._copy.index(ledger.target)  # so that `open` and `stat` see commits at once
         return True
 
     def note_commit(self) -> None:
@@ -92,44 +94,44 @@ class Replica:
 
     def stop_writing(self) -> None:
         """Everything has been published."""
-        with self._copy.locked() as record:
-            if record:
-                self._copy.unindex(record)
-                self._is_level = not self._copy.is_dirty(record)
+        with self._copy.locked() as ledger:
+            if ledger:
+                self._copy.unshare(str(ledger.target))
+                self._is_level = not self._copy.is_dirty(ledger)
 
     def is_busy(self) -> bool:
         """Whether any connection is in the middle of a write."""
         return not files.can_begin(self.path, "IMMEDIATE")
 
     def has_news(self) -> bool:
-        with self._copy.locked() as record, contextlib.suppress(sqlite3.DatabaseError):
-            return bool(record and self._is_level and files.make_whole(self.path) and self._copy.is_dirty(record))
+        with self._copy.locked() as ledger, contextlib.suppress(sqlite3.DatabaseError):
+            return bool(ledger and self._is_level and files.make_whole(self.path) and self._copy.is_dirty(ledger))
         return False
 
     def publish(self) -> bool:
         """Publish every commit, unless a transaction has begun to overwrite them."""
-        with self._copy.locked() as record, files.held_still(self.path) as is_still:
-            if not record or not record.target or not self._is_level:
+        with self._copy.locked() as ledger, files.held_still(self.path) as is_still:
+            if not ledger or not ledger.target or not self._is_level:
                 return True
             if is_still and files.make_whole(self.path):
-                self._send(self._copy, record)
+                self._send(self.path, ledger)
             elif is_still:  # a reader keeps commits in the WAL
-                snapshot = Snapshot(self._copy.folder)
+                snapshot = join(self._copy.folder, "backup")
                 try:
-                    is_still = files.back_up(self.path, snapshot.local(record))
+                    is_still = files.back_up(self.path, snapshot)
                     if is_still:
-                        self._send(snapshot, record)
+                        self._send(snapshot, ledger)
                 finally:
-                    files.remove(snapshot.local(record))
+                    files.remove(snapshot)
             return is_still
 
     def close(self, keep: bool) -> None:
-        with self._copy.locked() as record:
+        with self._copy.locked() as ledger:
             self._pin.close()
-            if record and keep and record.target:
-                self._copy.set_aside(record, entries.KEPT if files.make_whole(self.path) else entries.TORN)
-            elif record:
-                self._copy.remove(record)
+            if ledger and keep and ledger.target:
+                self._copy.set_aside(ledger, KEPT if files.make_whole(self.path) else TORN)
+            elif ledger:
+                self._copy.remove(ledger)
 
     def _wal_has_changed(self) -> bool:
         with contextlib.suppress(FileNotFoundError):
@@ -138,34 +140,34 @@ class Replica:
                 return self._wal_stamp[0] > 0
         return False
 
-    def _send(self, copy: Copy, record: Record) -> None:
-        if copy.is_dirty(record):
+    def _send(self, source: str, ledger: Ledger) -> None:
+        if entries.stamp(source) != ledger.synced:
             try:
-                pending.publish(copy, record)
+                self._copy.publish(ledger, source)
             finally:
-                if not copy.is_dirty(record):  # after a conflict too
-                    self._header = files.header(copy.local(record))
+                if entries.stamp(source) == ledger.synced:  # after a conflict too
+                    self._header = files.header(source)
 
-    def _is_current(self, record: Record, thorough: bool) -> bool:
-        return self._copy.is_current(record, thorough) and (
-            not thorough or files.header(str(record.target)) == self._header
+    def _is_current(self, ledger: Ledger, thorough: bool) -> bool:
+        return self._copy.is_current(ledger, thorough) and (
+            not thorough or files.header(str(ledger.target)) == self._header
         )
 
-    def _fetch(self, record: Record, path: str) -> None:
+    def _fetch(self, ledger: Ledger, path: str) -> None:
         """A journal that a killed program left on the mount is part of the database, so it comes along."""
-        target = str(record.target)
+        target = str(ledger.target)
         found = posix.stat(target)
         journals = {path + suffix: transfer.whole(target + suffix) for suffix in files.journals_of(target)}
         entries.fetch({path: transfer.Piece(target, 0, found.st_size), **journals}, target)
-        record.base = versions.with_checksum(versions.Version(found.st_size, found.st_mtime_ns), path)
+        ledger.base = versions.with_checksum(versions.Version(found.st_size, found.st_mtime_ns), path)
         self._header = files.header(path)
 
-    def _replace_contents(self, record: Record) -> bool:
+    def _replace_contents(self, ledger: Ledger) -> bool:
         """Through SQLite, so that every connection drops what it has cached."""
         incoming, header = join(self._copy.data, "incoming"), self._header
         replaced = False
         try:
-            self._fetch(record, incoming)
+            self._fetch(ledger, incoming)
             replaced = files.back_up(incoming, self.path)
         finally:
             if not replaced:
@@ -173,21 +175,21 @@ class Replica:
             files.remove(incoming)
         if replaced:
             self._is_level = files.make_whole(self.path)
-            self._mark_level(record)
+            self._mark_level(ledger)
         return replaced
 
-    def _mark_level(self, record: Record) -> None:
-        record.synced = entries.backdate(self.path)
-        self._copy.save(record)
+    def _mark_level(self, ledger: Ledger) -> None:
+        ledger.synced = entries.backdate(self.path)
+        self._copy.save(ledger)
 
-    def _absorb_journals(self, record: Record) -> bool:
+    def _absorb_journals(self, ledger: Ledger) -> bool:
         """First publish what replaying them gives, to which replaying them again does no harm. Then they can go."""
-        target = str(record.target)
+        target = str(ledger.target)
         if files.journals_of(target):
             if not files.make_whole(self.path):
                 return False
-            record.synced = None
-            self._send(self._copy, record)
+            ledger.synced = None
+            self._send(self.path, ledger)
             files.remove(target, journals_only=True)
         return True
 
@@ -206,41 +208,41 @@ def publish_orphans(target: str, is_locked: bool = False, root: str | None = Non
             lock.release()
 
 
-def recover(copy: Copy, record: Record, dry_run: bool) -> recovery.Outcome | None:
+def recover(copy: Copy, ledger: Ledger, dry_run: bool) -> recovery.Outcome | None:
     """None leaves it to be treated as any other copy."""
-    target = str(record.target)
-    record.state = None if record.state == entries.TORN else record.state
+    target = str(ledger.target)
+    ledger.state = None if ledger.state == TORN else ledger.state
     try:
-        if not _is_orphan(copy, record, target) or not record.synced or not copy.is_dirty(record):
+        if not _is_orphan(copy, ledger, target) or not ledger.synced or not copy.is_dirty(ledger):
             return None
         if not dry_run:
-            publish_orphans(target, root=dirname(copy.table))
+            publish_orphans(target, root=copy.root)
     except OSError as error:
         return recovery.Outcome(recovery.FAILED, target, str(error))
     is_done = dry_run or not copy.read()
-    return recovery.Outcome(recovery.FINISHED, target, f"published from {copy.local(record)}") if is_done else None
+    return recovery.Outcome(recovery.FINISHED, target, f"published from {copy.local(ledger)}") if is_done else None
 
 
 def _publish_orphan(copy: Copy, target: str) -> None:
-    with copy.locked() as record:
-        if not record or not _is_orphan(copy, record, target):
+    with copy.locked() as ledger:
+        if not ledger or not _is_orphan(copy, ledger, target):
             return
-        path = copy.local(record)
-        record.state = None
-        if record.synced and copy.is_dirty(record):
+        path = copy.local(ledger)
+        ledger.state = None
+        if ledger.synced and copy.is_dirty(ledger):
             recovery.settle(target)
-            if not copy.is_current(record, thorough=True) or not files.is_intact(path):
-                record.name = f"{REPLICA}-left"
+            if not copy.is_current(ledger, thorough=True) or not files.is_intact(path):
+                ledger.name = f"{REPLICA}-left"
                 for suffix in ("", *files.journals_of(path)):
-                    posix.rename(path + suffix, copy.local(record) + suffix)
-                copy.set_aside(record, entries.TORN)
-                report.warn(f"a writer of {target} died; its last commits may be only in {copy.local(record)}")
+                    posix.rename(path + suffix, copy.local(ledger) + suffix)
+                copy.set_aside(ledger, TORN)
+                report.warn(f"a writer of {target} died; its last commits may be only in {copy.local(ledger)}")
                 return
-            pending.publish(copy, record)
-        copy.remove(record)
+            copy.publish(ledger)
+        copy.remove(ledger)
 
 
-def _is_orphan(copy: Copy, record: Record | None, target: str) -> bool:
-    if not record or (record.name, record.target, record.boot) != (REPLICA, target, host.boot()):
+def _is_orphan(copy: Copy, ledger: Ledger | None, target: str) -> bool:
+    if not ledger or (ledger.name, ledger.target, ledger.boot) != (REPLICA, target, host.boot()):
         return False
-    return record.is_mounted() and record.state != entries.KEPT and not copy.is_open(record)
+    return ledger.is_mounted() and ledger.state != KEPT and not copy.is_open(ledger)

@@ -15,7 +15,7 @@ from ... import locks, report, runtime
 from ...errors import ignoring
 from ...filesystem import descriptors, host
 from ...staging import pending
-from ...staging.copies import Conflict
+from ...staging.syncing import Conflict
 from . import files, replicas
 from .queueing import Turn, TurnOfHost
 
