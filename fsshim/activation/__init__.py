@@ -168,6 +168,14 @@ def _names() -> list[str]:
     return [library.name for library in PATCHED]
 
 
+def _hint_at_exit() -> None:
+    if _way and hasattr(sys, "last_value"):  # where the interpreter leaves an error that nothing caught
+        try:
+            runtime.load("fsshim.activation.hint").suggest_native()
+        except Exception as error:  # no data is at stake, so the job's status must stand
+            report.debug(f"no hint: {error!r}")
+
+
 def _state_of(name: str) -> str:
     rows = [row for row in _ROWS if row[0] == name]
     for row in rows:
@@ -232,3 +240,5 @@ class _NotifyingLoader:
 
 
 _watcher = _ImportWatcher()
+if os.name == "posix":
+    runtime.at_exit(runtime.REPORT, _hint_at_exit)

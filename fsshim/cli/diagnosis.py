@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from .. import __version__, activation, locks, report, settings
 from ..activation.libraries import PATCHED, UNPATCHED, Library
-from ..filesystem import probe, scratch
+from ..filesystem import probe, scratch, supervision
+from ..native import availability
 from ..publishing import recovery
 from ..sessions import leftovers
 from . import survey
@@ -44,30 +45,37 @@ _HAZARDS = (
         "file locks (HDF5, SQLite, model caches)",
         "fcntl",
         "takes its own lock",
-        "locks taken by native code with no patch, and byte ranges",
+        "byte ranges, and locks taken by native code with no patch",
     ),
     Hazard(
         (*probe.IN_PLACE, "append", "write-after-fsync"),
         "HDF5, zip archives, SQLite, logs",
         "open",
         "writes a local copy and publishes it",
-        "native code with no patch that writes in place (wrap it in fsshim.stage)",
+        "native code with no patch that writes in place",
     ),
     Hazard(
         probe.RENAMING,
         "checkpoints and atomic saves",
         "os",
         "copies and deletes",
-        "renames by native code with no patch (wrap it in fsshim.stage)",
+        "renames by native code with no patch",
     ),
     Hazard(("chmod", "utime", "xattr", "fsync", "directory-fsync"), "shutil.copy2 and fsync", "os", "skips the call"),
     Hazard(("hard-link", "symlink"), "links such as `latest`", "os", "copies, with FSSHIM_LINKS=copy", None, False),
-    Hazard(("mmap",), "mapped reads", "safetensors", "loads safetensors", "numpy.load with mmap_mode", False),
+    Hazard(("mmap",), "mapped reads (numpy.load, safetensors)", "os", "maps the file privately", None, False),
+    Hazard(("unlink-open", "replace-open"), "rmtree or replace of open files", "os", "frees the name", None, False),
+    Hazard(("fresh-names",), "waiting for a new name", "os", "asks the mount again", None, False),
+    Hazard(("chown", "copy-xattr"), "chown and copytree", "os", "skips the call", None, False),
+    Hazard(("sendfile",), "shutil.copyfile", "os", "finishes the copy", None, False),
+    Hazard(("socket", "fifo"), "multiprocessing, if TMPDIR is here", "os", "uses a local disk", None, False),
+    Hazard(("advisory-locks",), "writing to a locked file", "fcntl", "takes its own lock", None, False),
     Hazard(("unlink",), "deleting, and so every rename", None, None, "anything that deletes or renames"),
 )
 
 
-def diagnose(paths: list[str]) -> dict[str, Any]:
+def diagnose(paths: list[str], strict: bool = False) -> dict[str, Any]:
+    """With `strict`, an installed writer that will fail counts as a problem."""
     status = activation.status()
     mounts: dict[tuple[str, str], dict[str, Any]] = {}
     for path in paths or _usual_paths():
@@ -79,6 +87,9 @@ def diagnose(paths: list[str]) -> dict[str, Any]:
     if any(mount["lacks"] for mount in mounts.values()):
         problems += [local["problem"]] if local["problem"] else []
         problems += [] if _version_of("wrapt") else ["wrapt is not installed, so no library can be patched"]
+    failing = [writer for mount in mounts.values() for writer in mount["will_fail"]]
+    problems += [writer["why"] for writer in failing] if strict else []
+    obstacle = None if supervision.is_supervised() else availability.obstacle()
     return {
         "version": FORMAT,
         "fsshim": __version__,
@@ -88,6 +99,11 @@ def diagnose(paths: list[str]) -> dict[str, Any]:
         "settings": status["settings"],
         "libraries": _libraries(),
         "scratch": local,
+        "native": {
+            "available": obstacle is None,
+            "obstacle": obstacle,
+            "recommended": obstacle is None and any(writer["cure"] for writer in failing),
+        },
         "mounts": list(mounts.values()),
         "problems": problems,
         "ok": not problems,
@@ -110,6 +126,8 @@ def _examine(found: dict[str, Any], lacks: list[str], status: dict[str, Any]) ->
         if library.name in settings.current().disable and set(library.needs.split()) & set(lacks):
             problems += [_left_out(point, library.name)] if _is_installed(library) else []
     not_fixed = [hazard.not_fixed for hazard in hazards if hazard.not_fixed]
+    if "fifo" in lacks and "symlink" in lacks:
+        not_fixed.append("named pipes")
     unlink = found["capabilities"]["unlink"]
     if not os.access(found["path"], os.X_OK if os.path.isdir(found["path"]) else os.R_OK):
         problems.append(f"{found['path']} is closed to this user")
@@ -130,9 +148,31 @@ def _examine(found: dict[str, Any], lacks: list[str], status: dict[str, Any]) ->
         "locks": found["locks"],
         "would_break": [{"what": hazard.breaks, "fsshim": hazard.remedy} for hazard in hazards],
         "not_fixed": not_fixed,
+        "will_fail": _failing_writers(point, lacks),
         "advice": [text for text in dict.fromkeys(advice) if text],
         "problems": problems,
     }
+
+
+def _failing_writers(point: str, lacks: list[str]) -> list[dict[str, Any]]:
+    """The installed libraries that write from native code with no patch, and need something that the mount lacks."""
+    copies_links = settings.current().links == "copy"
+    if supervision.is_supervised():
+        lacks = [name for name in lacks if name == "unlink" or (name == "hard-link" and not copies_links)]
+    failing = []
+    for library in UNPATCHED:
+        missing = [name for name in library.needs.split() if name in lacks]
+        if missing and library.distributions and _is_installed(library):
+            links = "FSSHIM_LINKS=copy " * ("hard-link" in missing and not copies_links)
+            failing.append(
+                {
+                    "name": library.name,
+                    "lacks": missing,
+                    "why": f"{library.name} will fail on {point}, which {report.lacking(missing)}",
+                    "cure": None if "unlink" in missing else links + report.command("run", "--native"),
+                }
+            )
+    return failing
 
 
 def _left_out(point: str, patch: str) -> str:

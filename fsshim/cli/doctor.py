@@ -2,6 +2,7 @@
 
 With no PATH, look at the working directory, the home folder and the usual ML caches.
 The status is 0 if it should work, and 1 if something would break that fsshim does not cover as it is set up.
+Installed libraries that have no patch and will fail are named, but count only with --strict.
 """
 
 from __future__ import annotations
@@ -19,22 +20,36 @@ from .. import report, settings
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", metavar="PATH", nargs="*", help="a folder that the job uses")
     parser.add_argument("--json", action="store_true", help="print JSON for scripts")
+    parser.add_argument("--strict", action="store_true", help="also fail if an installed library will fail")
 
 
 def run(arguments: argparse.Namespace) -> int:
     from . import diagnosis
 
-    found = diagnosis.diagnose(arguments.paths)
+    found = diagnosis.diagnose(arguments.paths, arguments.strict)
     if arguments.json:
         print(json.dumps(found, indent=2))
     else:
         _print_interpreter(found)
         for mount in found["mounts"]:
             _print_mount(mount)
-        print("\nA job should work here." if found["ok"] else "\nA job may fail here:")
-        for problem in found["problems"]:
-            print(f"  {problem}")
+        _print_verdict(found)
     return int(not found["ok"])
+
+
+def _print_verdict(found: dict[str, Any]) -> None:
+    failing = [writer for mount in found["mounts"] for writer in mount["will_fail"]]
+    if not found["ok"]:
+        print("\nA job may fail here:")
+    else:
+        print("\nfsshim covers other jobs here, but:" if failing else "\nA job should work here.")
+    for problem in dict.fromkeys([*found["problems"], *(writer["why"] for writer in failing)]):
+        print(f"  {problem}")
+    cures = [writer["cure"] for writer in failing if writer["cure"]]
+    if found["native"]["recommended"]:
+        print(f"Start such a job with `{max(cures, key=len)} -- COMMAND`.")
+    elif cures:
+        print("Give those libraries a folder from fsshim.stage, or one on a local disk.")
 
 
 def _print_interpreter(found: dict[str, Any]) -> None:
@@ -43,6 +58,8 @@ def _print_interpreter(found: dict[str, Any]) -> None:
     for label, patched in (("patches", True), ("no patch", False)):
         names = [f"{entry['name']} {entry['version']}" for entry in found["libraries"] if entry["patched"] == patched]
         _row(label, ", ".join(["the standard library"] * patched + names))
+    obstacle = found["native"]["obstacle"]
+    _row("run --native", f"not available: {obstacle}" if obstacle else "available")
     scratch = found["scratch"]
     _row("scratch", scratch["problem"] or f"{scratch['path']}, {scratch['free_bytes'] / 2**30:.1f} GiB free")
     if scratch["unpublished"]:
