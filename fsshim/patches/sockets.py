@@ -1,0 +1,83 @@
+"""Unix sockets, which multiprocessing makes in TMPDIR for its managers, its fork server and a DataLoader's tensors."""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from .. import runtime
+from ..errors import is_failed_call
+from ..filesystem.mounts import locate
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from ..patcher import Function, Patcher
+
+_ENDPOINTS = "fsshim.calls.endpoints"
+_AF_UNIX = 1
+# The address of a stand-in -> the one that the job gave.
+_given: dict[str, str] = {}
+
+
+def apply(socket: Any, patcher: Patcher) -> None:
+    for name, make in ("bind", _bind), ("connect", _connect), ("connect_ex", _connect_ex), ("getsockname", _name):
+        original = getattr(socket.socket, name)
+        method = make(original)
+        method.__name__, method.__qualname__, method.__doc__ = name, f"socket.{name}", original.__doc__
+        setattr(socket.socket, name, original)  # it is inherited from a C class, which cannot be changed
+        patcher.set(socket.socket, name, method)
+
+
+def _bind(original: Function) -> Function:
+    def bind(self: Any, address: Any, /) -> None:
+        try:
+            original(self, address)
+        except OSError as error:
+            target = is_failed_call(error) and _on_mount(self, address)
+            bound = target and runtime.load(_ENDPOINTS).bind(target, error, lambda local: original(self, local))
+            if not bound:
+                raise
+            _given[bound] = os.fsdecode(address)
+
+    return bind
+
+
+def _connect(original: Function) -> Function:
+    def connect(self: Any, address: Any, /) -> None:
+        try:
+            original(self, address)
+        except ConnectionRefusedError:
+            if not _connect_to_stand_in(self, address, lambda local: original(self, local)):
+                raise
+
+    return connect
+
+
+def _connect_ex(original: Function) -> Function:
+    def connect_ex(self: Any, address: Any, /) -> int:
+        results = [original(self, address)]
+        if results[0] == errno.ECONNREFUSED:
+            _connect_to_stand_in(self, address, lambda local: results.append(original(self, local)))
+        return results[-1]
+
+    return connect_ex
+
+
+def _name(original: Function) -> Function:
+    def getsockname(self: Any, /) -> Any:
+        address = original(self)
+        return _given.get(address, address)
+
+    return getsockname
+
+
+def _connect_to_stand_in(socket: Any, address: Any, native: Function) -> bool:
+    target = _on_mount(socket, address)
+    return bool(target and runtime.load(_ENDPOINTS).connect(target, native))
+
+
+def _on_mount(socket: Any, address: Any) -> str | None:
+    target = locate(address, follow=False) if socket.family == _AF_UNIX else None
+    return target if target and runtime.load(_ENDPOINTS) else None

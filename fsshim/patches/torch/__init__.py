@@ -1,0 +1,1 @@
+"""PyTorch saves through `open`. These cover what it does besides."""

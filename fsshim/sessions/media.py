@@ -1,0 +1,87 @@
+"""A video or sound file that C code writes in one go, and goes back in for its header."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import posix
+import weakref
+from typing import Any, Callable, Iterator
+
+from .. import report, runtime
+from ..errors import attempt, is_failed_call
+from ..staging import library
+
+# The library is left to meet these itself, and to report them in its own way.
+_ORDINARY_ERRORS = (errno.ENOENT, errno.EEXIST, errno.EISDIR, errno.EACCES, errno.EROFS, errno.ENAMETOOLONG)
+
+_unfinished: set[Recording] = set()
+
+
+class Recording:
+    """The library writes `local`. `close(owner)` has it complete the file, and is called at exit."""
+
+    def __init__(self, target: str, flags: int, owner: object, close: Callable[[Any], object]) -> None:
+        self._owner, self._close = weakref.ref(owner), close
+        # Held round the library's writes: at exit a daemon thread may be in one, and closing would crash it.
+        self.busy = runtime.new_rlock()
+        self._transaction = library.StagedFile.for_writing(target, flags)
+        self.local = self._transaction.local
+        _unfinished.add(self)
+
+    @contextlib.contextmanager
+    def completing(self) -> Iterator[None]:
+        """Round the library's own close. If that is interrupted, the next close or the exit publishes."""
+        with self.busy:
+            yield
+            if self not in _unfinished:  # a second close, or a forked child's
+                return
+            if _is_disk_full(self.local):
+                self.discard()  # a write may have failed, and these libraries do not always say
+                raise report.error(errno.ENOSPC, "scratch is full; set FSSHIM_SCRATCH", self._transaction.target)
+            self._transaction.close()
+            _unfinished.discard(self)
+
+    def discard(self) -> None:
+        self._transaction.abandon()
+        _unfinished.discard(self)
+
+    def finish(self) -> None:
+        with self.completing():
+            owner = self._owner()
+            if owner is not None:
+                self._close(owner)
+
+
+def begin(
+    target: str, flags: int, owner: object, close: Callable[[Any], object], *also_needed: str
+) -> Recording | None:
+    """None if the library is to be given the target itself."""
+    try:
+        is_needed = library.needs_staging(target, "overwrite", *also_needed)
+        return Recording(target, flags, owner, close) if is_needed else None
+    except OSError as error:
+        if is_failed_call(error, *_ORDINARY_ERRORS):
+            return None
+        raise
+
+
+def _is_disk_full(path: str) -> bool:
+    space: Any = attempt(posix.statvfs, path)
+    return bool(space and space.f_blocks and not (space.f_bavail if os.geteuid() else space.f_bfree))
+
+
+def _finish_all() -> bool:
+    succeeded = True
+    for recording in list(_unfinished):
+        try:
+            recording.finish()
+        except Exception as error:
+            report.alarm(f"at exit: {error!r}")
+            succeeded = False
+    return succeeded
+
+
+runtime.at_exit(runtime.CLOSE, _finish_all)
+runtime.at_fork(_unfinished.clear)
