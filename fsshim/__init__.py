@@ -64,18 +64,12 @@ def _start(way: str = "FSSHIM") -> None:
 
         activation.start(way)
     except Exception as error:
-        if way == "fsshim.auto" and not _is_misfit(error):
+        # By the time of that import, the job may have set a signal handler that raises.
+        if way == "fsshim.auto" and not isinstance(error, ImportError) and not getattr(error, "errno", None):
             raise
         print(f"fsshim: could not start, so it is off: {error!r}", file=sys.stderr)
     finally:
         sys.meta_path.remove(finder)
-
-
-def _is_misfit(error: BaseException) -> bool:
-    """Whether our code met something that it did not expect. Other errors come from the job's signal handlers."""
-    if isinstance(error, OSError):
-        return error.errno is not None
-    return isinstance(error, (AttributeError, ImportError, LookupError, SyntaxError, TypeError, ValueError))
 
 
 class _OwnFiles:

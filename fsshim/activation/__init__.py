@@ -6,12 +6,12 @@ import io  # noqa: F401 - Python 3.14 starts without it, and `open` is patched b
 import os
 import sys
 
-from .. import _is_misfit, report, settings
-from ..patcher import Patcher, rebind_copies
+from .. import report, settings
 from .libraries import PATCHED
 
 if os.name == "posix":  # elsewhere nothing is patched
     from .. import runtime
+    from ..patcher import Patcher, rebind_copies
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -162,6 +162,13 @@ def _apply(row: Row, module: ModuleType) -> None:
         if not any(failed[0] == name for failed in _failures):
             report.warn(f"the {name} patch does not fit this {target} and is skipped: {error!r}")
         _failures[row] = repr(error)
+
+
+def _is_misfit(error: BaseException) -> bool:
+    """Whether our code met something that it did not expect. Other errors come from the job's signal handlers."""
+    if isinstance(error, OSError):
+        return error.errno is not None
+    return isinstance(error, (AttributeError, ImportError, LookupError, SyntaxError, TypeError, ValueError))
 
 
 def _names() -> list[str]:

@@ -41,7 +41,7 @@ def suggest_native() -> None:
         if lacks:
             names = " and ".join(each.name for each in writers if set(each.needs.split()) & set(lacks))
             return report.warn(
-                f"{mounts.mount_of(path).point} {report.lacking(lacks)}, and no patch reaches the native code of "
+                f"{mounts.label(path)} {report.lacking(lacks)}, and no patch reaches the native code of "
                 f"{names}; if that is why the job failed, start it with `fsshim run --native -- COMMAND`"
             )
 

@@ -72,7 +72,7 @@ def _name_stand_in(target: str, capability: str, refusal: OSError) -> str | None
     _made[local] = target
     attempt(posix.unlink, local)
     remark = f"{report.lacking([capability])}; using a local disk"
-    report.fallback(mounts.mount_of(target).point, capability, remark)
+    report.fallback(mounts.label(target), capability, remark)
     return local
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from .. import __version__, activation, locks, report, settings
 from ..activation.libraries import PATCHED, UNPATCHED, Library
 from ..filesystem import probe, scratch, supervision
+from ..filesystem.mounts import label
 from ..native import availability
 from ..publishing import recovery
 from ..sessions import leftovers
@@ -111,7 +112,7 @@ def diagnose(paths: list[str], strict: bool = False) -> dict[str, Any]:
 
 
 def _examine(found: dict[str, Any], lacks: list[str], status: dict[str, Any]) -> dict[str, Any]:
-    point = found["mount"]["point"]
+    point = label(found["path"])
     hazards = [hazard for hazard in _HAZARDS if set(hazard.capabilities) & set(lacks)]
     serious = [hazard for hazard in hazards if hazard.is_serious]
     problems = []

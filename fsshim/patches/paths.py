@@ -25,6 +25,7 @@ def apply(module: Any, patcher: Patcher) -> None:
         (_symlink, "symlink"),
         (_remove, "unlink remove rmdir"),
         (_make_folder, "mkdir"),
+        (_make_fifo, "mkfifo"),
         (_stat, "stat lstat"),
         (_list, "listdir scandir"),
         (_change, "chmod fchmod utime setxattr removexattr"),
@@ -105,6 +106,18 @@ def _make_folder(original: Function) -> Function:
         original(path, mode, dir_fd=dir_fd)
 
     return mkdir
+
+
+def _make_fifo(original: Function) -> Function:
+    def mkfifo(path: Any, mode: int = 0o666, *, dir_fd: int | None = None) -> None:
+        try:
+            original(path, mode, dir_fd=dir_fd)
+        except OSError as error:
+            target = error.errno and _entry(path, dir_fd)
+            if not target or not load_calls().endpoints.make_fifo(target, error, mode):
+                raise
+
+    return mkfifo
 
 
 def _stat(original: Function) -> Function:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import errno
 import os
 
-from .. import runtime
 from ..errors import is_failed_call
 from ..filesystem.mounts import locate
+from . import load_calls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 
     from ..patcher import Function, Patcher
 
-_ENDPOINTS = "fsshim.calls.endpoints"
 _AF_UNIX = 1
 # The address of a stand-in -> the one that the job gave.
 _given: dict[str, str] = {}
@@ -36,7 +35,7 @@ def _bind(original: Function) -> Function:
             original(self, address)
         except OSError as error:
             target = is_failed_call(error) and _on_mount(self, address)
-            bound = target and runtime.load(_ENDPOINTS).bind(target, error, lambda local: original(self, local))
+            bound = target and load_calls().endpoints.bind(target, error, lambda local: original(self, local))
             if not bound:
                 raise
             _given[bound] = os.fsdecode(address)
@@ -75,9 +74,9 @@ def _name(original: Function) -> Function:
 
 def _connect_to_stand_in(socket: Any, address: Any, native: Function) -> bool:
     target = _on_mount(socket, address)
-    return bool(target and runtime.load(_ENDPOINTS).connect(target, native))
+    return bool(target and load_calls().endpoints.connect(target, native))
 
 
 def _on_mount(socket: Any, address: Any) -> str | None:
     target = locate(address, follow=False) if socket.family == _AF_UNIX else None
-    return target if target and runtime.load(_ENDPOINTS) else None
+    return target if target and load_calls() else None

@@ -11,7 +11,7 @@ from typing import Any, Callable, Iterator
 
 from .. import report, runtime
 from ..errors import attempt, is_failed_call
-from ..staging import library
+from ..staging import transactions
 
 # The library is left to meet these itself, and to report them in its own way.
 _ORDINARY_ERRORS = (errno.ENOENT, errno.EEXIST, errno.EISDIR, errno.EACCES, errno.EROFS, errno.ENAMETOOLONG)
@@ -26,7 +26,7 @@ class Recording:
         self._owner, self._close = weakref.ref(owner), close
         # Held round the library's writes: at exit a daemon thread may be in one, and closing would crash it.
         self.busy = runtime.new_rlock()
-        self._transaction = library.StagedFile.for_writing(target, flags)
+        self._transaction = transactions.FileTransaction(target, flags)
         self.local = self._transaction.local
         _unfinished.add(self)
 
@@ -40,11 +40,12 @@ class Recording:
             if _is_disk_full(self.local):
                 self.discard()  # a write may have failed, and these libraries do not always say
                 raise report.error(errno.ENOSPC, "scratch is full; set FSSHIM_SCRATCH", self._transaction.target)
-            self._transaction.close()
+            self._transaction.commit()
             _unfinished.discard(self)
 
     def discard(self) -> None:
-        self._transaction.abandon()
+        posix.close(posix.open(self.local, os.O_CREAT, 0o600))  # cv2 deletes a file that it cannot start
+        self._transaction.discard()
         _unfinished.discard(self)
 
     def finish(self) -> None:
@@ -59,7 +60,7 @@ def begin(
 ) -> Recording | None:
     """None if the library is to be given the target itself."""
     try:
-        is_needed = library.needs_staging(target, "overwrite", *also_needed)
+        is_needed = transactions.needs_staging(target, "overwrite", *also_needed)
         return Recording(target, flags, owner, close) if is_needed else None
     except OSError as error:
         if is_failed_call(error, *_ORDINARY_ERRORS):

@@ -108,4 +108,6 @@ def test_the_readme_example_shows_what_fell_back(tmp_path):
     environment = {**os.environ, "VENV": str(tmp_path / "venv"), "TMPDIR": str(tmp_path), "PIP_COMPILE": "0"}
     done = subprocess.run([PROJECT / "scripts" / "example"], env=environment, capture_output=True, text=True)
     assert "[0.5, 1.5, 2.5]" in done.stdout, done.stderr
+    said = [line for line in done.stderr.splitlines() if line.startswith("fsshim:")]
+    assert said and all(line.startswith(f"fsshim: {tmp_path}/") for line in said)
     assert all(kind in done.stdout.splitlines()[-1] for kind in ("flock", "staging", "rename"))

@@ -90,6 +90,20 @@ def test_a_socket_behaves_as_on_a_disk(symlink, mount, jobs):
     assert contents(m.backing) == {} and not list(jobs.scratch.glob("*/endpoints/*"))
 
 
+def test_a_named_pipe_works_where_there_are_links(mount, jobs):
+    code = """
+        import os, subprocess
+        os.mkfifo("pipe")
+        subprocess.Popen("echo through > pipe", shell=True)
+        print(open("pipe").read(), end="")
+        os.unlink("pipe")
+    """
+    m = mount("no-sockets")
+    assert "Errno 95" in jobs.run(code, cwd=m.path, shim=False, check=False).stderr
+    assert jobs.run(code, cwd=m.path).stdout == "through\n" and contents(m.backing) == {}
+    assert "use a local folder" in jobs.run(code, cwd=mount("no-sockets", symlink=errno.EPERM).path, check=False).stderr
+
+
 def test_a_mount_that_has_sockets_is_asked_nothing_more(mount, jobs):
     code = "import socket; socket.socket(socket.AF_UNIX).bind('s')"
     native, shimmed = mount("healthy"), mount("healthy")

@@ -90,7 +90,7 @@ class Tasks:
     def announce_detour(self, prefix: str) -> None:
         folder = os.path.realpath(split(prefix)[0])
         remark = f"holds {folder}, which is not shared with every task ({self}); checkpoints pass through this process"
-        report.fallback(mounts.mount_of(folder).point, "unshared folder", remark)
+        report.fallback(mounts.label(folder), "unshared folder", remark)
 
     def _ask(self, question: Callable[[], Any]) -> list[Any] | None:
         def on_each() -> list[Any]:

@@ -30,7 +30,7 @@ def _share(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     if not target or not runtime.load("fsshim.filesystem.probe").missing(target, "socket"):
         _has_manager = True
         return wrapped(*args, **kwargs)
-    report.fallback(mounts.mount_of(target).point, "socket", f"{report.lacking(['socket'])}; using a local disk")
+    report.fallback(mounts.label(target), "socket", f"{report.lacking(['socket'])}; using a local disk")
     try:
         # Only until the manager has started, and not in os.environ, where the job would see it.
         os.putenv("TMPDIR", "/tmp" if os.access("/tmp", os.W_OK) else "/dev/shm")
