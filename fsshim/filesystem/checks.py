@@ -130,7 +130,7 @@ def rename_directory(path: str) -> None:
         # make SMB refuse the rename.
         with opened(file, os.O_PATH) if hasattr(os, "O_PATH") else opened("/"):
             posix.rename(path, path + "-2")
-            is_found = soon(lambda: size_of(moved + "/file")) and attempt(_holds_the_file, moved)
+            is_found = soon(lambda: posix.stat(path + "-2")) and attempt(_holds_the_file, moved)
     except OSError as error:
         if error.errno == errno.ENOTEMPTY:
             with ignoring():  # s3fs remembers the file, and keeps the old folder until it has deleted that itself

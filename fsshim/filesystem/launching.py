@@ -76,10 +76,6 @@ def would_end_an_upload() -> bool:
     return any(attempt(posix.lseek, writer, 0, os.SEEK_CUR) for writer in writers)
 
 
-def start_python(arguments: list[str]) -> None:
-    start_detached(arguments)
-
-
 def load_if_possible(module: str) -> Any:
     """None if this Python lacks it, or the job has become a user who cannot read it."""
     try:
