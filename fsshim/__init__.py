@@ -13,7 +13,14 @@ if TYPE_CHECKING:
     from .settings import AnyPath
 
 __all__ = ["install", "probe", "stage", "status", "uninstall"]
-__version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    if name != "__version__":
+        raise AttributeError(f"module 'fsshim' has no attribute {name!r}")
+    from .settings import VERSION
+
+    return VERSION
 
 
 def install(**settings: Any) -> None:

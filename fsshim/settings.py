@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     AnyPath = Union[str, bytes, os.PathLike[str], os.PathLike[bytes]]
 
 
+VERSION = "0.1.0"
 # Stands in for an unreadable FSSHIM_LOCKS, where the default might be weaker than what was meant.
 INVALID = "invalid"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from .. import __version__, activation, settings
+from .. import activation, settings
 from . import doctor, probe, recover, run, sitecustomize, verify_locks
 
 _COMMANDS = {
@@ -21,7 +21,7 @@ _USAGE_ERROR = 2
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="fsshim", description="Run unchanged jobs on mounts that are not disks.")
-    parser.add_argument("--version", action="version", version=f"fsshim {__version__}")
+    parser.add_argument("--version", action="version", version=f"fsshim {settings.VERSION}")
     commands = parser.add_subparsers(dest="name", metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
         summary = (module.__doc__ or "").partition("\n")[0]

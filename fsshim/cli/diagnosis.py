@@ -8,7 +8,7 @@ import os
 import sys
 from typing import Any, NamedTuple
 
-from .. import __version__, activation, locks, report, settings
+from .. import activation, locks, report, settings
 from ..activation.libraries import PATCHED, UNPATCHED, Library
 from ..filesystem import probe, scratch, supervision
 from ..filesystem.mounts import label
@@ -93,7 +93,7 @@ def diagnose(paths: list[str], strict: bool = False) -> dict[str, Any]:
     obstacle = None if supervision.is_supervised() else availability.obstacle()
     return {
         "version": FORMAT,
-        "fsshim": __version__,
+        "fsshim": settings.VERSION,
         "python": sys.executable,
         "active": status["active"],
         "activated_by": status["activated_by"],
