@@ -17,7 +17,7 @@ import weakref
 from typing import Any, Callable
 
 from .. import report, runtime
-from ..errors import is_failed_call
+from ..errors import is_failed_call, to_the_end
 from ..filesystem import descriptors, kinds, mounts, probe
 from ..staging import attaching, entries, pending, streams
 from ..staging.copies import Copy
@@ -29,7 +29,7 @@ _outer_files: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Handle(io.FileIO):
-    """A file on a copy, or on a mount that has turned out to lack nothing."""
+    """What a file object does once it is on a copy."""
 
     _copy: Copy | None = None
     _process = 0
@@ -37,6 +37,7 @@ class Handle(io.FileIO):
     _is_built = False
     _lent = False
     _abandoned = False
+    _is_closing = False
 
     def fileno(self) -> int:
         if self._is_built and not self._lent and not self.closed:
@@ -77,18 +78,17 @@ class Handle(io.FileIO):
 
 
 class _Prepared:
-    """One of FileIO's own methods, handed out once `prepare` has run."""
+    """One of FileIO's own methods, handed out once `prepare` has run. That may return another in its place."""
 
-    def __init__(self, prepare: Callable[[Any], None]) -> None:
+    def __init__(self, prepare: Callable[[Any], Any]) -> None:
         self._prepare = prepare
 
     def __set_name__(self, _: type, name: str) -> None:
         self._method = getattr(io.FileIO, name)
 
     def __get__(self, stream: Any, _: type) -> Any:
-        if stream is not None and not stream.closed:
-            self._prepare(stream)
-        return self._method.__get__(stream, io.FileIO)
+        is_streaming = stream is not None and not stream.closed and stream._is_streaming()
+        return (is_streaming and self._prepare(stream)) or self._method.__get__(stream, io.FileIO)
 
 
 class Stream(Handle):
@@ -102,10 +102,9 @@ class Stream(Handle):
     # It started empty and was never synced, so the mount holds nothing that a spare would have to protect.
     _is_expendable = False
     _is_buffered = True
+    _has_left = False
 
     def _prepare_write(self) -> None:
-        if not self._is_streaming():
-            return
         if self._children != runtime.process.children_started or self._process != runtime.process.id:
             self._heed_relatives()
         if self._displaced and "a" not in self.mode and self.tell() != self._size() and self._lacks("random-write"):
@@ -117,7 +116,7 @@ class Stream(Handle):
             streams.ends.pop(self._number(), None)
 
     def _prepare_read(self) -> None:
-        if self.readable() and self._is_streaming():
+        if self.readable():
             if not descriptors.flags_of(self._number()) & os.O_RDWR or self._lacks("read-back"):
                 return self._stage()
             streams.ends[self._number()], self._displaced = self._size(), True
@@ -126,8 +125,9 @@ class Stream(Handle):
     read: Any = _Prepared(_prepare_read)
     readall: Any = _Prepared(_prepare_read)
     readinto: Any = _Prepared(_prepare_read)
+    seek: Any = _Prepared(lambda self: self._seek)
 
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+    def _seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         if (offset, whence) == (0, os.SEEK_CUR) or not self.seekable() or not self._is_streaming():
             return super().seek(offset, whence)
         size = streams.ends[self._number()] = self._size()
@@ -149,41 +149,44 @@ class Stream(Handle):
                 return size
             if size >= 0 and self._lacks("truncate", "random-write"):
                 self._stage()
-        return Handle.truncate(self, size)
+        return super().truncate(size)
 
     def close(self) -> None:
         if not self.closed and self._is_streaming() and self._process == runtime.process.id:
             if self._children != runtime.process.children_started:
                 descriptors.set_left(self._number(), True)
-        Handle.close(self)
+        super().close()
 
     def _lend(self) -> None:
         # C code takes a write-only descriptor for sequential output. With any other it may do anything.
         if self.readable() and self._is_streaming():
             if not descriptors.flags_of(self._number()) & os.O_RDWR or self._lacks(*probe.IN_PLACE):
                 self._stage()
-        Handle._lend(self)
+        super()._lend()
 
     def _flushed(self) -> None:
         self._is_streaming()
-        Handle._flushed(self)
+        super()._flushed()
 
     def _number(self) -> int:
         return io.FileIO.fileno(self)
+
+    def _target(self) -> str:
+        return streams.names.get(self._number()) or mounts.descriptor_path(self._number())
 
     def _size(self) -> int:
         return streams.written_size(self._number())
 
     def _lacks(self, *capabilities: str) -> bool:
-        return bool(probe.missing(streams.names[self._number()], *capabilities))
+        return bool(probe.missing(self._target(), *capabilities))
 
     def _is_streaming(self) -> bool:
         """Another open, a rename or a read may have moved the descriptor onto a copy."""
-        with streams.guards[self._number()]:
-            if self._number() in streams.names:
-                return True
-        self._copy = attaching.copy_behind(self._number())
-        self.__class__ = Handle  # type: ignore[assignment]
+        if not self._has_left:
+            with streams.guards[self._number()]:
+                if self._number() in streams.names:
+                    return True
+            self._copy, self._has_left = attaching.copy_behind(self._number()), True
         return False
 
     def _stage(self, access: str = STREAM) -> None:
@@ -192,14 +195,14 @@ class Stream(Handle):
             raise report.error(errno.ESTALE, "the file was deleted or replaced while it was being written", self.name)
 
     def _ends_at_any_close(self, by_this_process: bool = False) -> bool:
-        kind = kinds.kind_of(mounts.mount_of(streams.names[self._number()]))
+        kind = kinds.kind_of(mounts.mount_of(self._target()))
         ends = kind.any_close_ends_upload or (by_this_process and kind.name == kinds.MOUNTPOINT)
         return ends and self._lacks("random-write")
 
     def _heed_relatives(self) -> None:
         """A child has been given the descriptor, or this process is that child."""
         descriptor = self._number()
-        target = streams.names[descriptor]
+        target = self._target()
         if descriptors.flags_of(descriptor) & descriptors.LEFT:
             if entries.indexed_folder(target) or (descriptors.is_deleted(descriptor) and self._lacks("rename")):
                 reason = "a forked relative has moved the file, which this descriptor cannot follow; open it anew"
@@ -211,11 +214,28 @@ class Stream(Handle):
 
 
 class _Flushing:
+    """Tells the copy of a flush, which io's own buffers keep to themselves."""
+
     raw: Any
 
     def flush(self) -> None:
-        super().flush()  # type: ignore[misc]
-        self.raw._flushed()
+        if self.raw is None or self.raw.closed or not self.raw._is_closing:
+            super().flush()  # type: ignore[misc]
+            return self.raw._flushed()
+        with contextlib.suppress(ValueError):  # a close that was interrupted has freed the buffer
+            super().flush()  # type: ignore[misc]
+
+    def close(self) -> None:
+        if self.raw is not None and not self.raw.closed and not self.raw._is_closing:
+            try:
+                to_the_end(super().flush)  # type: ignore[misc]
+            except OSError as error:
+                if is_failed_call(error):
+                    self.raw._is_closing = True
+                    super().close()  # type: ignore[misc]
+                raise
+            self.raw._is_closing = True
+        super().close()  # type: ignore[misc]
 
 
 class BufferedWriter(_Flushing, io.BufferedWriter):

@@ -15,7 +15,7 @@ from typing import Callable, Iterator
 from .. import report, runtime
 from ..errors import attempt, ignoring
 from ..pathnames import basename, dirname, join
-from . import deleting, host, kinds, mounts, probe
+from . import deleting, host, kinds, mounts, probe, scratch
 
 WORK_FOLDER = mounts.HIDDEN_PREFIX
 LOCK_PREFIX = mounts.HIDDEN_PREFIX + "-lock-"
@@ -95,17 +95,11 @@ def names_in(folder: str) -> list[str]:
 
 def make_shared_folder(path: str) -> None:
     """Whoever may write the parent must be able to join a lock in it, or clear a dead one."""
-    posix.mkdir(path)
+    scratch.mkdir(path, 0o777)
     permissions = _permissions_of(dirname(path), int(time.monotonic() / 60))
-    if permissions & 0o022 or umask() & 0o700:
+    if permissions & 0o022:
         with ignoring():
             posix.chmod(path, permissions & ~stat.S_ISVTX if LOCK_PREFIX in basename(path) else permissions)
-
-
-def umask() -> int:
-    """Not from os.umask, which can only be read by changing it under the job's other threads."""
-    found = (attempt(mounts.read_file, "/proc/self/status") or b"").partition(b"Umask:")[2].split()
-    return int(found[0], 8) if found else 0o777
 
 
 def remove_folder(folder: str) -> None:

@@ -34,18 +34,35 @@ def folder(name: str) -> str:
 
 
 def make_folder(path: str) -> str:
-    with ignoring(errno.EEXIST):
-        posix.mkdir(path, 0o700)
-        posix.chmod(path, 0o700)  # whatever the umask
+    if not posix.access(path, os.F_OK):
+        with ignoring(errno.EEXIST):
+            mkdir(path, 0o700)
     return path
+
+
+def mkdir(path: str, mode: int) -> None:
+    """A folder that its owner can use, whatever the job's umask. Many mounts have no chmod to put that right."""
+    strict = umask()
+    if strict is None or not strict & 0o700:
+        return posix.mkdir(path, mode)
+    try:
+        posix.umask(strict & 0o077)
+        posix.mkdir(path, mode)
+    finally:
+        posix.umask(strict)
+
+
+def umask() -> int | None:
+    """Not from os.umask, which can only be read by changing it under the job's other threads."""
+    found = (attempt(mounts.read_file, "/proc/self/status") or b"").partition(b"Umask:")[2].split(None, 1)
+    return int(found[0], 8) if found else None
 
 
 def make_folders(path: str) -> None:
     for each in reversed(folders_up(path, "/")):
         if not posix.access(each, os.F_OK):
             with ignoring(errno.EEXIST):
-                posix.mkdir(each)
-                posix.chmod(each, stat.S_IMODE(posix.stat(each).st_mode) | 0o700)
+                mkdir(each, 0o777)
 
 
 def is_root(path: str) -> bool:

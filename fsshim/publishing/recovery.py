@@ -133,7 +133,7 @@ def aside(path: str, reason: str) -> str:
 
 
 def _roll_forward(record: Record, dry_run: bool) -> Outcome:
-    remaining = [step for step in record.steps if _is_left_to_do(step)]
+    remaining = [step for step in record.steps if steps.is_left_to_do(step)]
     blocked = [step for step in remaining if step.kind != FOLDER and not _may_repeat(step)]
     detail = "an interrupted move"
     if blocked and steps.is_spare(blocked[0].source):
@@ -146,12 +146,6 @@ def _roll_forward(record: Record, dry_run: bool) -> Outcome:
     if not dry_run:
         steps.carry_out([step._replace(old=versions.version_of(step.target)) for step in remaining])
     return Outcome(KEPT_BOTH if blocked else FINISHED, record.locks[-1], detail)
-
-
-def _is_left_to_do(step: Step) -> bool:
-    source = versions.version_of(str(step.source))
-    # Where nothing can be deleted, a spare that has served is emptied.
-    return source is not None and not (steps.is_spare(step.source) and step.new and source.size < step.new.size)
 
 
 def _may_repeat(step: Step) -> bool:

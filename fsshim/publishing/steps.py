@@ -9,6 +9,7 @@ from contextlib import closing
 from typing import Any, Callable, Iterator, Sequence
 
 from .. import locks, report, runtime
+from ..errors import ignoring, is_failed_call
 from ..filesystem import deleting, hidden, host, mounts, probe, versions
 from ..pathnames import basename, dirname
 from . import records, transfer
@@ -38,7 +39,7 @@ def recorded(steps: list[Step], locked: list[str]) -> Iterator[None]:
             locks.confirm(locked)
             yield
         except BaseException as error:
-            if _undo(steps):
+            if _undo(steps) or (not is_failed_call(error) and _complete(steps)):
                 records.remove(record.path)
                 raise
             vars(error)["fsshim_half_done"] = True
@@ -70,6 +71,20 @@ def carry_out(steps: list[Step], await_writers: Callable[[], None] | None = None
         each(_remove_source, files)
     for level in reversed(levels):
         each(_remove_source, level)
+
+
+def is_left_to_do(step: Step) -> bool:
+    source = versions.version_of(step.source) if step.source else None
+    # Where nothing can be deleted, a spare that has served is emptied.
+    return source is not None and not (is_spare(step.source) and step.new and source.size < step.new.size)
+
+
+def _complete(steps: list[Step]) -> bool:
+    """After an interruption that came too late to undo the work. Return whether that worked."""
+    with ignoring():
+        carry_out([step._replace(old=versions.version_of(step.target)) for step in steps if is_left_to_do(step)])
+        return steps[0].kind != records.WRITE
+    return False
 
 
 def is_half_done(error: BaseException) -> bool:
@@ -135,7 +150,7 @@ def _remove_source(step: Step) -> None:
 
 def _undo(steps: list[Step]) -> bool:
     """Remove what was added, unless a source or an old version is gone. Return whether that worked."""
-    try:
+    with ignoring():
         for step in steps:
             if step.source and not versions.version_of(step.source):
                 return False
@@ -145,11 +160,8 @@ def _undo(steps: list[Step]) -> bool:
             if not step.old or (step.kind == records.WRITE and not versions.matches(step.target, step.old)):
                 with contextlib.suppress(FileNotFoundError):
                     posix.rmdir(step.target) if step.kind == FOLDER else deleting.delete(step.target)
-    except OSError as error:
-        if error.errno is None:
-            raise
-        return False
-    return True
+        return True
+    return False
 
 
 def _in_order(action: Callable[[Any], object], steps: Sequence[Any]) -> None:

@@ -14,7 +14,7 @@ from typing import Any, Iterator, NamedTuple, Sequence
 
 from .. import locks, report, runtime
 from ..errors import ignoring
-from ..filesystem import deleting, hidden, mounts, probe, versions
+from ..filesystem import deleting, mounts, probe, scratch, versions
 
 # The most that FUSE passes to its daemon in one request.
 _CHUNK = 1 << 20
@@ -142,7 +142,7 @@ def _read(source: int, start: int, end: int) -> Iterator[memoryview]:
 def copy_metadata(found: os.stat_result, target: str, times: bool = True) -> None:
     """As far as the mount allows: the bytes have arrived, and that is what counts."""
     with ignoring():
-        if found.st_mode & hidden.umask():
+        if (umask := scratch.umask()) is None or found.st_mode & umask:
             posix.chmod(target, stat.S_IMODE(found.st_mode))
     with ignoring():
         if times:

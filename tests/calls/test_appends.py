@@ -5,7 +5,7 @@ import errno
 import pytest
 
 from support.lockers import two_hosts
-from support.logs import APPEND, rows
+from support.logs import APPEND, SPENT, rows
 from support.trees import contents, copies_in
 from support.waiting import eventually
 
@@ -30,9 +30,24 @@ def test_a_csv_logger_sees_its_own_rows_at_once(profile, mount, jobs):
     assert copies_in(jobs.scratch) == []
 
 
-def test_ten_thousand_appends_send_at_most_twenty_times_the_file(mount, jobs):
+def test_a_loop_that_reopens_its_log_is_put_off_in_the_end_and_told_so(mount, jobs):
+    m = mount("s3", latency=0.002)
+    code = """
+    import fsshim, itertools
+    for row in itertools.count():
+        append(row)
+        if any(fallback["kind"] == "deferred closes" for fallback in fsshim.status()["fallbacks"]):
+            break
+        assert open(sys.argv[2]).read().split()[-1] == str(row)
+    print(row)
+    """
+    done = jobs.run(APPEND + code, m.path, m.backing / "log")
+    assert "rows arrive seconds late" in done.stderr and rows(m) == list(map(str, range(int(done.stdout) + 1)))
+
+
+def test_ten_thousand_appends_that_are_put_off_send_at_most_twenty_times_the_file(mount, jobs):
     m = mount("s3")
-    jobs.run(APPEND + "    for row in range(10_000): append(f'{row:999}')", m.path, timeout=280)
+    jobs.run(SPENT + APPEND + "    for row in range(10_000): append(f'{row:999}')", m.path, timeout=280)
     assert rows(m) == [str(row) for row in range(10_000)]
     assert m.bytes_written <= 20 * 10_000_000
 
@@ -80,7 +95,7 @@ def test_rows_arrive_by_timer_fsync_and_child(mount, jobs):
     log.write("4\\n"); append("5")
     input()
     """
-    job = jobs.start(APPEND + code, m.path)
+    job = jobs.start(SPENT + APPEND + code, m.path)
     job.expect("synced")
     assert job.stdout.split()[:2] == ["1", "2"] and rows(m) == list("123")
     job.send()
@@ -96,7 +111,7 @@ def test_pool_workers_that_are_terminated_lose_no_rows(method, mount, jobs):
         with multiprocessing.get_context({method!r}).Pool(2) as pool:
             pool.map(append, map(str, range(40)))
     """
-    jobs.run(APPEND + code, m.path)
+    jobs.run(SPENT + APPEND + code, m.path)
     assert sorted(map(int, rows(m))) == list(range(40))
 
 
@@ -126,7 +141,7 @@ def test_a_deferred_failure_is_raised_by_the_next_operation(mount, jobs):
         print("raised", error)
     input()
     """
-    job = jobs.start(APPEND + code, m.path)
+    job = jobs.start(SPENT + APPEND + code, m.path)
     job.expect("ready")
     with m.fail(errno.ENOSPC, repeat=True, kinds="write", path="*.part"):
         job.send()
@@ -138,7 +153,7 @@ def test_a_deferred_failure_is_raised_by_the_next_operation(mount, jobs):
 
 def test_a_failure_at_exit_sets_the_status(mount, jobs):
     m = mount("s3")
-    job = jobs.start(APPEND + "    append('1'); print('ready'); input(); append('2')", m.path)
+    job = jobs.start(SPENT + APPEND + "    append('1'); print('ready'); input(); append('2')", m.path)
     job.expect("ready")
     with m.fail(errno.EIO, repeat=True, kinds="write", path="*.part"):
         job.send()
@@ -158,7 +173,7 @@ def test_one_copy_lost_to_a_cleaner_of_temporary_files_costs_no_other(mount, job
         append(row)
     os.unlink(*glob.glob(sys.argv[2] + "/**/cleaned", recursive=True))
     """
-    done = jobs.run(APPEND + code, m.path, jobs.scratch, check=False)
+    done = jobs.run(SPENT + APPEND + code, m.path, jobs.scratch, check=False)
     assert done.returncode and "cleaned" in done.stderr
     assert rows(m) == ["1", "2"]
 

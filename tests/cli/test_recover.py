@@ -4,14 +4,16 @@ import errno
 import json
 import os
 import signal
+import textwrap
 
 import pytest
 
+from support.logs import SPENT, WITHOUT_KEEPER
 from support.trees import contents, copies_in
 
 IN_MOUNT = "import os, sys; os.chdir(sys.argv[1])\n"
 OLD, NEW = b"o" * (3 << 20), b"n" * (3 << 20)
-UPDATE = IN_MOUNT + "with open('file', 'r+b') as file: file.write(b'n' * (3 << 20))"
+UPDATE = WITHOUT_KEEPER + IN_MOUNT + "with open('file', 'r+b') as file: file.write(b'n' * (3 << 20))"
 SHORT_LEASE = {"FSSHIM_LEASE": "1"}
 
 
@@ -140,7 +142,8 @@ def test_an_update_that_was_cut_short_is_not_passed_off_as_good(mount, jobs):
     assert len(copies_in(jobs.scratch)) <= 9 and contents(m.backing) == {"file": b"old"}
 
 
-APPENDER = IN_MOUNT + "for row in '123':\n with open('log', 'a') as log: log.write(row)\nprint(os.getpid()); input()"
+APPENDER = WITHOUT_KEEPER + textwrap.dedent(SPENT) + IN_MOUNT
+APPENDER += "for row in '123':\n with open('log', 'a') as log: log.write(row)\nprint(os.getpid()); input()"
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])

@@ -8,6 +8,13 @@ import os
 import sys
 import traceback
 
+import fsshim.calls
+import fsshim.cli
+import fsshim.cli.rescue
+import fsshim.staging.keeping
+
+fsshim.staging.keeping.man = lambda post: True  # a kill here stands for one that takes the keeper too
+
 for statement in sys.stdin:
     go, ready = os.pipe()
     child = os.fork()

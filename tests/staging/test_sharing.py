@@ -71,7 +71,9 @@ def test_an_open_log_goes_on_arriving_after_it_is_truncated(mount, jobs):
 
 def test_touching_a_log_does_not_send_it_again(mount, jobs):
     m = mount("s3")
-    jobs.run(APPEND + "    for row in range(100): pathlib.Path('log').touch(); append(f'{row:999}')", m.path)
+    jobs.run(
+        logs.SPENT + APPEND + "    for row in range(100): pathlib.Path('log').touch(); append(f'{row:999}')", m.path
+    )
     assert len(rows(m)) == 100 and m.bytes_written <= 20 * 100_000
 
 

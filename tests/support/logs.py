@@ -9,6 +9,13 @@ APPEND = """
         with open("log", "a") as log:
             log.write(f"{row}\\n")
 """
+# As if a loop had used up the time for publishing at every close.
+SPENT = """
+    import fsshim.runtime
+    fsshim.runtime.process.seconds_publishing = float("inf")
+"""
+# For a job whose kill stands for one that takes its keeper too.
+WITHOUT_KEEPER = "import fsshim.staging.keeping; fsshim.staging.keeping.man = lambda post: True\n"
 
 
 def rows(m):
