@@ -240,7 +240,7 @@ def sendfile(path: str) -> None:
 
 def socket(path: str) -> None:
     sockets = runtime.load("_socket")
-    with closing(posix.open(make_folder(path), os.O_RDONLY)) as folder:
+    with opened(make_folder(path)) as folder:
         listener = sockets.socket(sockets.AF_UNIX)
         try:
             # An address has room for about a hundred bytes.

@@ -73,7 +73,7 @@ def refuse_if_assumed_missing(path: str, capability: str) -> None:
 
 def ask(path: str, capabilities: Iterable[str], fresh: bool = False) -> dict[str, Answer]:
     """`fresh` is for a person who asks: it ignores stored answers, and tests what the kind is said to support."""
-    mount, names = mounts.mount_of(path), list(capabilities)
+    mount, names = mounts.mount_of(path), list(dict.fromkeys(capabilities))
     kind = kinds.kind_of(mount)
     found = dict(_described(mount) if fresh else _settled_about(mount))
     is_tested = fresh and kind.name != kinds.MOUNTPOINT

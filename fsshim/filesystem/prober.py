@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     Finding = Tuple[Optional[bool], Optional[str]]
     Runner = Callable[[str, List[str]], Dict[str, Finding]]
 
+# Made only where they can be deleted: a program that copies the folder would hang on one.
+_SPECIAL_FILES = ("socket", "fifo")
 _CHECK_SECONDS = 15
 _ANSWERS = "answers-v2.json"
 # These say something about the moment, and nothing about the mount. Rights explain no refusal in our own folder.
@@ -56,14 +58,17 @@ def probe_folder(folder: str, names: list[str], known: list[str], run: Runner) -
         made = _try(specimens.make_folder, own)
         if not made[0]:
             return dict.fromkeys(names, made)
-        found.update(run(own, [name for name in names if name != "unlink"]))
+        found.update(run(own, [name for name in names if name not in ("unlink", *_SPECIAL_FILES)]))
         # A check that hung, or was stopped, may still have its file open.
         ended = [name for name, (works, remark) in found.items() if works is not None and remark != HANGS]
         found["unlink"] = _try(lambda own: _delete_a_file(own, ended), own)
         if found["unlink"][0] is False:
             # A folder that cannot be removed is made once, so it has to answer every open question.
+            found.update(dict.fromkeys(_SPECIAL_FILES, (None, "one could not be deleted again")))
             found.update(run(own, [name for name in checks.CHECKS if name not in found and name not in known]))
             attempt(_leave_findings, own, found)
+        else:
+            found.update(run(own, [name for name in names if name in _SPECIAL_FILES]))
         return found
     finally:
         deletes = found.get("unlink", (None,))[0]

@@ -126,6 +126,7 @@ def test_a_mount_that_cannot_delete_keeps_one_probe_folder(mount, jobs):
     for m, host in (first, "a"), (first, "a"), (second, "b"):
         assert "unlink" in having(probe(jobs, m.path, host=host), False)
     assert len(os.listdir(first.backing)) == 1
+    assert not any(path.is_fifo() or path.is_socket() for path in first.backing.rglob("*"))
     probe(jobs, mount("s3", backing=first.backing).path)
     assert contents(first.backing) == {}
 

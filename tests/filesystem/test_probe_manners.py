@@ -38,8 +38,8 @@ def with_files(m, *names):
 
 def test_only_what_was_asked_is_probed_and_other_processes_know_it(mount, jobs):
     m = mount("hdfs")
-    assert missing(jobs, m.path, "replace") == ["replace"]
-    assert {os.path.basename(change.path) for change in m.log if change.kind == "create"} == {"replace", "replace-2"}
+    assert missing(jobs, m.path, "replace", "replace") == ["replace"] * 2
+    assert [os.path.basename(change.path) for change in m.log if change.kind == "create"] == ["replace-2", "replace"]
     m.reset()
     code = """
         import sys
