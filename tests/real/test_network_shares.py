@@ -1,5 +1,6 @@
 """The kernel's NFS and SMB clients, with their default options."""
 
+import json
 import sqlite3
 from contextlib import closing
 
@@ -21,6 +22,16 @@ def test_locks_exclude_another_host(real, kind):
     status, verdicts = lock_trial(real(kind))
     assert (status, verdicts["fsshim flock"], verdicts["fsshim fcntl"]) == (0, HELD, HELD)
     assert verdicts["kernel flock"].startswith("OVERLAPPED") == (kind == "nfs3")
+
+
+@pytest.mark.parametrize("kind", SHARES)
+def test_the_probe_answers_every_question_and_leaves_nothing(real, kind):
+    share = real(kind)
+    found = json.loads(share.jobs.cli("probe", "--json", share.path).stdout)["capabilities"]
+    assert {name: answer["detail"] for name, answer in found.items() if answer["supported"] is None} == {}
+    assert found["fcntl"]["supported"] and found["random-write"]["supported"]
+    assert found["flock-any-mode"]["supported"] == (kind != "nfs4")
+    assert list(share.stored().iterdir()) == []
 
 
 def test_smb_stores_a_sqlite_database(real):

@@ -15,12 +15,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from support import Unavailable
-from support.job import TIMEOUT
 from support.jobs import Jobs
 from support.waiting import eventually
 
 PROGRAMS = ["linux.uml", "mkfs.ext4", "modprobe", "ip", "rpc.nfsd", "smbd", "mount.cifs"]
 SEARCH_PATH = os.pathsep.join([os.environ["PATH"], "/usr/sbin", "/sbin"])
+# Each system call in the guest waits for this machine's scheduler, so a busy machine slows it tenfold or more.
+PATIENCE = 800
 
 # nosharecache and nosharesock give each mount caches of its own, as if it were on another host.
 MOUNTS = {
@@ -63,7 +64,7 @@ class Request:
     def __init__(self, guest, args, answer):
         self._guest, self._args, self._answer = guest, args, answer
 
-    def finish(self, timeout=TIMEOUT, check=True):
+    def finish(self, timeout=PATIENCE, check=True):
         __tracebackhide__ = True
         self._guest.wait_for(self._answer, timeout + 30)
         done = subprocess.CompletedProcess(self._args, *json.loads(self._answer.read_text()))
@@ -81,11 +82,11 @@ class GuestJobs(Jobs):
         super().__init__()
         self._guest, self._group = guest, guest.new_name()
 
-    def python(self, *args, timeout=TIMEOUT, check=True, **options):
+    def python(self, *args, timeout=PATIENCE, check=True, **options):
         __tracebackhide__ = True
         return self.start_python(*args, timeout=timeout, **options).finish(timeout, check)
 
-    def start_python(self, *args, timeout=800, **options):
+    def start_python(self, *args, timeout=PATIENCE, **options):
         return self._guest.request("python", self._group, args, options, timeout)
 
     def __exit__(self, *_):
@@ -152,7 +153,7 @@ def booted():
         )
         stack.callback(halt, process)
         guest = Guest(folder, process)
-        guest.wait_for(guest.shared / "up", 240)
+        guest.wait_for(guest.shared / "up", PATIENCE)
         yield guest
 
 

@@ -30,6 +30,7 @@ exportfs -i -o rw,fsid=0,no_root_squash,no_subtree_check "127.0.0.1:$folder/disk
 rpc.mountd
 rpc.nfsd --grace-time 10 4
 echo Y >/proc/fs/nfsd/v4_end_grace
+echo Y >/proc/fs/lockd/nlm_end_grace
 
 mkdir /var/lib/samba/private /var/log/samba /run/samba
 cat >/run/smb.conf <<END

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from support.guest import PATIENCE
+
 PROGRAMS = Path(__file__).resolve().parents[1] / "programs"
-# Generous, because a guest on a busy machine is ten times slower than on an idle one.
-PATIENCE = 800
 HELD = "no overlap in 10 rounds"
 
 
