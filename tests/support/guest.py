@@ -111,7 +111,8 @@ class NetworkShare:
     def mounted(self):
         point = self.guest.disk / self.guest.new_name()
         command = MOUNTS[self.kind].format(export=self._export, name=self._name, point=point)
-        self.guest.shell(f"mkdir {point} && {command}")
+        # On a busy machine, the SMB client can give up before the server has answered.
+        self.guest.shell(f"mkdir {point} && ({command} || {command} || {command})")
         try:
             yield point
         finally:
