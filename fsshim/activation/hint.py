@@ -82,7 +82,7 @@ def _names(text: str, traceback: Any) -> Iterator[str]:
         values += [*traceback.tb_frame.f_locals.values(), *traceback.tb_frame.f_code.co_consts]
         traceback = traceback.tb_next
     values += [attempt(mounts.descriptor_path, int(fd)) for fd in attempt(posix.listdir, "/proc/self/fd") or ()]
-    values += [point for point, _ in report.fallbacks]
+    values += [real for _, real in list(mounts.folders.values())]
     for value in values:
         name = str(value) if type(value).__name__.endswith("Path") else value
         if isinstance(name, str) and 0 < len(name) < _LONGEST_PATH and name.isprintable():

@@ -66,7 +66,7 @@ def short_path():
 
 
 @LINKS
-@pytest.mark.parametrize("python", ["current", "old"])
+@pytest.mark.parametrize("python", ["py38", "py314"])
 def test_multiprocessing(python, symlink, short_path, mount, jobs):
     m = mount("no-sockets", point=short_path, symlink=symlink)
     options = {"env": {"TMPDIR": m.path}, "python": python}
