@@ -9,6 +9,7 @@ from __future__ import annotations
 import _io
 import contextlib
 import errno
+import functools
 import io
 import os
 import posix
@@ -18,7 +19,7 @@ from typing import Any, Callable
 
 from .. import report, runtime
 from ..errors import is_failed_call, to_the_end
-from ..filesystem import descriptors, kinds, mounts, probe
+from ..filesystem import descriptors, kinds, mounts, probe, supervision
 from ..staging import attaching, entries, pending, streams
 from ..staging.copies import Copy
 from ..staging.entries import STREAM, UPDATE
@@ -326,7 +327,8 @@ def _opener(target: str, supervised: bool) -> Callable[[Any, int], int]:
             descriptor = opening.open_descriptor(target, flags, 0o666, supervised=supervised)
         return posix.open(name, flags, 0o666) if descriptor is None else descriptor
 
-    return open_descriptor
+    # `fsshim run --native` would give a copy to every writer, as it cannot follow one that streams.
+    return functools.partial(supervision.as_own_work, open_descriptor) if supervised else open_descriptor
 
 
 def _null(name: str, flags: int) -> int:

@@ -194,7 +194,8 @@ def _open_for_writing(
     starts_empty = bool(flags & os.O_TRUNC or (flags & os.O_CREAT and (flags & os.O_EXCL or not found)))
     if not found and not starts_empty and not is_busy(target):
         posix.lstat(target)  # raises; some mounts would hide the reason behind their refusal to update
-    if not _has_copy(target) and not probe.missing(target, *needs, *_needs_of(target, flags, starts_empty, supervised)):
+    needs = list(dict.fromkeys((*needs, *_needs_of(target, flags, starts_empty, supervised))))
+    if not _has_copy(target) and not probe.missing(target, *needs):
         if flags & os.O_TRUNC and found:
             transfer.clear_the_way(target)
         if flags & os.O_APPEND and flags & os.O_RDWR and supervised and probe.missing(target, *probe.IN_PLACE):

@@ -23,6 +23,8 @@ _O_PATH = getattr(os, "O_PATH", 0)
 
 # Those that are known to be on copies, which a search through all descriptors can pass over.
 on_copies: set[int] = set()
+# True in the supervisor, whose descriptors on a mount are duplicates of other processes' and must stay so.
+are_borrowed = False
 close_hooks: dict[int, set[Callable[[], None]]] = {}
 
 
@@ -46,7 +48,7 @@ def own() -> list[int]:
 def own_users(path: str, writers: bool = True) -> dict[str, list[int]]:
     """This process's descriptors that write `path` or a file below it, or that only read it, by file."""
     found: dict[str, list[int]] = {}
-    for descriptor in sorted(set(own()) - on_copies):
+    for descriptor in () if are_borrowed else sorted(set(own()) - on_copies):
         name = file_used_by(descriptor, writers, within=path)
         if name:
             found.setdefault(name, []).append(descriptor)

@@ -20,7 +20,7 @@ from operator import methodcaller
 
 from .. import report, runtime
 from ..errors import attempt, ignoring
-from . import flocks, mounts
+from . import flocks, mounts, supervision
 
 try:  # hashlib would load OpenSSL
     _sha256 = __import__("_sha2" if sys.version_info >= (3, 12) else "_sha256").sha256
@@ -162,6 +162,7 @@ def exclusive(name: str, table: str = _TABLE, seconds: float | None = None) -> A
             raise report.error(errno.EBUSY, f"waited {seconds:g} s for {name}")
         ((descriptor, _),) = lock._files.values()
         lock.ending += partial(_open_locks.discard, lock), _unlocking(descriptor), partial(posix.close, descriptor)
+        supervision.mark(lock.ending)  # a supervisor that served this thread's calls would wait for this very lock
         in_this_process = map(posix.getpid().__eq__, iter(posix.getpid, 0))
         block: Any = _io._RawIOBase()  # its __exit__ and its destructor call `close`
         block.close = partial([].extend, map(methodcaller("__call__"), compress(lock.ending, in_this_process)))

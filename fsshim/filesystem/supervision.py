@@ -9,8 +9,13 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found,unused-ignore]
 import posix
 import sys
+from functools import partial
 
 from ..errors import ignoring
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
 
 # No descriptor has this number. The supervisor answers an fsync of it, and the kernel refuses.
 GREETING = 0x7F55_5348
@@ -35,16 +40,21 @@ def is_marked(blocked: int) -> bool:
     return blocked >> (_NEIGHBOURS[0] - 1) & 0b111 == 0b010
 
 
-class own_work:
-    """Marks this thread for the length of a block."""
+def mark(ending: list[Callable[[], object]]) -> None:
+    """Mark this thread, and add to `ending` the call that undoes it."""
+    if is_supervised():
+        before = _signal.pthread_sigmask(_signal.SIG_BLOCK, ())
+        marked = {_MARK, *before}.difference(_NEIGHBOURS)
+        if marked != before:
+            ending.append(partial(_signal.pthread_sigmask, _signal.SIG_SETMASK, before))
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, marked)
 
-    _before: set[int] | None = None
 
-    def __enter__(self) -> None:
-        if is_supervised():
-            self._before = before = _signal.pthread_sigmask(_signal.SIG_BLOCK, ())
-            _signal.pthread_sigmask(_signal.SIG_SETMASK, {_MARK, *before}.difference(_NEIGHBOURS))
-
-    def __exit__(self, *_: object) -> None:
-        if self._before is not None:
-            _signal.pthread_sigmask(_signal.SIG_SETMASK, self._before)
+def as_own_work(function: Callable[..., Any], *args: Any) -> Any:
+    ending: list[Callable[[], object]] = []
+    try:
+        mark(ending)
+        return function(*args)
+    finally:
+        for unmark in ending:
+            unmark()
