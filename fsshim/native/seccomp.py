@@ -9,6 +9,8 @@ import posix
 import struct
 from typing import Any, Callable, NoReturn
 
+from ..errors import ignoring
+
 # Each name with its number on x86-64 and on aarch64, which lacks the older forms.
 _NUMBERS = """
 open:2: creat:85: openat:257:56 openat2:437:437 close:3:57 stat:4: lstat:6: newfstatat:262:79 statx:332:291
@@ -81,6 +83,13 @@ def is_duplicate(ours: int, process: int, theirs: int) -> bool:
         return False
 
 
+def signals_interrupt_serving() -> bool:
+    """The kernel checks the flags before it finds that there is no filter."""
+    with ignoring(errno.EINVAL, errno.EFAULT):
+        syscall("seccomp", _SET_MODE_FILTER, _FILTER_FLAGS | WAIT_KILLABLE, 0)
+    return ctypes.get_errno() == errno.EINVAL
+
+
 def start_child(body: Callable[[], NoReturn]) -> tuple[int, int]:
     """Fork a child that runs `body` under the filter. Return its id and the listener for its trapped calls.
 
@@ -115,12 +124,8 @@ def _install_filter() -> int:
     memory = ctypes.create_string_buffer(code)
     header = struct.pack("HP", len(code) // 8, ctypes.addressof(memory))
     prctl(_PR_SET_NO_NEW_PRIVS, 1)
-    try:
-        return syscall("seccomp", _SET_MODE_FILTER, _FILTER_FLAGS | WAIT_KILLABLE, header)
-    except OSError as error:
-        if error.errno != errno.EINVAL:
-            raise
-    return syscall("seccomp", _SET_MODE_FILTER, _FILTER_FLAGS, header)
+    flags = _FILTER_FLAGS if signals_interrupt_serving() else _FILTER_FLAGS | WAIT_KILLABLE
+    return syscall("seccomp", _SET_MODE_FILTER, flags, header)
 
 
 def _program() -> list[tuple[int, int, int, int]]:

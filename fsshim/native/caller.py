@@ -1,0 +1,241 @@
+"""One trapped call, and what can be learnt from and done to the thread that is waiting in it."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import functools
+import os
+import posix
+import struct
+from typing import Any, Callable, Iterator
+
+from ..errors import attempt, ignoring
+from ..filesystem import mounts, supervision
+from . import seccomp
+
+_RECEIVE, _SEND, _IS_VALID, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103
+_NOTIFICATION, _RESPONSE, _IOVEC = struct.Struct("QI4xi12x6q"), struct.Struct("QqiI"), struct.Struct("QQ")
+_NOTHING_YET = bytes(_NOTIFICATION.size)
+_CONTINUE = _AT_THIS_NUMBER = 1
+_PATH_MAX = _PAGE = 4096
+ERESTARTSYS = 512
+_OWN_NAMES = {
+    "/proc/self/": "",
+    "/proc/thread-self/": "",
+    "/dev/fd/": "fd/",
+    "/dev/stdin": "fd/0",
+    "/dev/stdout": "fd/1",
+    "/dev/stderr": "fd/2",
+}
+_OWN_PREFIXES = tuple(_OWN_NAMES)
+
+_read_memory, _write_memory = ctypes.PyDLL(None).process_vm_readv, seccomp.libc.process_vm_writev
+_ONE, _NO_FLAGS = ctypes.c_ulong(1), ctypes.c_ulong(0)
+
+
+class LeftToKernel(Exception):
+    """The call's arguments cannot be read. The kernel will say what is wrong with them, if anything."""
+
+
+class Buffer:
+    """Room for a path. Making one takes longer than filling it, so each thread keeps its own."""
+
+    def __init__(self, size: int = _PATH_MAX) -> None:
+        self.memory = ctypes.create_string_buffer(size)
+        self.iovec = _IOVEC.pack(ctypes.addressof(self.memory), size)
+
+
+class Call:
+    _status: dict[str, list[str]] | None = None
+
+    def __init__(self, listener: int, buffer: Buffer) -> None:
+        """Wait for the next call."""
+        self._listener, self._buffer = listener, buffer
+        fields = _NOTIFICATION.unpack(fcntl.ioctl(listener, _RECEIVE, _NOTHING_YET))
+        self._id, self.thread, self.number = fields[:3]
+        self.arguments: tuple[int, ...] = fields[3:]
+        self.texts: dict[int, str] = {}
+        # A descriptor that was opened for it, if a signal took the caller away before it could be handed over.
+        self.undelivered: list[int] = []
+
+    def answer(self, result: int | None) -> bool:
+        """`result` is a value, a negated errno, or None for the kernel to make the call. False if nobody listened."""
+        fields = (0, 0, _CONTINUE) if result is None else (result, 0, 0) if result >= 0 else (0, result, 0)
+        try:
+            fcntl.ioctl(self._listener, _SEND, _RESPONSE.pack(self._id, *fields))
+        except FileNotFoundError:
+            return False
+        return True
+
+    def drop_undelivered(self) -> None:
+        while self.undelivered:
+            attempt(posix.close, self.undelivered.pop())
+
+    def is_waiting(self) -> bool:
+        return attempt(fcntl.ioctl, self._listener, _IS_VALID, struct.pack("Q", self._id)) is not None
+
+    # Memory
+
+    def text(self, address: int) -> str:
+        found = b""
+        while len(found) < _PATH_MAX:
+            start = address + len(found)
+            size = _PAGE - start % _PAGE  # the next page may not be mapped
+            if self._fill(self._buffer, start, size) != size:
+                break
+            part = self._buffer.memory.value[:size]
+            found += part
+            if len(part) < size and len(found) < _PATH_MAX:
+                self.texts[address] = text = os.fsdecode(found)
+                return text
+        raise LeftToKernel
+
+    def read(self, address: int, size: int) -> bytes:
+        buffer = Buffer(size)
+        if self._fill(buffer, address, size) != size:
+            raise LeftToKernel
+        return buffer.memory.raw
+
+    def write(self, address: int, data: bytes) -> None:
+        buffer = Buffer(len(data))
+        buffer.memory.raw = data
+        self._require_waiting()
+        if self._fill(buffer, address, len(data), _write_memory) != len(data):
+            raise seccomp.failure(errno.EFAULT)
+
+    def _fill(self, buffer: Buffer, address: int, size: int, move: Callable[..., int] = _read_memory) -> int:
+        return move(self.thread, buffer.iovec, _ONE, _IOVEC.pack(address % 2**64, size), _ONE, _NO_FLAGS)
+
+    # Paths and descriptors
+
+    def path(self, folder: int, address: int) -> str:
+        """The path at `address`, spelled so that it means the same to us."""
+        path = self.text(address)
+        if path[:1] != "/":
+            if not path:
+                raise LeftToKernel
+            folder = as_int(folder)
+            return f"/proc/{self.thread}/{'cwd' if folder == seccomp.AT_FDCWD else f'fd/{folder}'}/{path}"
+        if path.startswith(_OWN_PREFIXES):
+            prefix = next(filter(path.startswith, _OWN_PREFIXES))
+            return f"/proc/{self.thread}/{_OWN_NAMES[prefix]}{path[len(prefix) :]}"
+        return path
+
+    def absolute(self, folder: int, address: int) -> str:
+        """The same path, spelled so that it keeps its meaning when the caller moves on."""
+        path = self.path(folder, address)
+        given = self.texts[address]
+        if given[0] == "/":
+            return path
+        start = attempt(posix.readlink, path[: -len(given) - 1])
+        if not start:
+            raise LeftToKernel
+        return f"{start.rstrip('/')}/{given}"
+
+    def link_to(self, descriptor: int) -> str:
+        return f"/proc/{self.thread}/fd/{as_int(descriptor)}"
+
+    def name_of(self, descriptor: int) -> str:
+        """Where an open file is, or was before it was deleted."""
+        name = attempt(posix.readlink, self.link_to(descriptor)) or ""
+        if name[:1] != "/":
+            raise LeftToKernel
+        return name[: -len(mounts.DELETED)] if name.endswith(mounts.DELETED) else name
+
+    def about(self, descriptor: int) -> dict[str, list[str]]:
+        return _fields(f"/proc/{self.thread}/fdinfo/{as_int(descriptor)}")
+
+    def flags_of(self, descriptor: int) -> int:
+        return int(self.about(descriptor)["flags"][0], 8)
+
+    def can_write(self, descriptor: int) -> bool:
+        return bool(self.flags_of(descriptor) & os.O_ACCMODE)
+
+    @contextlib.contextmanager
+    def borrowed(self, descriptor: int) -> Iterator[int]:
+        ours = seccomp.duplicate(self.process, descriptor)
+        try:
+            yield ours
+        finally:
+            attempt(posix.close, ours)
+
+    def install(self, ours: int, number: int | None = None, flags: int = os.O_CLOEXEC) -> int:
+        """Give the caller a duplicate, as dup or dup2 would, and return its number there."""
+        where = (0, 0) if number is None else (_AT_THIS_NUMBER, number)
+        request = bytearray(struct.pack("QIIII", self._id, where[0], ours, where[1], flags & os.O_CLOEXEC))
+        try:
+            return fcntl.ioctl(self._listener, _ADD_DESCRIPTOR, request)
+        except OSError:
+            self._require_waiting()
+            raise
+
+    def replace(self, number: int, ours: int) -> None:
+        """Point one of the caller's descriptors at another file."""
+        self.install(ours, number, self.flags_of(number))
+
+    # The thread
+
+    @property
+    def status(self) -> dict[str, list[str]]:
+        self._status = self._status or _fields(f"/proc/{self.thread}/status")
+        return self._status
+
+    @property
+    def process(self) -> int:
+        return int(self.status["Tgid"][0])
+
+    def is_own_work(self) -> bool:
+        return supervision.is_marked(int(self.status["SigBlk"][0], 16))
+
+    def is_like_us(self) -> bool:
+        """Whether it has our rights and our mounts. If not, what we would do for it is not what it asked for."""
+        alike = self.status["Uid"][3] == str(posix.geteuid()) and _view_of(self.thread) == _own_view()
+        self._require_waiting()  # all that was read is about this caller, not one that took over its id
+        return alike
+
+    def take_umask(self) -> int:
+        """Where this thread has no umask of its own, ours applies as well."""
+        umask = int(self.status["Umask"][0], 8)
+        if attempt(lambda: seccomp.checked(seccomp.libc.unshare(0x200))) == 0:  # CLONE_FS
+            posix.umask(umask)
+        return umask
+
+    def raise_if_signalled(self) -> None:
+        """For a long wait. The kernel keeps signals from a thread that is being served, so we have to let it go."""
+        self._require_waiting()
+        status = _fields(f"/proc/{self.thread}/status")
+        own, shared, blocked = (int(status[name][0], 16) for name in ("SigPnd", "ShdPnd", "SigBlk"))
+        # The kernel offers a process's signals to its first thread, and then restarts the call or gives EINTR.
+        if (own | (shared if self.thread == self.process else 0)) & ~blocked:
+            raise InterruptedError(ERESTARTSYS, "a signal is pending")
+        before, self._status = int(self.status["ShdPnd"][0], 16), status
+        if shared & before & ~blocked:  # no other thread has taken it, so it may be waiting for this one
+            raise seccomp.failure(errno.EINTR)
+
+    def _require_waiting(self) -> None:
+        if not self.is_waiting():
+            raise seccomp.failure(errno.EINTR)
+
+
+def as_int(argument: int) -> int:
+    """The upper half of a register that holds a C int may be anything."""
+    return (argument + 2**31) % 2**32 - 2**31
+
+
+def _fields(path: str) -> dict[str, list[str]]:
+    with ignoring(errno.ENOENT, errno.ESRCH):
+        lines = (line.partition(":") for line in mounts.read_file(path).decode("latin-1").split("\n"))
+        return {name: value.split() for name, _, value in lines}
+    raise LeftToKernel
+
+
+def _view_of(thread: Any) -> tuple[str, str]:
+    return posix.readlink(f"/proc/{thread}/ns/mnt"), posix.readlink(f"/proc/{thread}/root")
+
+
+@functools.lru_cache(maxsize=None)
+def _own_view() -> tuple[str, str]:
+    return _view_of("self")

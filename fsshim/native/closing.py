@@ -1,0 +1,171 @@
+"""Publishing a copy when its last writer goes.
+
+A `close` of the number that the copy was given is trapped, and publishes before it returns. Every other end of a
+descriptor (exit, exec, dup2, the close of a duplicate) is reported by inotify, and published by a thread.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import posix
+import select
+import struct
+import threading
+from typing import Iterator
+
+from .. import report, runtime
+from ..errors import attempt, ignoring
+from ..staging import entries, pending, pins
+from ..staging.copies import CLEAN, Copy
+from . import seccomp
+from .caller import Call
+
+_IN_CLOSE_WRITE, _IN_IGNORED = 0x8, 0x8000
+_EVENT = struct.Struct("iI8x")
+# What comes after a close in a script usually relies on it, so it waits. But not for long, as it may be unrelated.
+_ORDERING_SECONDS = 2.0
+
+_mutex = threading.Lock()
+_numbering = threading.Lock()
+_events = seccomp.libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+_watched: dict[int, Copy] = {}
+# By folder: a descriptor of our own on each copy that is being written. It saves the data if scratch is cleaned.
+_guards: dict[str, int] = {}
+# By folder: the copies that a trapped close is dealing with, and the latest thread that is publishing each.
+_in_close: list[str] = []
+_under_way: dict[str, tuple[threading.Thread, float]] = {}
+_failures: dict[str, OSError] = {}
+
+
+def hand_over(call: Call, copy: Copy, descriptor: int, flags: int) -> int:
+    """Give the caller a descriptor that writes a copy, and return its number there."""
+    local = f"/proc/self/fd/{descriptor}"
+    with _mutex:
+        if copy.folder not in _guards:
+            _guards[copy.folder] = guard = posix.open(local, os.O_RDONLY)
+            pins.pin(guard, os.O_RDONLY)
+        watch = seccomp.libc.inotify_add_watch(_events, local.encode(), _IN_CLOSE_WRITE)
+        _watched[watch] = copy  # if there are no watches left, the keeper notices the close
+    with _numbering:
+        taken = set(map(int, posix.listdir(f"/proc/{call.thread}/fd")))
+        # Some programs close stdout in order to open its successor. And the kernel must be far from giving it away.
+        if taken >= {0, 1, 2} and sum(number < 768 for number in taken) < 512:
+            for number in seccomp.WATCHED_DESCRIPTORS:
+                if number not in taken:
+                    with ignoring(errno.EBADF, errno.EMFILE):  # it is above the caller's limit
+                        return call.install(descriptor, number, flags)
+                    break
+    return call.install(descriptor, None, flags)
+
+
+@contextlib.contextmanager
+def taking_away(call: Call, copy: Copy, number: int) -> Iterator[None]:
+    """Close the caller's descriptor now, leaving it a harmless one to close. After the block, publish."""
+    _in_close.append(copy.folder)
+    try:
+        # The kernel would let go of the file only once the caller runs again, so the last reference has to be ours.
+        with call.borrowed(number):
+            call.install(0, number)
+        _collect()
+    finally:
+        _in_close.remove(copy.folder)
+    yield
+    closed(copy)
+
+
+def closed(copy: Copy, may_defer: bool = True) -> None:
+    with _mutex:
+        is_written = _is_written(copy)
+        guard = None if is_written else _guards.pop(copy.folder, None)
+        if guard is not None:
+            pending.closing(copy, guard)
+            posix.close(guard)
+    with remembering_failure(copy):
+        ledger = copy.read() if is_written else None
+        if not is_written or (ledger and ledger.access == entries.APPEND):
+            pending.closed(copy, may_defer)
+
+
+def _is_written(copy: Copy) -> bool:
+    return copy.folder in _guards and pins.has_user(f"/proc/self/fd/{_guards[copy.folder]}", pins.APPENDS)
+
+
+@contextlib.contextmanager
+def remembering_failure(copy: Copy) -> Iterator[None]:
+    """Many programs ignore what close and fsync return."""
+    try:
+        yield
+    except OSError as error:
+        _failures[copy.folder] = error
+        raise
+
+
+def catch_up(to_the_end: bool = False) -> None:
+    """Wait for the copies that were closed unseen."""
+    _collect()
+    for thread, began_at in list(_under_way.values()):
+        thread.join(None if to_the_end else max(0.0, began_at + _ORDERING_SECONDS - runtime.now()))
+
+
+def sync_all() -> None:
+    catch_up(to_the_end=True)
+    for watch in list(pending.watches.values()):
+        with ignoring(), remembering_failure(watch.copy):
+            pending.sync(watch.copy)
+
+
+def publish_everything() -> bool:
+    """Return whether all that was written so far is on its mount."""
+    catch_up(to_the_end=True)
+    for watch in list(pending.watches.values()):
+        attempt(closed, watch.copy, may_defer=False)
+    succeeded = pending.publish_all()
+    for folder in list(_failures):
+        error, ledger = _failures.pop(folder), Copy(folder).read()
+        if error.errno == errno.ESTALE or (ledger and ledger.target and Copy(folder).state(ledger) != CLEAN):
+            succeeded = False
+            report.alarm(str(error))
+    return succeeded
+
+
+def _collect() -> None:
+    with _mutex:
+        found = {}
+        while data := attempt(posix.read, _events, 1 << 16):
+            for watch, mask in _EVENT.iter_unpack(data):
+                copy = _watched.pop(watch, None) if mask & _IN_IGNORED else _watched.get(watch)
+                if copy and mask & _IN_CLOSE_WRITE and copy.folder not in _in_close:
+                    found[copy.folder] = copy
+        for folder, copy in found.items():
+            thread = threading.Thread(target=_publish, args=(copy, _under_way.get(folder)), daemon=True)
+            thread.start()
+            _under_way[folder] = thread, runtime.now()
+
+
+def _publish(copy: Copy, earlier: tuple[threading.Thread, float] | None) -> None:
+    try:
+        if earlier:
+            earlier[0].join()
+        with ignoring():
+            with _mutex:
+                is_written = _is_written(copy)
+            if is_written:
+                runtime.sleep(0.002)  # the kernel sends the event just before it drops the pin
+            closed(copy)
+    finally:
+        with _mutex:
+            if _under_way[copy.folder][0] is threading.current_thread():
+                del _under_way[copy.folder]
+
+
+def _watch_events() -> None:
+    waiting = select.poll()
+    waiting.register(_events, select.POLLIN)
+    while waiting.poll():
+        _collect()
+
+
+if _events >= 0:
+    threading.Thread(target=_watch_events, daemon=True).start()

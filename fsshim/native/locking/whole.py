@@ -1,0 +1,110 @@
+"""A supervised job's lock on a file, as everybody else meets it."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import posix
+import threading
+
+from ... import locks
+from ...calls.locking.kernel import KernelLock
+from ...errors import attempt, ignoring
+from ...filesystem import host, kinds, mounts, probe
+from ...locks import FCNTL, FLOCK
+from .. import seccomp
+from .holders import KINDS
+
+
+class WholeFileLock:
+    """fsshim's lock on a path, and the kernel's too where that works, for programs that run without fsshim."""
+
+    def __init__(self, path: str, family: str) -> None:
+        self.path, self._family = path, family
+        self._own = locks.Lock(path, family)
+        self._in_kernel: tuple[KernelLock, int] | None = None
+        # A thread waits in line for it, so that the caller can be interrupted. Meanwhile it is that thread's.
+        self.is_queued = False
+        self.shared: bool | None = None
+
+    def try_for(self, shared: bool, changed: threading.Condition | None = None) -> bool:
+        """If it is busy and `changed` is given, join the line, and notify that when the turn has come."""
+        if self.is_queued:
+            return False
+        if not self._own.acquire(shared, wait=False):
+            if changed and self.shared is None:
+                self.is_queued = True
+                threading.Thread(target=self._queue, args=(shared, changed), daemon=True).start()
+            return False
+        granted = False
+        try:
+            granted = self._lock_in_kernel(shared)
+        finally:
+            if not granted and self.shared is None:
+                self.release()
+            elif not granted and self.shared:
+                self._own.acquire(shared=True)
+                self._lock_in_kernel(shared=True)
+        self.shared = shared if granted else self.shared
+        return granted
+
+    def release(self) -> None:
+        if not self.is_queued:
+            self.shared = None
+            self.leave_kernel()
+            self._own.release()
+
+    def follow(self, path: str) -> WholeFileLock:
+        """The file has a new name, and so has its lock, unless somebody has that one."""
+        if self.shared is not None:
+            self._own.follow(path)
+            self.leave_kernel()
+        successor = WholeFileLock(path, self._family)
+        if self.is_queued or (self.shared is not None and not attempt(successor.try_for, self.shared)):
+            self.path = path
+            return self
+        self.release()
+        return successor
+
+    def leave_kernel(self) -> None:
+        if self._in_kernel:
+            (kernel, stand_in), self._in_kernel = self._in_kernel, None
+            attempt(kernel.unlock, stand_in)  # a FUSE daemon hears of the close only later
+            attempt(posix.close, stand_in)
+
+    def _queue(self, shared: bool, changed: threading.Condition) -> None:
+        attempt(self._own.acquire, shared)
+        with changed:
+            self.is_queued = False
+            changed.notify_all()
+
+    def _lock_in_kernel(self, shared: bool) -> bool:
+        # Mountpoint refuses to overwrite a file that is open.
+        if not self._own.plan.kernel or kinds.kind_of(mounts.mount_of(self.path)).name == kinds.MOUNTPOINT:
+            return True
+        self.leave_kernel()
+        # Where the file cannot be opened for writing, a shared fcntl lock at least keeps writers out.
+        needs_writer = self._family == FCNTL and not shared
+        may_write = needs_writer and not probe.missing(self.path, *probe.IN_PLACE)
+        stand_in = attempt(posix.open, self.path, os.O_RDWR) if may_write else None
+        if stand_in is None:
+            stand_in, shared = attempt(posix.open, self.path, os.O_RDONLY), shared or needs_writer
+        if stand_in is None:
+            return True
+        kernel = KernelLock(self.path, self._family, _flock if self._family == FLOCK else _lock_description)
+        self._in_kernel = kernel, stand_in
+        with ignoring(errno.EAGAIN, errno.EACCES):
+            kernel.lock(stand_in, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB, is_copy=False)
+            return True
+        return False
+
+
+def _flock(descriptor: int, operation: int) -> None:
+    seccomp.checked(seccomp.libc.flock(descriptor, operation))
+
+
+def _lock_description(descriptor: int, operation: int) -> None:
+    """Not lockf, whose lock would end at our next close of that file."""
+    request = host.pack_request(KINDS[operation & ~fcntl.LOCK_NB], 0, 0)
+    seccomp.checked(seccomp.libc.fcntl(descriptor, seccomp.F_OFD_SETLK, request))

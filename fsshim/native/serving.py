@@ -1,0 +1,93 @@
+"""Every trapped call, in its most general form, and the function that serves it."""
+
+from __future__ import annotations
+
+import os
+import posix
+from typing import Callable
+
+from ..calls import opening
+from ..errors import attempt
+from ..publishing import records
+from ..staging import entries
+from . import closing, files, locking, names
+from .caller import Call
+from .seccomp import AT_FDCWD, AT_REMOVEDIR, AT_SYMLINK_NOFOLLOW
+
+
+def serve(name: str, call: Call) -> int | None:
+    return _CALLS[name](call, *call.arguments)
+
+
+def is_undisturbed(target: str) -> bool:
+    """Whether a reader can have the mount's own file: nothing is pending for it, and nothing was interrupted."""
+    if opening.is_busy(target) or records.touching(target):
+        return False
+    return not entries.are_any() or attempt(posix.readlink, target) is None
+
+
+def command_has_ended() -> bool:
+    """Return whether everything has reached its mount."""
+    attempt(locking.sweep)
+    return closing.publish_everything()
+
+
+def _unless_own_work(call: Call, action: Callable[[], None]) -> None:
+    if not call.is_own_work():
+        action()
+
+
+_HERE, _NO_FOLLOW = AT_FDCWD, AT_SYMLINK_NOFOLLOW
+_CALLS: dict[str, Callable[..., int | None]] = {
+    "open": lambda call, *rest: files.open_at(call, _HERE, *rest),
+    "creat": lambda call, path, mode, *_: files.open_at(call, _HERE, path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode),
+    "openat": files.open_at,
+    "openat2": files.open_how,
+    "close": files.close,
+    "mmap": lambda call, *rest: files.map_shared(call, rest[4]),
+    "stat": lambda call, path, out, *_: files.look(call, "newfstatat", _HERE, path, 0, out),
+    "lstat": lambda call, path, out, *_: files.look(call, "newfstatat", _HERE, path, _NO_FOLLOW, out),
+    "newfstatat": lambda call, folder, path, out, flags, *_: files.look(call, "newfstatat", folder, path, flags, out),
+    "statx": lambda call, *rest: files.look(call, "statx", *rest[:5]),
+    "getdents64": files.list_folder,
+    "rename": lambda call, old, new, *_: names.rename(call, _HERE, old, _HERE, new, 0),
+    "renameat": lambda call, *rest: names.rename(call, *rest[:4], 0),
+    "renameat2": names.rename,
+    "unlink": lambda call, path, *_: names.remove(call, _HERE, path, 0),
+    "rmdir": lambda call, path, *_: names.remove(call, _HERE, path, AT_REMOVEDIR),
+    "unlinkat": names.remove,
+    "link": lambda call, old, new, *_: names.link(call, _HERE, old, _HERE, new, 0),
+    "linkat": names.link,
+    "symlink": lambda call, text, new, *_: names.symlink(call, text, _HERE, new),
+    "symlinkat": names.symlink,
+    "chmod": lambda call, path, mode, *_: names.chmod(call, _HERE, path, mode),
+    "fchmod": lambda call, number, mode, *_: names.chmod(call, number, None, mode),
+    "fchmodat": lambda call, *rest: names.chmod(call, *rest[:3]),
+    "fchmodat2": names.chmod,
+    "chown": lambda call, *rest: names.chown(call, _HERE, *rest[:3]),
+    "lchown": lambda call, *rest: names.chown(call, _HERE, *rest[:3], _NO_FOLLOW),
+    "fchown": lambda call, number, user, group, *_: names.chown(call, number, None, user, group),
+    "fchownat": names.chown,
+    "utime": lambda call, path, times, *_: names.utime(call, _HERE, path, times, unit=0),
+    "utimes": lambda call, path, times, *_: names.utime(call, _HERE, path, times, unit=1000),
+    "futimesat": lambda call, *rest: names.utime(call, *rest[:3], 0, 1000),
+    "utimensat": lambda call, *rest: names.utime(call, *rest[:4]),
+    "setxattr": lambda call, path, *rest: names.attribute(call, (_HERE, path), *rest),
+    "lsetxattr": lambda call, path, *rest: names.attribute(call, (_HERE, path, _NO_FOLLOW), *rest),
+    "fsetxattr": lambda call, number, *rest: names.attribute(call, (number, None), *rest),
+    "removexattr": lambda call, path, name, *_: names.attribute(call, (_HERE, path), name),
+    "lremovexattr": lambda call, path, name, *_: names.attribute(call, (_HERE, path, _NO_FOLLOW), name),
+    "fremovexattr": lambda call, number, name, *_: names.attribute(call, (number, None), name),
+    "truncate": files.truncate,
+    "ftruncate": lambda call, *rest: files.resize(call, "ftruncate", *rest[:2]),
+    "fallocate": lambda call, *rest: files.resize(call, "fallocate", *rest[:4]),
+    "fsync": files.sync,
+    "fdatasync": files.sync,
+    "msync": files.sync_mapping,
+    "sync": lambda call, *_: _unless_own_work(call, closing.sync_all),
+    "syncfs": lambda call, *_: _unless_own_work(call, closing.sync_all),
+    # The kernel loads a program from the mount, and the program may tell another host to read.
+    "execve": lambda call, *_: _unless_own_work(call, closing.catch_up),
+    "flock": locking.flock,
+    "fcntl": locking.lock_range,
+}

@@ -1,0 +1,170 @@
+"""The supervisor passes signals, job control, streams and statuses through, and refuses where it cannot work."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from support import supervised
+from support.trees import contents, copies_in
+from support.waiting import eventually
+
+# As a container's own filter does, this makes one system call fail.
+FORBIDDING = """
+    import ctypes, os, struct, sys
+    from fsshim.native import seccomp
+    number, refusal = seccomp.NUMBER[sys.argv[1]], 0x50000 | int(sys.argv[2])
+    rules = [(0x20, 0, 0, 0), (0x15, 0, 1, number), (6, 0, 0, refusal), (6, 0, 0, 0x7FFF0000)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
+    seccomp.prctl(38, 1)
+    seccomp.syscall("seccomp", 1, 0, struct.pack("HP", len(rules), ctypes.addressof(code)))
+    os.execv(sys.executable, [sys.executable, *sys.argv[3:]])
+"""
+
+
+def state_of(process):
+    try:
+        return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0]
+    except (FileNotFoundError, ProcessLookupError):
+        return "Z"
+
+
+@pytest.mark.parametrize(
+    "command, status",
+    [(["sh", "-c", "exit 5"], 5), (["sh", "-c", "kill -TERM $$"], 143), (["no-such-program"], 127), (["/"], 126)],
+)
+def test_the_status_comes_back(command, status, jobs):
+    assert supervised.run(jobs, *command, check=False).returncode == status
+
+
+def test_streams_descriptors_and_signal_settings_are_the_commands_own(jobs):
+    show = "grep '^Sig[BI]' /proc/self/status; ls /proc/self/fd; cat; echo complaint >&2"
+    job = supervised.start(jobs, "sh", "-c", f"{show}; echo $FSSHIM_NATIVE >&2")
+    job.send("a line")
+    done = job.finish()
+    assert done.stdout == subprocess.run(["sh", "-c", show], input="a line\n", capture_output=True, text=True).stdout
+    assert done.stderr == "complaint\n1\n"
+
+
+@pytest.mark.parametrize("to_group", [False, True])
+def test_a_terminated_command_is_served_to_its_end(to_group, mount, jobs):
+    m = mount("s3")
+    script = "trap 'echo last >> log; exit 3' TERM; echo first >> log; echo ready; while :; do sleep 0.05; done"
+    job = supervised.start(jobs, "bash", "-c", script, cwd=m.path)
+    job.expect("ready")
+    job.signal_group(signal.SIGTERM) if to_group else job.terminate()
+    assert job.finish(check=False).returncode == 3
+    assert contents(m.backing)["log"] in (b"first\nlast\n", b"first\nlast\nlast\n")
+
+
+def test_job_control_at_a_terminal(jobs):
+    script = jobs.script("""
+        import os, signal
+        signal.signal(signal.SIGINT, lambda *_: print("inter" + "rupted", flush=True))
+        print("pro" + "cess", os.getpid(), flush=True)
+        print("got", input().upper())
+        raise SystemExit(9)
+    """)
+    ours, theirs = pty.openpty()
+    os.set_blocking(ours, False)
+    seen = bytearray()
+
+    def shows(text):
+        def has_arrived():
+            try:
+                seen.extend(os.read(ours, 4096))
+            except BlockingIOError:
+                pass
+            return text.encode() in seen
+
+        assert eventually(has_arrived, 60), seen.decode()
+
+    streams = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
+    bash = ["env", "--default-signal", "HISTFILE=", "setsid", "--ctty", "bash", "--norc", "-i"]
+    with subprocess.Popen(bash, **streams) as terminal:
+        try:
+            os.write(ours, " ".join([sys.executable, *supervised.SUPERVISE, sys.executable, f"{script}\n"]).encode())
+            shows("process ")
+            command = int(seen.partition(b"process ")[2].split()[0])
+            os.write(ours, b"\x03")
+            shows("interrupted")
+            os.write(ours, b"\x1a")
+            shows("Stopped")
+            assert eventually(lambda: state_of(command) == "T")
+            os.write(ours, b"fg; echo status=$?\n")
+            assert eventually(lambda: state_of(command) != "T")
+            os.write(ours, b"word\n")
+            shows("got WORD")
+            shows("status=9")
+            assert seen.count(b"interrupted") == 1
+        finally:
+            terminal.kill()
+            os.close(ours), os.close(theirs)
+
+
+def test_a_descendant_that_outlives_the_command_is_served(mount, jobs):
+    m, go = mount("s3"), jobs.cwd / "go"
+    later = f"until [ -e {go} ]; do sleep 0.05; done; echo late >&3; echo new > a; mv a b"
+    job = supervised.start(
+        jobs, "sh", "-c", f"exec 3>> log; echo early >&3; ({later}) >/dev/null 2>&1 & echo; read _; :", cwd=m.path
+    )
+    job.expect()
+    supervisor = supervised.supervisor_of(job)
+    job.finish()
+    assert contents(m.backing) == {"log": b"early\n"}
+    go.touch()
+    assert eventually(lambda: state_of(supervisor) == "Z")
+    assert contents(m.backing) == {"log": b"early\nlate\n", "b": b"new\n"}
+    assert copies_in(jobs.scratch) == []
+
+
+@pytest.mark.parametrize("script", ["echo new >> file", "printf new | dd of=file conv=notrunc || :"])
+def test_a_failed_publish_gives_74_and_keeps_the_data(script, mount, jobs):
+    m = mount("s3")
+    (m.backing / "file").write_text("old")
+    supervised.shell(jobs, "echo >> probed", cwd=m.path)
+    with m.fail(28, kinds="write", repeat=True):
+        done = supervised.shell(jobs, script, cwd=m.path, check=False)
+    assert done.returncode == 74 and "was not published" in done.stderr
+    jobs.cli("recover", m.path)
+    assert eventually(lambda: (m.backing / "file").read_text() == ("oldnew\n" if ">>" in script else "new"))
+
+
+def test_the_status_waits_for_the_publish(mount, jobs):
+    m = mount("s3")
+    with m.pause(kinds="write", path="log") as pause:
+        job = supervised.start(jobs, "sh", "-c", "echo row >> log; echo ending", cwd=m.path)
+        job.expect("ending")
+        pause.wait()
+        time.sleep(0.5)
+        assert job.poll() is None
+    job.finish()
+    assert contents(m.backing) == {"log": b"row\n"}
+
+
+def test_it_refuses_under_another_listener(jobs):
+    done = supervised.run(jobs, "python", *supervised.SUPERVISE, "touch", "ran", check=False)
+    assert done.returncode == 2 and "already listens" in done.stderr
+    assert os.listdir(jobs.cwd) == []
+
+
+@pytest.mark.parametrize("call, number, reason", [("seccomp", 22, "lacks seccomp"), ("pidfd_getfd", 1, "SYS_PTRACE")])
+def test_it_refuses_in_a_container_that_forbids_it(call, number, reason, jobs):
+    done = jobs.run(FORBIDDING, call, number, *supervised.SUPERVISE, "touch", "ran", shim=False, check=False)
+    assert done.returncode == 2 and reason in done.stderr
+    assert os.listdir(jobs.cwd) == []
+
+
+def test_it_needs_no_privileges(jobs):
+    supervised.require("setpriv")
+    powerless = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.geteuid() == 0 else []
+    script = "grep CapEff /proc/self/status; echo a > a; flock lock mv a b; echo b >> b"
+    env = {"FSSHIM_ASSUME": f"{jobs.cwd}=no-rename,no-append,no-flock"}
+    done = supervised.shell(jobs, script, prefix=powerless, env=env)
+    assert int(done.stdout.split()[1], 16) == 0 and "copying and deleting" in done.stderr
+    assert contents(jobs.cwd) == {"b": b"a\nb\n", "lock": b""}

@@ -1,0 +1,81 @@
+"""Running commands under `fsshim run --native`."""
+
+import ast
+import shutil
+import subprocess
+from pathlib import Path
+
+from support import Unavailable
+
+PROGRAMS = Path(__file__).resolve().parents[1] / "programs"
+SUPERVISE = ["-m", "fsshim", "run", "--native", "--"]
+# Python that makes plain system calls, and so stands for any native program.
+UNPATCHED = ["env", "FSSHIM=0", "python"]
+MOUNTS = ["s3", "databricks", "hdfs", "azureml", "nolocks-38", "rclone"]
+
+_OBEY = """
+    import fcntl, mmap, os, signal, struct, sys, threading
+    for line in sys.stdin:
+        try:
+            print(repr(eval(line, globals())))
+        except OSError as error:
+            print(repr(f"errno {error.errno}"))
+"""
+
+
+def require(*programs):
+    for program in programs:
+        if not shutil.which(program):
+            raise Unavailable(f"{program} is not installed")
+
+
+def start(jobs, *command, **options):
+    from fsshim.native.availability import obstacle
+
+    if reason := obstacle():
+        raise Unavailable(reason)
+    return jobs.start_python(*SUPERVISE, *command, shim=False, **options)
+
+
+def run(jobs, *command, check=True, timeout=240, **options):
+    __tracebackhide__ = True
+    return start(jobs, *command, **options).finish(timeout, check)
+
+
+def shell(jobs, script, **options):
+    __tracebackhide__ = True
+    return run(jobs, "sh", "-ec", script, **options)
+
+
+def unpatched(jobs, code, *args, **options):
+    __tracebackhide__ = True
+    return run(jobs, *UNPATCHED, jobs.script(code), *args, **options)
+
+
+def supervisor_of(job):
+    """The id of the only child of `fsshim run`."""
+    return int(Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text())
+
+
+def static_client(folder):
+    require("gcc")
+    subprocess.run(["gcc", "-static", "-o", folder / "client", PROGRAMS / "client.c"], check=True)
+    return folder / "client"
+
+
+class Puppet:
+    """A process that evaluates one expression at a time. `how` is "native", "patched" or "plain"."""
+
+    def __init__(self, jobs, how="native", **options):
+        script = jobs.script(_OBEY)
+        if how == "native":
+            self.job = start(jobs, *UNPATCHED, script, **options)
+        else:
+            self.job = jobs.start_python(script, shim=how == "patched", **options)
+
+    def __call__(self, expression):
+        self.job.send(expression)
+        return self.answer()
+
+    def answer(self):
+        return ast.literal_eval(self.job.expect())
