@@ -18,7 +18,7 @@ from .. import runtime
 from ..capabilities import HANGS
 from ..errors import attempt, ignoring, is_failed_call
 from ..pathnames import dirname, join
-from . import checks, lock_checks, mounts, specimens
+from . import checks, lock_checks, mounts, specimens, supervision
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ _CIRCUMSTANCES = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.ENOTCONN, errn
 
 def main(path: str, known: str, *names: str) -> None:
     """`path` is a folder to write in, or a file to try locks on. The findings go to stdout in one write."""
+    supervision.mark([])  # or a supervisor would wait for this very probe before it served a lock
     posix.umask(posix.umask(0) & 0o077)
     if mounts.is_folder(path):
         found = probe_folder(path, list(names), known.split(), run_apart)
