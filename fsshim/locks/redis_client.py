@@ -56,18 +56,14 @@ def _to_the_right_node(redis: Any, url: str, command: tuple[object, ...], handli
                 role = _ask(redis, url, node, [("ROLE",)], [])
                 node = (role[1].decode(), role[2]) if role[0] == b"slave" else node
             elif (is_replica or kind == "ConnectionError") and tries < 3:
-                idle.clear()
+                _hang_up()
             else:
                 raise
 
 
 def _ask(redis: Any, url: str, node: Any, commands: list[Any], idle: list[tuple[Any, object]]) -> Any:
     """The last command's answer. A connection that fails, or is interrupted, is not used again."""
-    connection = None
-    with contextlib.suppress(IndexError):
-        connection, socket = idle.pop()
-        if _socket_of(connection) != socket:  # the job has closed it, and the number may be a file of its own
-            connection = connection._sock.detach() and None
+    connection = _take(idle)
     if not connection:
         pool = redis.ConnectionPool.from_url(
             url, socket_timeout=_TIMEOUT_SECONDS, socket_connect_timeout=_TIMEOUT_SECONDS
@@ -79,6 +75,15 @@ def _ask(redis: Any, url: str, node: Any, commands: list[Any], idle: list[tuple[
         answer = connection.read_response()
     idle.append((connection, _socket_of(connection)))
     return answer
+
+
+def _take(idle: list[tuple[Any, object]]) -> Any:
+    with contextlib.suppress(IndexError):
+        connection, socket = idle.pop()
+        if _socket_of(connection) == socket:
+            return connection
+        connection._sock.detach()  # the job has closed it, and the number may be a file of its own
+    return None
 
 
 def _socket_of(connection: Any) -> object:
@@ -122,8 +127,11 @@ def _without_switching(monkey: Any, request: Any) -> Any:
     return answer
 
 
-def _leave_to_parent() -> None:
-    _idle.clear()  # redis-py shuts a socket down only in the process that opened it
+def _hang_up() -> None:
+    for idle in list(_idle.values()):
+        while idle:
+            _take(idle)
 
 
-runtime.at_fork(_leave_to_parent)
+runtime.at_fork(_hang_up)  # redis-py shuts a socket down only in the process that opened it
+runtime.at_exit(runtime.REPORT, _hang_up)
