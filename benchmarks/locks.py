@@ -52,7 +52,7 @@ def main(bench):
         counts = {name: requests(mount, job) for name, job in jobs.items()}
         for call, what in (("portalocker.lock", "on an open file"), ("portalocker.Lock", "which opens the file")):
             figures = {"fsshim": times[call], **{name: times[name] for name in ("SoftFileLock", "flufl.lock")}}
-            show(f"{call}, {what}; a mount without locks, {caches}", figures, "SoftFileLock", "ms", target=1.5)
+            show(f"{call}, {what}; a mount without locks, {caches}", figures, "SoftFileLock", "ms", target=1.3)
         show("Requests to the mount", counts, "SoftFileLock", "")
         for job in jobs.values():
             job.finish()

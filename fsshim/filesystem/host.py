@@ -172,11 +172,6 @@ def exclusive(name: str, table: str = _TABLE, seconds: float | None = None) -> A
         raise
 
 
-def not_reentered(name: str) -> Any:
-    """Only the check that `exclusive` makes: no other thread waits for it."""
-    return exclusive(f"{name} in thread {runtime.thread_id()} of {runtime.process.id} on {identity()}")
-
-
 def abandon_own() -> None:
     """End the `exclusive` blocks that this thread will never return to."""
     for lock in list(_open_locks):

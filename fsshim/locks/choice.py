@@ -73,7 +73,7 @@ def _plan(path: str, family: str, mount: mounts.Mount, _: settings.Settings) -> 
     chosen = choose(path, family, scope, functools.partial(probe.missing, path))
     if chosen.remark and family in (FLOCK, FCNTL):
         advice = _GCSFUSE_CACHE if chosen.backend and kinds.kind_of(mount).name == GCSFUSE else ""
-        report.fallback(mount.point, f"{family} locks", chosen.remark + advice)
+        report.fallback(mounts.label(path), f"{family} locks", chosen.remark + advice)
     return chosen
 
 
@@ -155,7 +155,7 @@ def choose(path: str, family: str, scope: str, missing: Callable[..., list[str]]
         wanted = mode == "files"
     if wanted and missing("unlink"):
         if mode == "files" and family != PUBLISH:
-            raise refusal(f"{mount.point} cannot delete a lock file; {USE_REDIS}", path)
+            raise refusal(f"{mounts.label(path)} cannot delete a lock file; {USE_REDIS}", path)
         return Plan(kernel, True, None, f"{lack} and cannot delete lock files, so {USE_REDIS}")
     if not wanted:
         remark = None if kernel else f"{lack}; excluding this host only, because FSSHIM_LOCKS={mode}"

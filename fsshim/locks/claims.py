@@ -197,7 +197,7 @@ class FolderLease:
         claim = liveness.parse(name)
         if claim is None:
             remark = f"has a lock from a newer fsshim, which this one never breaks: {self._folder.path}"
-            report.fallback(self._folder.mount.point, "newer lock", remark)
+            report.fallback(mounts.label(self._folder.path), "newer lock", remark)
         if claim is None or not claim.is_dead():
             return False
         try:

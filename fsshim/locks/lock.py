@@ -135,8 +135,9 @@ class Lock:
 
     def _turn(self) -> contextlib.AbstractContextManager[object]:
         """Threads take turns with the claim, and so do forked relatives. One that is stuck is not waited for."""
+        is_fresh = self.shared is None and _now() - self._renewed_at < self._seconds / _RENEWALS_PER_LEASE / 2
         with ignoring():
-            if self._lease:
+            if self._lease and (self._host.inheritable or not is_fresh):  # else no renewal can have begun
                 return host.exclusive(f"the claim {self._token}", seconds=runtime.PATIENCE_SECONDS)
         return contextlib.nullcontext()
 
@@ -172,7 +173,7 @@ class Lock:
             except Unwritable as error:
                 self._lease = None
                 remark = f"has a folder that cannot be written ({error.strerror}); locks in it exclude this host only"
-                report.fallback(mounts.mount_of(self.path).point, "locks in an unwritable folder", remark)
+                report.fallback(mounts.label(self.path), "locks in an unwritable folder", remark)
                 return True
             if self.shared is not None:
                 self.confirm()  # a lock that was lost cannot be converted, however long we wait

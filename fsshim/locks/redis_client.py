@@ -29,7 +29,7 @@ def send(url: str, path: str, *command: object) -> Any:
     try:
         monkey = sys.modules.get("gevent.monkey")
         if monkey and monkey.is_module_patched("socket"):
-            return _without_switching(monkey, lambda: _to_the_right_node(redis, url, command, handling, {}))
+            return _without_switching(lambda: _to_the_right_node(redis, url, command, handling, {}))
         return _to_the_right_node(redis, url, command, handling, _idle)
     except (redis.RedisError, OSError, TypeError, ValueError) as error:  # the last two: a bad option in the URL
         _raise_if_interrupted(error, handling)
@@ -102,7 +102,7 @@ def _raise_if_interrupted(error: BaseException | None, handling: object) -> None
         error = error.__context__
 
 
-def _without_switching(monkey: Any, request: Any) -> Any:
+def _without_switching(request: Any) -> Any:
     """On a thread of its own, or gevent would run a greenlet that then blocks on a lock that this one holds."""
     done = runtime.new_lock()
     outcome: list[tuple[Any, BaseException | None]] = []
@@ -117,7 +117,7 @@ def _without_switching(monkey: Any, request: Any) -> Any:
 
     done.acquire()
     try:
-        monkey.get_original("_thread", "start_new_thread")(run, ())
+        runtime.start_thread(run, ())
     except RuntimeError:  # the interpreter is shutting down
         return request()
     done.acquire()

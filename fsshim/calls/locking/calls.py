@@ -12,7 +12,7 @@ from ... import locks, report, runtime
 from ...errors import is_failed_call
 from ...filesystem import descriptors, host, mounts
 from ...locks import FCNTL, FLOCK
-from . import kernel, staged, table
+from . import kernel, staged, stale, table
 
 Result = TypeVar("Result")
 
@@ -76,7 +76,7 @@ def call_on_range(descriptor: int, located: str | None, native: Callable[[], Res
     plan = locks.plan(path, FCNTL)
     if not plan.kernel and not plan.own:
         return granted
-    mount = mounts.mount_of(path).point
+    mount = mounts.label(path)
     if not plan.kernel or not located or table.find(FCNTL, descriptor, path):
         what = "byte ranges, F_GETLK and F_OFD locks"
         raise report.error(errno.ENOLCK, f"{what} cannot be served for this file on {mount}; lock it whole", path)
@@ -132,6 +132,9 @@ def _lock(hold: table.Hold, descriptor: int, operation: int, is_copy: bool) -> N
     before = hold.lock.shared
     hold.copy = staged.copy_behind(descriptor) if is_copy else None
     hold.publish()
+    may_be_stale = before is None and hold.lock.plan.backend and not is_copy
+    if may_be_stale:
+        stale.before_locking(descriptor, hold.path)
     upgrade = locks.Lock(hold.path, "upgrade", hold.lock.plan) if before and wait else None
     is_granted_by_kernel = False
     try:
@@ -141,6 +144,8 @@ def _lock(hold: table.Hold, descriptor: int, operation: int, is_copy: bool) -> N
             hold.kernel.lock(descriptor, operation, is_copy)
         is_granted_by_kernel = True
         _lock_own(hold.lock, shared, wait)
+        if may_be_stale and stale.after_locking(descriptor, hold.path):
+            hold.kernel = None  # its lock was on the old version
         if before is None and hold.lock.plan.own:
             staged.catch_up(descriptor, hold.path)
         hold.attach(descriptor)

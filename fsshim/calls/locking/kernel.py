@@ -104,4 +104,4 @@ class KernelLock:
         return any(attempt(descriptors.tag_of, stand_in) for stand_in in self._stand_ins)
 
     def _announce(self, kind: str, remark: str) -> None:
-        report.fallback(mounts.mount_of(self._path).point, kind, remark)
+        report.fallback(mounts.label(self._path), kind, remark)
