@@ -41,9 +41,12 @@ class Lock:
         self._token = ""
         self._seconds = settings.current().lease
         self._renewed_at = self._warned_after = 0.0
+        self._deadline: float | None = None
 
-    def acquire(self, shared: bool = False, wait: bool = True, patient: bool = False) -> bool:
-        """Take or convert the lock; a failed conversion keeps what was held.
+    def acquire(
+        self, shared: bool = False, wait: bool = True, patient: bool = False, seconds: float | None = None
+    ) -> bool:
+        """Take or convert the lock; a failed conversion keeps what was held. `seconds` limits the wait.
 
         `patient` is for callers who try only once: it sits out the lease of a holder that looks long dead.
         """
@@ -55,6 +58,7 @@ class Lock:
             return True
         mount = mounts.mount_of(self.path)
         name = f"{self.family} lock on {mount.relative(self.path)} of device {mount.device}"
+        self._deadline = None if seconds is None else _now() + seconds
         try:
             if before is None:
                 self._begin()
@@ -150,12 +154,16 @@ class Lock:
 
     def _acquire_here(self, name: str, shared: bool, wait: bool) -> bool:
         if shared or not wait or self.shared is not None:
-            return self._host.acquire(name, shared, wait)
+            return self._host.acquire(name, shared, wait, self._time_left())
         # The kernel lets a newcomer overtake those it has yet to wake. The next in line holds this gate shut.
-        self._host.acquire(f"the gate to the {name}")
-        self._host.acquire(name)
-        self._host.release(f"the gate to the {name}")
-        return True
+        gate = f"the gate to the {name}"
+        granted = self._host.acquire(gate, seconds=self._time_left())
+        granted = granted and self._host.acquire(name, seconds=self._time_left())
+        self._host.release(gate)
+        return granted
+
+    def _time_left(self) -> float | None:
+        return None if self._deadline is None else max(self._deadline - _now(), 0)
 
     def _acquire_afar(self, shared: bool, wait: bool, patient: bool) -> bool:
         if self.plan.backend is None:
@@ -183,7 +191,7 @@ class Lock:
                     report.warn(f"the holder of {self.path} looks dead; watching it for {give_up_at - started:.0f} s")
             elif set(lease.holders) - set(holders or ()):
                 give_up_at = 0.0  # a name that changes is a sign of life
-            if not wait and _now() >= give_up_at:
+            if (not wait and _now() >= give_up_at) or self._time_left() == 0:
                 return False
             if lease.holders != holders:
                 holders, changed_at = lease.holders, started

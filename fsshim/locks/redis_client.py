@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import posix
 import sys
-from typing import Any
+from _queue import SimpleQueue
+from typing import Any, Callable
 
 from .. import runtime, settings
 from ..errors import attempt
@@ -18,6 +19,8 @@ _OWN_PACKAGES = ("fsshim", "redis", "socket", "ssl", "gevent", "encodings", "url
 
 # (URL, the node that the server sent us to) -> connections, each with the identity of its socket
 _idle: dict[tuple[str, tuple[str, int] | None], list[tuple[Any, object]]] = {}
+# Under gevent: process -> what its thread for requests has to do
+_requests: dict[int, SimpleQueue[Any]] = {}
 
 
 def send(url: str, path: str, *command: object) -> Any:
@@ -29,8 +32,8 @@ def send(url: str, path: str, *command: object) -> Any:
     try:
         monkey = sys.modules.get("gevent.monkey")
         if monkey and monkey.is_module_patched("socket"):
-            return _without_switching(lambda: _to_the_right_node(redis, url, command, handling, {}))
-        return _to_the_right_node(redis, url, command, handling, _idle)
+            return _without_switching(lambda: _to_the_right_node(redis, url, command, handling))
+        return _to_the_right_node(redis, url, command, handling)
     except (redis.RedisError, OSError, TypeError, ValueError) as error:  # the last two: a bad option in the URL
         _raise_if_interrupted(error, handling)
         advice = "; a cluster has only database 0" if "cluster mode" in str(error) else ""
@@ -38,11 +41,11 @@ def send(url: str, path: str, *command: object) -> Any:
     raise refusal(reason, path)
 
 
-def _to_the_right_node(redis: Any, url: str, command: tuple[object, ...], handling: object, idle: Any) -> Any:
+def _to_the_right_node(redis: Any, url: str, command: tuple[object, ...], handling: object) -> Any:
     node, steps = None, [command]
     for tries in range(1, _TRIES + 1):
         try:
-            return _ask(redis, url, node, steps, idle.setdefault((url, node), []))
+            return _ask(redis, url, node, steps)
         except (redis.ResponseError, redis.ConnectionError) as error:
             _raise_if_interrupted(error, handling)
             kind, words = type(error).__name__, str(error).split()
@@ -53,7 +56,7 @@ def _to_the_right_node(redis: Any, url: str, command: tuple[object, ...], handli
                 name, _, port = words[-1].rpartition(":")
                 node, steps = (name, int(port)), [("ASKING",), command]
             elif is_replica and tries > 1:  # the name in the URL does not follow a failover
-                role = _ask(redis, url, node, [("ROLE",)], [])
+                role = _ask(redis, url, node, [("ROLE",)])
                 node = (role[1].decode(), role[2]) if role[0] == b"slave" else node
             elif (is_replica or kind == "ConnectionError") and tries < 3:
                 _hang_up()
@@ -61,8 +64,9 @@ def _to_the_right_node(redis: Any, url: str, command: tuple[object, ...], handli
                 raise
 
 
-def _ask(redis: Any, url: str, node: Any, commands: list[Any], idle: list[tuple[Any, object]]) -> Any:
+def _ask(redis: Any, url: str, node: Any, commands: list[Any]) -> Any:
     """The last command's answer. A connection that fails, or is interrupted, is not used again."""
+    idle = _idle.setdefault((url, node), [])
     connection = _take(idle)
     if not connection:
         pool = redis.ConnectionPool.from_url(
@@ -70,9 +74,13 @@ def _ask(redis: Any, url: str, node: Any, commands: list[Any], idle: list[tuple[
         )
         address = {"host": node[0] or pool.connection_kwargs["host"], "port": node[1]} if node else {}
         connection = pool.connection_class(**{**pool.connection_kwargs, **address, "decode_responses": False})
-    for command in commands:
-        connection.send_command(*command)
-        answer = connection.read_response()
+    try:
+        for command in commands:
+            connection.send_command(*command)
+            answer = connection.read_response()
+    except BaseException:
+        connection.disconnect()  # the collector might do it after the job has reused the number
+        raise
     idle.append((connection, _socket_of(connection)))
     return answer
 
@@ -102,35 +110,37 @@ def _raise_if_interrupted(error: BaseException | None, handling: object) -> None
         error = error.__context__
 
 
-def _without_switching(request: Any) -> Any:
-    """On a thread of its own, or gevent would run a greenlet that then blocks on a lock that this one holds."""
-    done = runtime.new_lock()
-    outcome: list[tuple[Any, BaseException | None]] = []
-
-    def run() -> None:
+def _without_switching(request: Callable[[], Any]) -> Any:
+    """On a thread of our own, or gevent would run a greenlet that then blocks on a lock that this one holds."""
+    requests = _requests.get(runtime.process.id)
+    if requests is None:
+        requests = SimpleQueue()
         try:
-            outcome.append((request(), None))
-        except BaseException as error:
-            outcome.append((None, error))
-        done.release()
-        sys.modules["gevent"].get_hub().destroy(destroy_loop=True)
-
-    done.acquire()
-    try:
-        runtime.start_thread(run, ())
-    except RuntimeError:  # the interpreter is shutting down
-        return request()
-    done.acquire()
-    answer, error = outcome[0]
+            runtime.start_thread(_serve, (requests,))  # one for good, since gevent never frees a thread's hub
+        except RuntimeError:  # the interpreter is shutting down
+            return request()
+        _requests[runtime.process.id] = requests
+    outcome: SimpleQueue[Any] = SimpleQueue()
+    requests.put((request, outcome))
+    answer, error = outcome.get()
     if error:
         raise error
     return answer
 
 
+def _serve(requests: SimpleQueue[Any]) -> None:
+    for request, outcome in iter(requests.get, None):
+        try:
+            outcome.put((request(), None))
+        except BaseException as error:
+            outcome.put((None, error))
+
+
 def _hang_up() -> None:
     for idle in list(_idle.values()):
         while idle:
-            _take(idle)
+            if connection := _take(idle):
+                connection.disconnect()
 
 
 runtime.at_fork(_hang_up)  # redis-py shuts a socket down only in the process that opened it

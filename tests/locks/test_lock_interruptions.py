@@ -54,7 +54,7 @@ def redis():
         yield server
 
 
-@pytest.mark.parametrize("backend, step", [("files", 5), ("redis", 23)])
+@pytest.mark.parametrize("backend, step", [("files", 7), ("redis", 23)])
 def test_an_exception_at_any_line_arrives_and_leaves_no_lock(mount, jobs, redis, backend, step):
     folder = mount("nolocks-37")
     (folder.backing / "f").touch()

@@ -131,3 +131,16 @@ def test_litter_is_no_obstacle_and_a_newer_format_is(mount, jobs):
     (lock_folder / "v2.anything").touch()
     assert not locker.can_lock("SH")
     assert "newer fsshim" in locker.job.finish().stderr
+
+
+def test_a_wait_can_be_limited(mount, jobs):
+    here, there = two_hosts(mount, "nolocks-37")
+    holder = Locker(jobs, here.path / "f", host="a")
+    for folder, host in (here, "a"), (there, "b"):
+        rival = Locker(jobs, folder.path / "f", host=host)
+        holder.do("lock(file, EX)")
+        rival.do("from fsshim.locks import Lock; own = Lock(path, 'flock'); assert not own.acquire(seconds=0.1)")
+        rival.begin("assert own.acquire(seconds=60); own.release()")
+        holder.do("lock(file, UN)")
+        assert rival.result() == "ok"
+    assert names_in(here.backing) == ["f"]

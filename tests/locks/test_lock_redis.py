@@ -67,7 +67,9 @@ def test_a_lock_outlasts_a_failover_and_a_lost_connection(mount, jobs):
         check_exclusion(holder, rival)
 
         # A daemon closes every descriptor, and then its own files get the sockets' numbers.
-        holder.do("old = file; os.closerange(3, 64); own = [os.open(path, os.O_RDWR) for _ in range(20)]; file = own[-1]")
+        holder.do(
+            "old = file; os.closerange(3, 64); own = [os.open(path, os.O_RDWR) for _ in range(20)]; file = own[-1]"
+        )
         check_exclusion(holder, rival)
         holder.do("assert len({os.fstat(each).st_ino for each in own}) == 1")
         assert "fsshim:" not in rival.job.finish().stderr

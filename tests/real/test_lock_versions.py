@@ -16,7 +16,9 @@ APPEND = """
 
 def test_each_holder_finds_the_version_that_the_last_one_wrote(real):
     bucket = real("gcsfuse")
-    hosts = [bucket.jobs.start(APPEND, path / "rows", host=host) for path, host in zip((bucket.path, bucket.other), "ab")]
+    hosts = [
+        bucket.jobs.start(APPEND, path / "rows", host=host) for path, host in zip((bucket.path, bucket.other), "ab")
+    ]
     for _ in range(3):
         for step in "open", "closed":
             for host in hosts:
