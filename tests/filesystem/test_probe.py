@@ -31,7 +31,7 @@ LACKS = {
     "bindfs": {"chmod", "unlink-open", *RENAMES},
     "hdfs-defaults": {"random-write", "update", "read-back", "read-while-writing", "truncate", *LINKS}
     | {"replace", "replace-open"},
-    "gcsfuse-defaults": {"rename-directory", "hard-link", "fresh-names"},
+    "gcsfuse-defaults": {"rename-directory", "hard-link", "fresh-names", "xattr", "socket", "fifo"},
     "nfs-silly": {"unlink-open"},
     "smb-open": {"unlink-open", "replace-open"},
     "rename-lag": {"fresh-names"},

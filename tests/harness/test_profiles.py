@@ -139,7 +139,7 @@ REFUSALS = {
         95: ["random write", "symlink"],
     },
     "s3-defaults": {**S3, 1: [*S3[1], "chown"], 22: [*S3[22], "fifo", "socket"]},
-    "gcsfuse-defaults": {1: ["link"], 24: ["rename tree"]},
+    "gcsfuse-defaults": {1: ["link"], 24: ["rename tree"], 95: ["xattr", "fifo", "socket"]},
     **{name: {} for name in ("nfs-silly", "rename-lag", "negative-cache", "lustre-xattr")},
     "smb-open": {13: ["replace open", "unlink open"]},
     "fixed-owner": {1: ["chown"]},

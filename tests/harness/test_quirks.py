@@ -59,6 +59,19 @@ def test_gcsfuse_remembers_sizes_and_missing_names(mount):
             (m.backing / name).write_bytes(b"data")
 
 
+def test_gcsfuse_finds_another_hosts_rewrite_stale_until_a_listing(mount):
+    m = mount("gcsfuse-defaults")
+    (m.backing / "file").write_text("old")
+    assert (m.path / "file").read_text() == "old"
+    (m.backing / "file").write_text("newer")
+    for mode in ("r", "w"):
+        with refusal(errno.ESTALE), open(m.path / "file", mode) as file:
+            file.read()
+    os.listdir(m.path)
+    (m.path / "file").write_text("ours")
+    assert (m.path / "file").read_text() == "ours"
+
+
 @pytest.mark.parametrize("remove", [os.unlink, lambda path: os.replace(path.parent.parent / "other", path)])
 def test_nfs_keeps_an_open_file_under_another_name(mount, remove):
     m = mount("nfs-silly")

@@ -124,6 +124,9 @@ PROFILES = {
         entry_timeout=60,
         attr_timeout=60,
         negative_timeout=5,
+        xattr=ENOTSUP,
+        special_files=ENOTSUP,
+        quirks=("StaleObjects",),
         space=(("f_bsize", 1 << 20), ("f_frsize", 1 << 17), ("f_blocks", 1 << 33), ("f_files", 1 << 50)),
     ),
     # Network filesystems, which lack nothing outright.

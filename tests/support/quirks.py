@@ -66,6 +66,58 @@ class ImpliedFolders(Passthrough):
                 folder = os.path.dirname(folder)
 
 
+class StaleObjects(Passthrough):
+    """gcsfuse: a file that another host has rewritten is stale for a minute, or until a folder is listed."""
+
+    SECONDS = 60
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._seen = {}
+
+    def _version(self, node):
+        status = os.fstat(node.fd)
+        return status.st_size, status.st_mtime_ns
+
+    def _refuse_if_stale(self, node):
+        version, until = self._seen.get(node.number, (None, 0))
+        refuse(errno.ESTALE, until > time.monotonic() and version != self._version(node))
+
+    def _is_being_written(self, node):
+        return any(handle.writable and handle.node is node for handle in list(self.handles.values()))
+
+    def _see(self, node):
+        self._seen[node.number] = (self._version(node), time.monotonic() + self.SECONDS)
+
+    def _add_handle(self, number, fd, info):
+        super()._add_handle(number, fd, info)
+        node = self.nodes[number]
+        if self.handles[fd].writable or self._seen.get(node.number, (None, 0))[1] < time.monotonic():
+            self._see(node)
+
+    def _released(self, node, fd):
+        if self.handles[fd].writable:
+            self._see(node)
+
+    def open(self, request, number, info):
+        if info[0].flags & os.O_TRUNC and not self._is_being_written(self.nodes[number]):
+            self._refuse_if_stale(self.nodes[number])
+        return super().open(request, number, info)
+
+    def read(self, request, number, size, offset, info):
+        if not self._is_being_written(self.nodes[number]):
+            self._refuse_if_stale(self.nodes[number])
+        return super().read(request, number, size, offset, info)
+
+    def setattr(self, request, number, wanted, fields, info):
+        self._seen.pop(number, None)
+        return super().setattr(request, number, wanted, fields, info)
+
+    def readdir(self, request, number, size, offset, info):
+        self._seen.clear()
+        return super().readdir(request, number, size, offset, info)
+
+
 class SillyRename(Passthrough):
     """NFS: an open file that loses its name becomes .nfsXXXX, which cannot be touched until it is closed."""
 
