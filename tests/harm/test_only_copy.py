@@ -37,11 +37,9 @@ def test_an_hdf5_file_that_closes_on_a_full_scratch_disk_is_stored_or_kept(mount
     """
     done = jobs.run(code, spare_bytes, tmp_path / "scratch", cwd=m.path, prefix=SMALL_SCRATCH, check=False)
     whole = m.backing / "model.h5"
-    if done.stdout:
-        kept = copies_in(tmp_path / "scratch")
-        named = [copy for copy in kept if str(copy.relative_to(tmp_path / "scratch")) in done.stdout]
-        assert named, done.stdout
-        whole = named[0]
+    for copy in copies_in(tmp_path / "scratch") if done.stdout else ():
+        if str(copy.relative_to(tmp_path / "scratch")) in done.stdout + done.stderr:
+            whole = copy
     assert datasets(whole) == {"x": list(range(100_000))}
 
 

@@ -82,7 +82,8 @@ def test_a_log_stays_writable_after_setuid(mode):
 
 @pytest.mark.parametrize("umask", ["177", "077"])
 def test_a_strict_umask_does_not_lock_a_user_out(mount, jobs, umask):
-    m = mount("s3", permissions=True, locks=38)
+    # A mount that keeps the modes that it is given also lets them be changed.
+    m = mount("s3", permissions=True, chmod=None, locks=38)
     code = """
         import fcntl, os, sqlite3, sys
 

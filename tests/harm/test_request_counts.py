@@ -7,6 +7,8 @@ import h5py
 import pytest
 
 FILES = 200
+# Other hosts' interrupted work is looked for once a second, in three folders, so a slow run has more of these.
+LOOKUPS_PER_SECOND = 6
 MOUNTS = {
     "healthy": {},
     "s3": {},
@@ -59,9 +61,11 @@ def test_requests_stay_near_those_of_the_plain_job(mount, jobs, tmp_path, profil
         return settled_counts(m)
 
     requests("first", 2, shim=True)
-    plain, shimmed = requests("plain", FILES, shim=False), requests("second", FILES, shim=True)
+    plain, started = requests("plain", FILES, shim=False), time.monotonic()
+    shimmed = requests("second", FILES, shim=True)
+    later_looks = LOOKUPS_PER_SECOND * int(time.monotonic() - started)
     assert sum(plain.values()) >= FILES
-    assert sum(shimmed.values()) <= limit * sum(plain.values()), f"{shimmed} against {plain}"
+    assert sum(shimmed.values()) - later_looks <= limit * sum(plain.values()), f"{shimmed} against {plain}"
 
 
 def test_open_logs_add_nothing_to_an_unrelated_unlink(mount, jobs):

@@ -102,7 +102,8 @@ def child(work, notes, kind, remaining):
         return trace
 
     def in_finalizer(report):
-        note("discarded" if report.exc_value.args == mark else f"finalizer failed: {report.exc_value!r}")
+        is_ours = report.exc_value.args == mark
+        note("discarded" if is_ours else f"finalizer failed: {report.exc_value!r} in {type(report.object).__name__}")
 
     sys.unraisablehook = in_finalizer
     signal.alarm(60)
