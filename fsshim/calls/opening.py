@@ -12,6 +12,7 @@ from .. import runtime
 from ..errors import attempt, ignoring
 from ..filesystem import descriptors, kinds, mounts, probe, versions
 from ..filesystem.mounts import Place
+from ..pathnames import dirname
 from ..publishing import records, recovery, transfer
 from ..staging import attaching, diverting, entries, pending, streams, syncing
 from ..staging.attaching import copy_behind as copy_behind
@@ -128,6 +129,10 @@ def catch_up(descriptor: int, target: str) -> None:
 
 def _open_as_given(target: Place, flags: int, permissions: int = 0) -> int:
     name, dir_fd = target.given or (target, None)
+    with ignoring(errno.ESTALE):
+        return posix.open(name, flags, permissions, dir_fd=dir_fd)
+    # gcsfuse remembers a file that another host has replaced, until its folder is listed.
+    attempt(posix.listdir, dirname(target))
     return posix.open(name, flags, permissions, dir_fd=dir_fd)
 
 
@@ -173,13 +178,12 @@ def _open_if_undisturbed(target: Place, flags: int) -> int | None:
 def _open_for_writing(
     glanced: Place, flags: int, permissions: int, needs: Sequence[str], supervised: bool
 ) -> int | None:
-    is_healthy = probe.known_to_work(glanced, *probe.LIKE_A_DISK, *needs)
-    # Every mount takes a new file that is written from start to end, so that needs no probe.
-    is_sequential = flags & (os.O_TRUNC | os.O_EXCL) and not flags & os.O_APPEND and not needs
-    if (is_healthy or (is_sequential and (supervised or not flags & os.O_RDWR))) and not is_busy(glanced):
+    certain = (*needs, *_needs_of(glanced, flags, bool(flags & (os.O_TRUNC | os.O_EXCL)), supervised))
+    is_doubtful = flags & os.O_APPEND and flags & os.O_RDWR and not probe.known_to_work(glanced, *probe.IN_PLACE)
+    if probe.known_to_work(glanced, *certain) and not is_doubtful and not is_busy(glanced):
         if not (records.may_touch(glanced, is_file=True) and records.touching(glanced)):
             try:
-                return _open_stream(glanced, flags | os.O_NOFOLLOW, permissions, is_healthy)
+                return _open_stream(glanced, flags | os.O_NOFOLLOW, permissions)
             except OSError as error:
                 may_be_refused = error.errno in probe.UNSUPPORTED and flags & os.O_TRUNC and not flags & os.O_EXCL
                 if error.errno != errno.ELOOP and not (may_be_refused and probe.missing(glanced, "overwrite")):
@@ -194,13 +198,13 @@ def _open_for_writing(
     starts_empty = bool(flags & os.O_TRUNC or (flags & os.O_CREAT and (flags & os.O_EXCL or not found)))
     if not found and not starts_empty and not is_busy(target):
         posix.lstat(target)  # raises; some mounts would hide the reason behind their refusal to update
-    needs = list(dict.fromkeys((*needs, *_needs_of(target, flags, starts_empty, supervised))))
-    if not _has_copy(target) and not probe.missing(target, *needs):
+    needed = dict.fromkeys((*needs, *_needs_of(target, flags, starts_empty, supervised)))
+    if not probe.missing(target, *needed) and not _has_copy(target):
         if flags & os.O_TRUNC and found:
             transfer.clear_the_way(target)
         if flags & os.O_APPEND and flags & os.O_RDWR and supervised and probe.missing(target, *probe.IN_PLACE):
             flags = flags & ~os.O_ACCMODE | os.O_WRONLY  # HDFS would open it for reading only
-        return _open_stream(target, flags, permissions, probe.known_to_work(target, *probe.LIKE_A_DISK))
+        return _open_stream(target, flags, permissions)
     access = APPEND if flags & os.O_APPEND and not flags & os.O_TRUNC else STREAM if starts_empty else UPDATE
     with attaching.attach(target, flags, access, permissions) as (copy, ledger):
         if access == UPDATE and not copy.is_written(ledger):
@@ -212,23 +216,20 @@ def _open_for_writing(
 
 
 def _needs_of(target: str, flags: int, starts_empty: bool, supervised: bool) -> Sequence[str]:
-    """What the mount must be able to do to take this open."""
+    """What the mount must be able to do to take this open. Every mount takes a new file from start to end."""
     if streams.of(target):
         return probe.LIKE_A_DISK  # two writers with a position each
     unseen = probe.IN_PLACE if flags & os.O_RDWR and not supervised else ()
     return ("append", *unseen) if flags & os.O_APPEND else unseen if starts_empty else probe.IN_PLACE
 
 
-def _open_stream(target: Place, flags: int, permissions: int, is_healthy: bool) -> int:
+def _open_stream(target: Place, flags: int, permissions: int) -> int:
     descriptor = _open_as_given(target, flags, permissions)
     try:
-        if not is_healthy:
-            if (
-                flags & os.O_TRUNC
-                and kinds.kind_of(target.mount).any_close_ends_upload
-                and posix.fstat(descriptor).st_size
-            ):
-                # rclone shows the old size until the first write, or until the handle is closed.
+        if not probe.known_to_work(target, *probe.LIKE_A_DISK):
+            is_rclone = kinds.kind_of(target.mount).any_close_ends_upload
+            if is_rclone and flags & os.O_TRUNC and posix.fstat(descriptor).st_size:
+                # It shows the old size until the first write, or until the handle is closed.
                 stale, descriptor = descriptor, -1
                 posix.close(stale)
                 posix.truncate(target, 0)

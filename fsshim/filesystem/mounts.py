@@ -41,6 +41,9 @@ ordinary_until: dict[int, float] = {EVERY_DEVICE: 0.0}
 _suspect_until: dict[int, float] = {}
 # A folder as the job spells it -> until when it is known, and its real path unless it is on a local disk.
 folders: dict[str, tuple[float, str | None]] = {}
+_parts_of_folders: set[str] = set()
+# The same for local folders alone, and by relative names too, for the calls that must cost next to nothing.
+local_until: dict[str, float] = {}
 _table: dict[tuple[object, str], Mount] = {}
 _table_until = 0.0
 _found: dict[str, Mount] = {}
@@ -126,31 +129,34 @@ def forget() -> None:
     _table_until = 0.0
     ordinary_until.update(dict.fromkeys(ordinary_until, 0.0))
     _suspect_until.clear()
-    folders.clear()
+    _forget_folders()
 
 
 def forget_name(path: Any) -> None:
     """The job has given this name to something else, which may be a link."""
-    part = f"/{split(fsdecode(path).rstrip('/'))[1]}/"
-    for folder in [folder for folder in list(folders) if part in folder]:
-        folders.pop(folder, None)
+    if fsdecode(path).rstrip("/").rpartition("/")[2] in _parts_of_folders:
+        _forget_folders()
+
+
+def _forget_folders() -> None:
+    folders.clear()
+    local_until.clear()
+    _parts_of_folders.clear()
 
 
 def glance(path: Any, dir_fd: int | None = None, follow: bool = True, writing: bool = False) -> Place | None:
     """Like `locate`, but on a mount it sends no request: it goes by the folder, and takes the name for no link."""
     try:
         name = path if type(path) is str else fsdecode(path)
-        if name[:1] != "/":
-            name = f"{posix.getcwd() if dir_fd is None else descriptor_path(dir_fd)}/{name}"
-        leaf = name.rpartition("/")[2]
-        folder = name[: len(name) - len(leaf)]
-        until, real = folders.get(folder) or (0.0, None)
-        if until < monotonic():
-            real = _look_at(folder)
+        start = name.rfind("/") + 1
+        folder, leaf = name[:start], name[start:]
+        real = None if dir_fd is None and local_until.get(folder, 0.0) > monotonic() else _real_folder(folder, dir_fd)
         if real is None:
             # Only what can be executed or entered may be a link or a mount point. A mount that is a moment old
             # could store a write wrongly, so for those the device is asked.
-            is_plain = not writing and not (follow and posix.access(name, os.X_OK, follow_symlinks=False))
+            is_plain = not writing and not (
+                follow and posix.access(name, os.X_OK, dir_fd=dir_fd, follow_symlinks=False)
+            )
             if is_plain and not settings.current().assume:
                 return None
         elif leaf != ".." and path:
@@ -254,10 +260,21 @@ def _if_bad_argument(error: Exception) -> Place | None:
     return None
 
 
-def _look_at(folder: str) -> str | None:
-    """Resolve a folder's name, which ends in a slash, and remember the result."""
+def _real_folder(given: str, dir_fd: int | None) -> str | None:
+    """Of a folder's name, which is empty or ends in a slash. None if it is on a local disk."""
+    folder = given if given[:1] == "/" else join(posix.getcwd() if dir_fd is None else descriptor_path(dir_fd), given)
+    until, real = folders.get(folder) or (0.0, None)
+    if until < monotonic():
+        until, real = folders[folder] = _look_at(folder)
+    if real is None and dir_fd is None and not settings.current().assume:
+        local_until[given] = until
+    return real
+
+
+def _look_at(folder: str) -> tuple[float, str | None]:
     if len(folders) > 50_000:
-        folders.clear()
+        _forget_folders()
+    _parts_of_folders.update(folder.split("/"))
     spelled = folder[:-1] or "/"
     if ordinary_until[EVERY_DEVICE] > monotonic() or not _table or mount_of(spelled).local:
         real: str | None = locate(folder) if posix.access(folder, os.F_OK) else spelled
@@ -265,8 +282,7 @@ def _look_at(folder: str) -> str | None:
         real = attempt(real_path, folder + ".", follow=False) or spelled
     if real and mount_of(real).local:
         real = None
-    folders[folder] = monotonic() + (_FOLDER_SECONDS if real == spelled else _TRUST_SECONDS), real and str(real)
-    return real and str(real)
+    return monotonic() + (_FOLDER_SECONDS if real == spelled else _TRUST_SECONDS), real and str(real)
 
 
 def _is_listed_as_local(device: int) -> bool:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import os
 import sys
+from posix import X_OK, access, lstat
+from stat import S_IFLNK
 from time import monotonic
 
 from .. import report
-from ..filesystem.mounts import EVERY_DEVICE, glance, locate, ordinary_until
+from ..errors import is_failed_call
+from ..filesystem.mounts import EVERY_DEVICE, glance, local_until, locate, ordinary_until
 from ..patcher import as_called_from
 from . import calls_in_use, is_staged, load_calls
 
@@ -19,7 +22,7 @@ if TYPE_CHECKING:
     from ..patcher import Function, Patcher
 
 _READING = ("r", "rb", "rt")
-_WARNS_OF_ENCODING = getattr(sys.flags, "warn_default_encoding", False)
+_MAY_WARN = getattr(sys.flags, "warn_default_encoding", False)
 
 
 def apply(io: Any, patcher: Patcher) -> None:
@@ -29,6 +32,8 @@ def apply(io: Any, patcher: Patcher) -> None:
     patcher.set(builtins, "open", io.open)
     patcher.replace(os, "open", _os_open)
     patcher.replace(os, "close", _close)
+    for name in ("chdir", "fchdir"):
+        patcher.replace(os, name, _change_folder)
 
 
 def _open(original: Function) -> Function:
@@ -42,9 +47,23 @@ def _open(original: Function) -> Function:
         closefd: bool = True,
         opener: Any = None,
     ) -> Any:
-        native = original
         is_reading = mode in _READING
-        if buffering == 1 or _WARNS_OF_ENCODING or type(file) is bool or (not is_reading and "U" in str(mode)):
+        # glance's usual case, spelled out: a call more would be a tenth of the cost of opening a local file.
+        if type(file) is str and buffering != 1 and local_until.get(file[: file.rfind("/") + 1], 0.0) > monotonic():
+            try:
+                if is_reading:
+                    is_local = not access(file, X_OK, follow_symlinks=False)
+                else:
+                    found = lstat(file)
+                    is_local = found.st_mode < S_IFLNK and ordinary_until[found.st_dev] > monotonic()
+            except (KeyError, OSError, TypeError, ValueError) as error:
+                if isinstance(error, OSError) and not is_failed_call(error):
+                    raise
+                is_local = False
+            if is_local and not _MAY_WARN and (is_reading or "U" not in str(mode)):
+                return original(file, mode, buffering, encoding, errors, newline, closefd, opener)
+        native = original
+        if buffering == 1 or _MAY_WARN or type(file) is bool or (not is_reading and "U" in str(mode)):
             native = as_called_from(1, original)  # it may give a warning
         if type(file) is int:
             target = None if is_reading else locate(file)
@@ -86,6 +105,16 @@ def _close(original: Function) -> Function:
         return original(fd)
 
     return close
+
+
+def _change_folder(original: Function) -> Function:
+    def chdir(*args: Any, **options: Any) -> None:
+        try:
+            original(*args, **options)
+        finally:
+            local_until.clear()
+
+    return chdir
 
 
 def _glance_at_file(path: Any, dir_fd: int | None, follow: bool, writing: bool) -> Place | None:

@@ -76,12 +76,13 @@ class FolderTransaction:
         return self
 
     def __exit__(self, kind: object, error: object, _: object) -> None:
-        """The block is one save, whose caller still has the data. So nothing is kept, least of all on a full disk."""
         if kind is None:
             self.commit()
             return
-        self.discard(keep=False)
-        if is_failed_call(error, errno.ENOSPC, errno.EDQUOT):
+        # The block is one save, whose caller still has the data and needs the room to try again.
+        is_full = is_failed_call(error, errno.ENOSPC, errno.EDQUOT)
+        self.discard(keep=not is_full)
+        if is_full:
             raise entries.no_room(self.target) from error  # type: ignore[misc]
 
     def commit(self) -> dict[str, str]:
