@@ -72,6 +72,31 @@ def test_two_hosts_update_a_counter_on_gcsfuse_with_that_option(real):
     assert (bucket.stored() / "counter").read_text() == "30"
 
 
+def test_two_hosts_create_one_lock_file_at_once_on_gcsfuse(real):
+    """gcsfuse makes the object at the close, so both can create it, and the second close finds the first's."""
+    code = """
+        import fcntl, os, sys
+
+        descriptor = os.open(sys.argv[1], os.O_RDWR | os.O_CREAT)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            print("tried: granted")
+        except BlockingIOError:
+            print("tried: busy")
+        input()
+        os.close(descriptor)
+    """
+    bucket = real("gcsfuse")
+    hosts = []
+    for path, host, outcome in ((bucket.path, "a", "granted"), (bucket.other, "b", "busy")):
+        hosts.append(bucket.jobs.start(code, path / "lock", host=host))
+        assert outcome in hosts[-1].expect("tried")
+    for host in hosts:
+        host.send()
+        host.finish()
+    assert [path.name for path in bucket.stored().iterdir()] == ["lock"]
+
+
 def test_doctor_advises_the_write_cache_only_where_it_is_off(real):
     def advice(kind):
         bucket = real(kind)
