@@ -96,3 +96,22 @@ def test_a_job_with_no_threads_forks_without_a_warning(mount, jobs, python):
     """
     assert jobs.run(code, cwd=m.path, python=python).stdout == "[]\n" * 3
     assert (m.backing / "log").read_text() == "old\n0\n1\n2\nopen\n"
+
+
+@pytest.mark.parametrize("profile", ["hdfs", "s3"])
+def test_a_child_may_reopen_the_log_that_its_parent_holds(mount, jobs, profile):
+    m = mount(profile)
+    code = """
+        import os
+
+        with open("log", "a") as held:
+            print("before", file=held, flush=True)
+            if os.fork() == 0:
+                with open("log", "a") as log:
+                    print("child", file=log)
+                os._exit(0)
+            os.wait()
+            print("after", file=held)
+    """
+    jobs.run(code, cwd=m.path)
+    assert contents(m.backing) == {"log": b"before\nchild\nafter\n"}
