@@ -108,6 +108,8 @@ class Stream(Handle):
     def _prepare_write(self) -> None:
         if self._children != runtime.process.children_started or self._process != runtime.process.id:
             self._heed_relatives()
+            if not self._is_streaming():
+                return
         if self._displaced and "a" not in self.mode and self.tell() != self._size() and self._lacks("random-write"):
             self._stage(UPDATE)
         elif self._has_ended or (self._synced and self._lacks("write-after-fsync")):
@@ -205,6 +207,8 @@ class Stream(Handle):
         descriptor = self._number()
         target = self._target()
         if descriptors.flags_of(descriptor) & descriptors.LEFT:
+            if descriptors.appends(descriptor) and entries.indexed_folder(target):
+                return self._stage()
             if entries.indexed_folder(target) or (descriptors.is_deleted(descriptor) and self._lacks("rename")):
                 reason = "a forked relative has moved the file, which this descriptor cannot follow; open it anew"
                 raise report.error(errno.ESTALE, reason, self.name)
@@ -218,6 +222,9 @@ class _Flushing:
     """Tells the copy of a flush, which io's own buffers keep to themselves."""
 
     raw: Any
+
+    def __repr__(self) -> str:
+        return f"<_io.{super().__repr__()[1:]}"
 
     def flush(self) -> None:
         if self.raw is None or self.raw.closed or not self.raw._is_closing:
@@ -245,6 +252,11 @@ class BufferedWriter(_Flushing, io.BufferedWriter):
 
 class BufferedRandom(_Flushing, io.BufferedRandom):
     pass
+
+
+# A mount is taken for deficient until it has been probed, so a job on a healthy one can meet these. It sees io's names.
+for _ours, _name in ((Stream, "FileIO"), (BufferedWriter, "BufferedWriter"), (BufferedRandom, "BufferedRandom")):
+    _ours.__module__, _ours.__name__, _ours.__qualname__ = "_io", _name, _name
 
 
 def open_file(native: Callable[..., Any], target: str | None, file: Any, mode: str, *options: Any) -> Any:

@@ -217,7 +217,9 @@ def _open_for_writing(
 
 def _needs_of(target: str, flags: int, starts_empty: bool, supervised: bool) -> Sequence[str]:
     """What the mount must be able to do to take this open. Every mount takes a new file from start to end."""
-    if streams.of(target):
+    others = streams.of(target)
+    both_append = flags & os.O_APPEND and not flags & os.O_TRUNC and all(map(descriptors.appends, others))
+    if others and not both_append:
         return probe.LIKE_A_DISK  # two writers with a position each
     unseen = probe.IN_PLACE if flags & os.O_RDWR and not supervised else ()
     return ("append", *unseen) if flags & os.O_APPEND else unseen if starts_empty else probe.IN_PLACE

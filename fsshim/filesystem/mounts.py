@@ -313,7 +313,8 @@ def _may_need_fallback(path: str, device: int | None, for_locks: bool) -> bool:
     mount = mount_of(path)
     # Assumptions are about paths, so their devices cannot take the short cut.
     assumed = any(
-        is_within(folder, mount.point) or is_within(mount.point, folder) for folder, _ in settings.current().assume
+        mount_of(folder).device == mount.device or is_within(mount.point, folder)
+        for folder, _ in settings.current().assume
     )
     if not mount.complete:
         ordinary_until[EVERY_DEVICE] = 0.0

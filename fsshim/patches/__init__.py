@@ -27,7 +27,7 @@ def load_calls() -> Any:
 
 def calls_in_use() -> Any:
     """fsshim.calls, if this process may have a descriptor that it follows."""
-    return load_calls() if "fsshim.staging.pending" in sys.modules else None
+    return runtime.loaded("fsshim.calls") or (load_calls() if "fsshim.staging.pending" in sys.modules else None)
 
 
 def is_staged(descriptor: int) -> bool:

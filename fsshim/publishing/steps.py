@@ -9,7 +9,7 @@ from contextlib import closing
 from typing import Any, Callable, Iterator, Sequence
 
 from .. import locks, report, runtime
-from ..errors import ignoring, is_failed_call
+from ..errors import ignoring, is_failed_call, to_the_end
 from ..filesystem import deleting, hidden, host, mounts, probe, versions
 from ..pathnames import basename, dirname
 from . import records, transfer
@@ -47,7 +47,7 @@ def recorded(steps: list[Step], locked: list[str]) -> Iterator[None]:
                 command = report.command("recover", dirname(dirname(record.path)))
                 report.explained(error, f"the work is half done and nothing is lost; `{command}` finishes it")
             raise
-        records.remove(record.path)
+        to_the_end(lambda: records.remove(record.path))
 
 
 def carry_out(steps: list[Step], await_writers: Callable[[], None] | None = None) -> None:

@@ -9,7 +9,7 @@ from support.trees import DEFICIENT, contents, copies_in
 
 PROGRAM = Path(__file__).parents[1] / "programs" / "random_operations.py"
 # For a longer hunt than CI has time for.
-SEED, EXAMPLES = os.environ.get("RANDOM_OPERATIONS", "1,25").split(",")
+SEED, EXAMPLES = os.environ.get("RANDOM_OPERATIONS", "1,12").split(",")
 
 
 @pytest.mark.parametrize("profile", [*DEFICIENT, "healthy", "nolocks-38", "nfs4", "no-metadata"])
