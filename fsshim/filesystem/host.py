@@ -66,9 +66,10 @@ class HostLock:
         started = runtime.now()
         while not self._try(name, shared, wait=False):
             waited = runtime.now() - started
-            if not wait or (seconds is not None and waited >= seconds):
+            is_intruded = has_description_locks() and self._meets_intruder(name)
+            if not (wait or is_intruded) or (seconds is not None and waited >= seconds):
                 return False
-            can_queue = has_description_locks() and not self._meets_intruder(name) and seconds is None
+            can_queue = has_description_locks() and not is_intruded and seconds is None
             if can_queue and self._try(name, shared, wait=True):
                 break
             runtime.sleep(min(0.0005 + waited / 10, 0.02))

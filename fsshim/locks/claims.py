@@ -145,6 +145,7 @@ class FolderLease:
             names = [] if is_alone and not earlier else self._folder.names(must_see=True)
             # In a downgrade, any other claim is one that is about to lose to ours.
             if (earlier and shared) or not self._rivals(names, shared):
+                entered = True  # from here on, the new claim may be the only one
                 # With no earlier claim left to remove, the lock was lost, which the next renewal reports.
                 entered = not earlier or self._remove_all([name for name in self._own(names) if name != self._name])
         except OSError as error:

@@ -112,6 +112,7 @@ def test_a_program_that_locks_the_whole_table_is_waited_for_briefly(jobs, tmp_pa
         intruder = open("/dev/zero", "rb")
         fcntl.fcntl(intruder, 37, host.pack_request(fcntl.F_RDLCK, 0, 0))
         assert refusal(lambda: host.exclusive(name)) == errno.ENOLCK
+        assert refusal(lambda: host.HostLock().acquire(name, wait=False)) == errno.ENOLCK
         intruder.close()
         host.exclusive(name).close()
     """
