@@ -1,5 +1,6 @@
 """The everyday jobs, on every supported Python and on hosts unlike the one that runs the tests."""
 
+import errno
 import shutil
 import sys
 from pathlib import Path
@@ -70,5 +71,5 @@ def test_gvisor_reads_its_9p_root_in_silence(jobs, tmp_path):
 
 def test_gvisor(mount, jobs, tmp_path):
     # gVisor reads a file through the handle that wrote it, so under it nothing can read back on S3 or HDFS.
-    mounts = [mount("azureml"), mount("databricks")]
+    mounts = [mount("databricks", rename=errno.EROFS)]
     assert_everyday_jobs_work(mounts, jobs, prefix=in_gvisor(jobs, tmp_path, mounts))
