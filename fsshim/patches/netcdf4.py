@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import mmap
 import os
 import posix
@@ -10,6 +10,7 @@ import sys
 import weakref
 from typing import Any
 
+from .. import runtime
 from ..filesystem.mounts import locate
 from ..patcher import Alias, Patcher
 
@@ -28,6 +29,11 @@ class _Handle:
         # One that was dropped loses its references before it has finished closing.
         return bool(self.file.has_descriptor() if dataset is None else dataset.isopen())
 
+    def flush(self) -> None:
+        dataset = self.dataset()
+        if dataset is not None:
+            dataset.sync()
+
     def close(self) -> None:
         dataset = self.dataset()
         if dataset is not None:
@@ -39,8 +45,7 @@ def apply(netcdf4: Any, patcher: Patcher) -> None:
     try:
         base.close = vars(base)["close"]
     except TypeError:  # in most builds the class cannot be changed
-        import ctypes
-
+        ctypes = runtime.load("ctypes")
         members = {name: vars(base)[name] for name in (*_METHODS, "__doc__")}
         members.update(__module__=base.__module__, __slots__=())
         patcher.set(netcdf4, "Dataset", Alias("Dataset", (base,), members))
@@ -53,10 +58,9 @@ def apply(netcdf4: Any, patcher: Patcher) -> None:
 def _init(wrapped: Any, dataset: Any, args: Any, kwargs: Any) -> None:
     name = args[0] if args else kwargs.get("filename")
     target = None if isinstance(name, int) else locate(name, for_locks=True)
-    if target is None:
+    hdf5 = target and runtime.load("fsshim.sessions.hdf5")
+    if not target or not hdf5:
         return wrapped(*args, **kwargs)
-    from ..sessions import hdf5
-
     given = {**dict(zip(_PARAMETERS, args)), **kwargs}
     mode = str(given.get("mode", "r")).replace("r+", "a")
     letter = "x" if mode[:1] == "w" and not given.get("clobber", True) else mode[:1]
@@ -71,9 +75,10 @@ def _init(wrapped: Any, dataset: Any, args: Any, kwargs: Any) -> None:
     signature = _signature(target) if is_loaded else ""
     locks = not (signature or str(given.get("format"))).startswith(("CDF", "NETCDF3"))
     version = sys.modules["netCDF4"].__hdf5libversion__ if locks else None
-    with hdf5.library("netCDF4").opening(target, name, hdf5.FLAGS[letter], lock=locks, version=version) as file:
-        if file.staged:
-            given["filename"] = file.staged.local
+
+    def call(file: Any) -> None:
+        if file.local:
+            given["filename"] = file.local
         if file.is_fresh:
             given.update(mode="w" + mode[1:], clobber=True)
         if file.flock_fails and signature and letter == "r":
@@ -82,24 +87,27 @@ def _init(wrapped: Any, dataset: Any, args: Any, kwargs: Any) -> None:
         handle = _handles[id(dataset)] = _Handle(dataset, file, os.fsdecode(name))
         file.handles.append(handle)
 
+    hdf5.library("netCDF4").open(target, name, hdf5.FLAGS[letter], call, lock=locks, version=version)
+
 
 def _sync(wrapped: Any, dataset: Any, args: Any, kwargs: Any) -> None:
     wrapped(*args, **kwargs)
     file = _file_of(dataset)
-    if file:
-        file.flush()
+    if file and file.is_followed():
+        file.flushed()
 
 
 def _close(wrapped: Any, dataset: Any, args: Any, kwargs: Any) -> Any:
-    file = _file_of(dataset)
-    with file.closing() if file and dataset.isopen() else contextlib.nullcontext():
-        return wrapped(*args, **kwargs)
+    file, call = _file_of(dataset), functools.partial(wrapped, *args, **kwargs)
+    if file and not dataset.isopen():
+        file.close(tuple)  # an earlier close may have been interrupted before it had published
+    return file.close(call) if file and dataset.isopen() else call()
 
 
 def _filepath(wrapped: Any, dataset: Any, args: Any, kwargs: Any) -> Any:
     found = wrapped(*args, **kwargs)
     handles = [_handles[id(dataset)]] if _file_of(dataset) else list(_handles.values())  # a group has none
-    return next((handle.name for handle in handles if handle.file.staged and handle.file.staged.local == found), found)
+    return next((handle.name for handle in handles if handle.file.local == found), found)
 
 
 def _file_of(dataset: Any) -> Any:

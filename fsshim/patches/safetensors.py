@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _io
 import errno
 import functools
 import os
@@ -9,8 +10,10 @@ import posix
 import re
 from typing import TYPE_CHECKING, Any, Callable
 
-from .. import report
-from ..filesystem import mounts, probe
+from .. import report, runtime
+from ..errors import attempt, ignoring, is_failed_call
+from ..filesystem import mounts
+from ..pathnames import dirname, join, split
 
 if TYPE_CHECKING:
     from ..patcher import Function, Patcher
@@ -26,10 +29,10 @@ def apply(module: Any, patcher: Patcher) -> None:
 def _serialize_file(renames: bool, failure: type[Exception], original: Function) -> Function:
     def serialize_file(*args: Any, **options: Any) -> None:
         target, save = _locate(original, args, options, position=1, follow=not renames)
-        if not target or os.path.isdir(target):
+        attaching = target and runtime.load("fsshim.staging.attaching")
+        if not target or not attaching or mounts.is_folder(target):
             return original(*args, **options)
-        from ..staging import attaching
-
+        probe = runtime.load("fsshim.filesystem.probe")
         attaching.bring_mount_up_to_date(target)
         needed = ["truncate", "random-write", "rename"] if renames else []
         if posix.access(target, os.F_OK, follow_symlinks=False):
@@ -43,7 +46,7 @@ def _serialize_file(renames: bool, failure: type[Exception], original: Function)
                 lacks = probe.missing(target, "chmod", "fsync") if _errno(error) in probe.UNSUPPORTED else []
                 if not lacks:
                     raise
-        if not posix.access(os.path.dirname(target), os.W_OK):
+        if not posix.access(dirname(target), os.W_OK):
             return original(*args, **options)  # for its own error
         _announce(target, "safetensors save", f"{report.lacking(lacks)}; safetensors saves locally and then copies")
         _save_locally(target, save)
@@ -52,45 +55,51 @@ def _serialize_file(renames: bool, failure: type[Exception], original: Function)
 
 
 def _save_locally(target: str, save: Callable[[str], None]) -> None:
-    from ..staging import entries, trees
-
-    folder, name = os.path.split(target)
-    staged = trees.FolderTransaction(folder)
-    try:
-        save(os.path.join(staged.local, name))
-        if os.path.islink(target):  # a rename replaces the link, and leaves what it leads to alone
+    folder, name = split(target)
+    with runtime.load("fsshim.staging.trees").FolderTransaction(folder) as staged:
+        try:
+            save(join(staged.local, name))
+        except Exception as error:
+            if _errno(error) in (errno.ENOSPC, errno.EDQUOT):
+                raise OSError(_errno(error), str(error)) from error  # which the transaction explains
+            raise
+        if attempt(posix.readlink, target):  # a rename replaces the link, and leaves what it leads to alone
             posix.unlink(target)
-    except BaseException as error:
-        staged.discard(keep=False)
-        if _errno(error) in (errno.ENOSPC, errno.EDQUOT):
-            raise entries.no_room(target) from error
-        raise
-    staged.commit()
 
 
 def _safe_open(original: Function, _: None, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     target, load = _locate(original, args, options, position=0, follow=True)
-    if not target:
+    attaching = target and runtime.load("fsshim.staging.attaching")
+    if not target or not attaching:
         return original(*args, **options)
-    from ..staging import attaching, trees
-
     attaching.bring_mount_up_to_date(target)
     try:
         return original(*args, **options)
     except OSError as error:
         # Recent releases map privately, which most mounts without shared mmap allow.
-        if _errno(error) not in (errno.ENODEV, *probe.UNSUPPORTED) or not os.path.isfile(target):
-            raise
-        if probe.ask(target, ["mmap"])["mmap"].works:  # a folder that cannot be written cannot be probed
+        if _errno(error) is None or not _is_unmappable(target):
             raise
     _announce(target, "safetensors load", f"{report.lacking(['mmap'])}; safetensors loads from a local copy")
-    folder, name = os.path.split(target)
-    staged = trees.FolderTransaction(folder)
+    folder, name = split(target)
+    staged = runtime.load("fsshim.staging.trees").FolderTransaction(folder)
     try:
         staged.fetch(name)
-        return load(os.path.join(staged.local, name))
+        return load(join(staged.local, name))
     finally:
         staged.discard(keep=False)  # the mapping keeps the bytes
+
+
+def _is_unmappable(target: str) -> bool:
+    """Tried on the file itself, since a probe would write."""
+    mmap, unsupported = runtime.load("mmap"), runtime.load("fsshim.filesystem.probe").UNSUPPORTED
+    with ignoring(), _io.FileIO(target) as file:
+        try:
+            mmap.mmap(file.fileno(), 1, mmap.MAP_SHARED, mmap.PROT_READ).close() if file.read(1) else None
+        except OSError as error:
+            if is_failed_call(error, errno.ENODEV, *unsupported):
+                return bool(file.tell())
+            raise
+    return False
 
 
 def _locate(

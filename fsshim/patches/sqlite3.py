@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+from .. import runtime
 from ..filesystem import mounts
 from ..patcher import as_called_from
 
@@ -28,9 +29,7 @@ def _connect(original: Function) -> Function:
         is_well_formed = len(arguments) == len(args) + len(options)
         path, query = _parse(arguments.get("database"), bool(arguments.get("uri")))
         target = mounts.locate(path, for_locks=True) if is_well_formed else None
-        if target:
-            from ..sessions import sqlite
-
+        if target and (sqlite := runtime.load("fsshim.sessions.sqlite")):
             connection = sqlite.connect(original, target, query, arguments)
             if connection is not None:
                 return connection
@@ -49,8 +48,7 @@ def _parse(database: Any, uri: bool) -> tuple[str | None, dict[str, str]]:
         return None, {}
     query: dict[str, str] = {}
     if name.startswith("file:") and (uri or _always_reads_uris()):
-        from urllib.parse import unquote
-
+        unquote = runtime.load("urllib.parse").unquote
         name, _, parameters = name[len("file:") :].partition("#")[0].partition("?")
         if name.startswith("//"):
             authority, slash, rest = name[2:].partition("/")
@@ -64,9 +62,7 @@ def _parse(database: Any, uri: bool) -> tuple[str | None, dict[str, str]]:
 
 def _always_reads_uris() -> bool:
     """Debian's build does, among others."""
-    import sqlite3
-
-    connection = sqlite3.Connection(":memory:")
+    connection = sys.modules["sqlite3"].Connection(":memory:")
     try:
         return bool(connection.execute("SELECT sqlite_compileoption_used('USE_URI')").fetchone()[0])
     finally:

@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import weakref
 from typing import Any
 
+from .. import runtime
 from ..filesystem.mounts import locate
 from ..patcher import Patcher
+from ..pathnames import basename
 
 _files: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+# Files in the middle of a flush or close, in which each leaf's own flush does not count.
+_busy: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class _Handle:
     def __init__(self, file: Any) -> None:
-        self._file = file  # PyTables itself keeps every file until it is closed
+        self._file: Any = weakref.ref(file)
 
     def is_open(self) -> bool:
-        return bool(self._file.isopen)
+        return bool(getattr(self._file(), "isopen", False))  # PyTables keeps every file until it is closed
+
+    def flush(self) -> None:
+        self._file().flush()
 
     def close(self) -> None:
-        self._file.close()
+        self._file().close()
 
 
 def apply(tables: Any, patcher: Patcher) -> None:
@@ -45,49 +53,53 @@ def apply(tables: Any, patcher: Patcher) -> None:
 def _open(
     tables: Any, target: str, init: Any, file: Any, /, name: Any, mode: str = "r", *rest: Any, **more: Any
 ) -> None:
-    from ..sessions import hdf5
-
+    hdf5 = runtime.load("fsshim.sessions.hdf5")
     options = {**vars(tables.parameters), **{key.upper(): value for key, value in more.items()}}
     is_in_memory = options["DRIVER"] == "H5FD_CORE" and not options["DRIVER_CORE_BACKING_STORE"]
     is_loaded = mode != "w" and not options["DRIVER_CORE_IMAGE"] and os.access(target, os.F_OK)
-    if mode not in ("r", "r+", "a", "w") or (is_in_memory and not is_loaded):
+    if not hdf5 or mode not in ("r", "r+", "a", "w") or (is_in_memory and not is_loaded):
         return init(name, mode, *rest, **more)
-    leaf = re.escape(os.path.basename(target))
+    leaf = re.escape(basename(target))
     members = f"{leaf}.*" if options["DRIVER"] == "H5FD_SPLIT" else None
-    library, version = hdf5.library("tables"), tables.hdf5_version
-    with library.opening(target, name, hdf5.FLAGS[mode], version=version, members=members) as opened:
+
+    def call(opened: Any) -> None:
         if opened.flock_fails and not opened.staged and (members or is_loaded):
-            opened.staged = hdf5.Members(target, members or leaf, writing=False)
-        init(opened.staged.local if opened.staged else name, "w" if opened.is_fresh else mode, *rest, **more)
-        opened.handles.append(_Handle(file))
-    if not opened.is_native():
-        _files[file] = opened
-        registry = tables.file._open_files  # which is indexed by name
-        registry.remove(file)
-        file.filename, file.mode = os.fspath(name), mode
-        registry.add(file)
+            opened.staged = hdf5.Members(target, members or leaf)
+        init(opened.local or name, "w" if opened.is_fresh else mode, *rest, **more)
+        if not opened.is_native():
+            opened.handles.append(_Handle(file))
+            _files[file] = opened
+            registry = tables.file._open_files  # which is indexed by name
+            registry.remove(file)
+            file.filename, file.mode = os.fspath(name), mode
+            registry.add(file)
+
+    hdf5.library("tables").open(target, name, hdf5.FLAGS[mode], call, version=tables.hdf5_version, members=members)
 
 
 def _flush(wrapped: Any, file: Any, args: Any, kwargs: Any) -> None:
-    opened = _files.pop(file, None)  # so that each leaf's flush does not count
-    try:
-        wrapped(*args, **kwargs)
-    finally:
-        if opened:
-            _files[file] = opened
-    if opened:
-        opened.flush()
+    _as_a_whole(wrapped, file, args, kwargs)
+    if file in _files and file not in _busy:
+        _files[file].flushed()
 
 
 def _flush_leaf(wrapped: Any, leaf: Any, args: Any, kwargs: Any) -> None:
     """It flushes the whole file. PyTables calls it too, on the way to a close."""
     wrapped(*args, **kwargs)
-    if _files and leaf._v_file in _files:
-        _files[leaf._v_file].flush(is_minor=True)
+    if _files and leaf._v_file in _files and leaf._v_file not in _busy:
+        _files[leaf._v_file].flushed(is_minor=True)
 
 
 def _close(wrapped: Any, file: Any, args: Any, kwargs: Any) -> None:
-    if file not in _files:
+    call = functools.partial(_as_a_whole, wrapped, file, args, kwargs)
+    _files[file].close(call) if file in _files else call()
+
+
+def _as_a_whole(wrapped: Any, file: Any, args: Any, kwargs: Any) -> None:
+    if file in _busy:
         return wrapped(*args, **kwargs)
-    with _files.pop(file).closing():
+    try:
+        _busy.add(file)
         wrapped(*args, **kwargs)
+    finally:
+        _busy.discard(file)

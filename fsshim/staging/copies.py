@@ -103,11 +103,9 @@ class Copy(Entry):
             posix.close(descriptor)
             raise
 
-    def library_pin(self) -> host.HostLock:
+    def library_pin(self, pin: host.HostLock) -> None:
         """For a library that writes the copy by name, with descriptors that we never see."""
-        pin = host.HostLock(self.table)
         pin.acquire(f"writing {self.folder}", shared=True)
-        return pin
 
     # Transitions
 

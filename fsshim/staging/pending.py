@@ -72,7 +72,7 @@ def flushed(copy: Copy) -> None:
         return sync(copy)  # nothing later is sure to run
     found = watches.get(copy.folder)
     if found and found.ledger.access == UPDATE and found.user == posix.geteuid():
-        with _unless_interrupting(), _in_hand(copy) as ledger:
+        with _unless_interrupting(), in_hand(copy) as ledger:
             if ledger:
                 copy.mark_whole(ledger)
 
@@ -88,7 +88,7 @@ def closed(copy: Copy, may_defer: bool = False) -> None:
     found = watches.get(copy.folder)
     if found and found.user != posix.geteuid():
         return _await_keeper(found)
-    with _unless_interrupting(), _in_hand(copy) as ledger:
+    with _unless_interrupting(), in_hand(copy) as ledger:
         if ledger:
             if found:  # a forked child that closes what it inherited does not speak for the writer
                 copy.mark_whole(ledger)
@@ -110,7 +110,7 @@ def sync(copy: Copy, rows_too: bool = True) -> None:
         return None
     if found and found.flush and copy.has_flush_waiting():
         found.flush()
-    with _in_hand(copy) as ledger:
+    with in_hand(copy) as ledger:
         if ledger:
             copy.mark_whole(ledger)
             is_ready = not copy.is_written_by_library() or (found is not None and copy.has_flush_waiting())
@@ -164,7 +164,7 @@ def _unless_interrupting() -> ignoring:
 
 
 @contextlib.contextmanager
-def _in_hand(copy: Copy) -> Iterator[Ledger | None]:
+def in_hand(copy: Copy) -> Iterator[Ledger | None]:
     """Lock a copy, and put it back first if scratch was cleaned."""
     found = watches.get(copy.folder)
     if found and not all(posix.access(path, os.F_OK) for path in (copy.local(found.ledger), f"{copy.folder}/{LEDGER}")):
@@ -251,7 +251,7 @@ def _each(action: Callable[[Watch, Ledger], None]) -> None:
         try:
             _look_in_on(found)
             if found.user == posix.geteuid():
-                with _unless_interrupting(), _in_hand(found.copy) as ledger:
+                with _unless_interrupting(), in_hand(found.copy) as ledger:
                     if ledger:
                         action(found, ledger)
         except OSError as error:

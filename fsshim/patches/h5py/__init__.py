@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from ...filesystem.mounts import locate
+from ... import runtime
+from ...filesystem.mounts import glance, locate
 from ...patcher import Patcher
 
 
@@ -17,9 +18,6 @@ def apply(h5py: Any, patcher: Patcher) -> None:
 
 def _call(patcher: Patcher, function: str, wrapped: Any, _: None, args: Any, kwargs: Any) -> Any:
     name = args[0] if args else kwargs.get("name")
-    target = locate(name, for_locks=True) if isinstance(name, bytes) else None
-    if target is None:
-        return wrapped(*args, **kwargs)
-    from . import opening
-
-    return opening.open_file(patcher, target, function, wrapped, args, kwargs)
+    target = (glance(name) or locate(name, for_locks=True)) if isinstance(name, bytes) else None
+    opening = target and runtime.load("fsshim.patches.h5py.opening")
+    return opening.open_file(patcher, target, function, wrapped, args, kwargs) if opening else wrapped(*args, **kwargs)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import posix
 import weakref
 from typing import Any
 
@@ -11,6 +13,7 @@ from h5py import h5a, h5f, h5i
 from h5py._hl.base import HLObject, phil
 
 from ...patcher import Patcher
+from ...pathnames import basename, dirname, join
 from ...sessions import hdf5
 
 # Not datatypes: h5py holds hundreds that belong to no file.
@@ -27,7 +30,7 @@ class Handle:
     def __init__(self, file: hdf5.OpenFile, number: Any, name: bytes, options: dict[str, Any]) -> None:
         self.file = file
         self.number = number
-        self.folder = os.path.dirname(os.path.abspath(os.fsdecode(name)))
+        self.folder = dirname(os.fsdecode(name if name.startswith(b"/") else posix.getcwdb() + b"/" + name))
         # What the files that it links to are opened with.
         self.options = options
         # the name that HDF5 was given -> the caller's
@@ -44,25 +47,19 @@ class Handle:
             if identifier.valid:
                 h5py.File(identifier).close()
 
-    def publish_snapshot(self) -> None:
-        if self.file.staged and self.file.writing:
-            with phil:
-                self._flush()
-                self.file.catch_up = self.publish_snapshot
-                self.file.flush(self._flush)
-
-    def search(self, name: str, prefix: str) -> str | None:
-        """Find a file that this one refers to, in the places that HDF5 would try."""
-        leaf = os.path.basename(name) if os.path.isabs(name) else name
-        prefixes = filter(None, prefix.replace("${ORIGIN}", self.folder).split(os.pathsep))
-        folders = [*prefixes, self.folder, "", os.path.dirname(self.file.target)]
-        candidates = [name] * os.path.isabs(name) + [os.path.join(folder, leaf) for folder in folders]
-        return next(filter(os.path.exists, candidates), None)
-
-    def _flush(self) -> None:
+    def flush(self) -> None:
         with phil:
             if self.is_open():
                 h5f.flush(self._identifier())
+
+    def search(self, name: str, prefix: str) -> str | None:
+        """Find a file that this one refers to, in the places that HDF5 would try."""
+        is_absolute = name.startswith("/")
+        prefixes = filter(None, prefix.replace("${ORIGIN}", self.folder).split(os.pathsep))
+        folders = [*prefixes, self.folder, "", dirname(self.file.target)]
+        candidates = [join(folder, basename(name) if is_absolute else name) for folder in folders]
+        # The patched access, which knows of a file that is still only a copy.
+        return next((path for path in [name] * is_absolute + candidates if os.access(path, os.F_OK)), None)
 
     def _identifier(self) -> Any:
         """Of anything that is still open in the file, or None."""
@@ -86,10 +83,10 @@ class _Token:
 
 def path_for(file: hdf5.OpenFile, name: bytes) -> bytes:
     """What to open. Each spelling of a name gets a spelling of the copy's, by which `filename` tells them apart."""
-    if not file.staged:
+    if not file.local:
         return name
     known = {given: path for old in file.handles if isinstance(old, Handle) for path, given in old.names.items()}
-    return known.get(name) or b"/." * len(known) + os.fsencode(file.staged.local)
+    return known.get(name) or b"/." * len(known) + os.fsencode(file.local)
 
 
 def add(file: hdf5.OpenFile, file_id: Any, path: bytes, name: bytes, options: dict[str, Any]) -> None:
@@ -134,22 +131,30 @@ def _init(wrapped: Any, item: Any, args: Any, kwargs: Any) -> None:
 
 def _close(wrapped: Any, file: Any, args: Any, kwargs: Any) -> None:
     handle = of_object(file)
-    if not handle or not file.id.valid:
+    if not handle:
         return wrapped(*args, **kwargs)
-    with handle.file.closing():
-        wrapped(*args, **kwargs)
-    handle.publish_snapshot()  # if it is open a second time
+    with phil:
+        was_open = file.id.valid  # if not, an earlier close may have been interrupted before it had published
+        handle.file.close(functools.partial(wrapped, *args, **kwargs))
+        if was_open and handle.file.is_followed() and handle.file.writing:  # it is open a second time
+            handle.flush()
+            handle.file.flushed()
 
 
 def _flush(wrapped: Any, item: Any, args: Any, kwargs: Any) -> None:
-    wrapped(*args, **kwargs)
-    handle = of_object(item)
-    if handle:
-        handle.publish_snapshot()
+    with phil:
+        wrapped(*args, **kwargs)
+        handle = of_object(item)
+        if handle and handle.file.staged and handle.file.writing:
+            if isinstance(item, h5py.Dataset):
+                handle.flush()
+            handle.file.flushed()
 
 
 def _number(identifier: Any) -> Any:
     try:
         return (h5i.get_file_id(identifier) if isinstance(identifier, h5a.AttrID) else identifier).fileno
-    except (ValueError, TypeError, RuntimeError, OSError):  # it is in no file
+    except (ValueError, TypeError, RuntimeError, OSError) as error:  # it is in no file
+        if isinstance(error, TimeoutError):
+            raise
         return None

@@ -11,6 +11,7 @@ from h5py import h5l
 from h5py._hl.base import phil
 
 from ...patcher import Patcher
+from ...pathnames import basename
 from . import handles
 
 # The methods of Group whose first argument is a path in the file. The others come down to these.
@@ -50,7 +51,7 @@ def _copy(wrapped: Any, group: Any, args: Any, kwargs: Any) -> None:
     with phil:
         item = source if isinstance(source, h5py.HLObject) else group[source]
         if isinstance(dest, h5py.Group) and given.get("name") is None:
-            given["name"] = os.path.basename(item.name)
+            given["name"] = basename(item.name)
         if item.id.fileno != group.id.fileno:
             given["source"] = item
         wrapped(**{**given, "expand_external": False})
@@ -82,7 +83,7 @@ def _resolve(group: Any, path: bytes, to_the_object: bool) -> tuple[Any, bytes]:
             group = h5py.File(name, "r+" if group.file.mode == "r+" else "r", **handle.options)
             path = value[1] + rest
         else:
-            path = os.path.join(os.path.dirname(link), value) + rest
+            path = (value if value.startswith(b"/") else b"".join(link.rpartition(b"/")[:2]) + value) + rest
     if isinstance(value, tuple):
         raise KeyError("Unable to open object (too many links)")
     return group, path

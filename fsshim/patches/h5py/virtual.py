@@ -20,6 +20,7 @@ from h5py._hl.base import phil
 from ... import report
 from ...filesystem import host, scratch
 from ...patcher import Patcher
+from ...pathnames import dirname, join
 from ...sessions import hdf5
 from . import handles, locking
 
@@ -72,7 +73,7 @@ def _usable(handle: handles.Handle, dataset: Any, mode: str) -> Iterator[Any]:
             yield dataset
             return
         layout = _layout(handle, dataset, mode, stack)
-        path = os.fsencode(os.path.join(scratch.folder("twins"), host.new_token()))
+        path = os.fsencode(join(scratch.folder("twins"), host.new_token()))
         try:
             with h5py.File(h5f.create(path, h5f.ACC_EXCL, fapl=fapl)) as twin:
                 h5d.create(twin.id, b"twin", dataset.id.get_type().copy(), layout[0], dcpl=layout[1])
@@ -121,7 +122,7 @@ def _open_source(handle: handles.Handle, dataset: Any, name: str, mode: str, sta
     prefix = os.environ.get("HDF5_VDS_PREFIX") or _own_prefix(handle, dataset)
     found = None if is_pattern else handle.search(name.replace("%%", "%"), prefix)
     if not found:
-        return os.fsencode(os.path.join(handle.folder.replace("%", "%%"), name))
+        return os.fsencode(join(handle.folder.replace("%", "%%"), name))
     return h5f.get_name(stack.enter_context(h5py.File(found, mode, **handle.options)).id).replace(b"%", b"%%")
 
 
@@ -129,7 +130,7 @@ def _own_prefix(handle: handles.Handle, dataset: Any) -> str:
     """The one that the dataset was opened with. HDF5 has already taken ${ORIGIN} for the copy's folder."""
     dapl = dataset.id.get_access_plist()
     prefix = os.fsdecode(dapl.get_virtual_prefix() or b"") if hasattr(dapl, "get_virtual_prefix") else ""
-    return prefix.replace(os.path.dirname(os.fsdecode(h5f.get_name(dataset.id))), handle.folder)
+    return prefix.replace(dirname(os.fsdecode(h5f.get_name(dataset.id))), handle.folder)
 
 
 def _source_names(dcpl: Any) -> list[str]:

@@ -1,25 +1,33 @@
-"""Connections and cursors that tell their session of every call."""
+"""Connections and cursors that tell their link of every call."""
 
 from __future__ import annotations
 
-import contextlib
-import os
 import re
 import sqlite3
-from typing import Any, Callable, ContextManager, Iterator
+from functools import partial
+from typing import Any, Callable
 
-from . import sessions
+from .links import Link
 
-_QUERY = re.compile(r"(?:\s|--[^\n]*\n|/\*(?:[^*]|\*(?!/))*\*/)*(?:(with)|select|values|explain)\b", re.IGNORECASE)
-_PRAGMA = re.compile(r"\s*pragma\s+(?:\w+\.)?(\w+)\s*([=(]?)", re.IGNORECASE)
+_PARAMETERS = "database timeout detect_types isolation_level check_same_thread factory cached_statements uri".split()
+_START = r"(?:\s|--[^\n]*\n|/\*(?:[^*]|\*(?!/))*\*/)*"
+_QUERY = re.compile(_START + r"(?:(with)|select|values|explain)\b", re.IGNORECASE)
+_BRACKET = re.compile(_START + r"(?:begin(?!\s+(?:immediate|exclusive))|commit|end|rollback)\b", re.IGNORECASE)
+_PRAGMA = re.compile(r"\s*pragma\s+((?:\w+\.)?(\w+))\s*([=(]?)", re.IGNORECASE)
 _STORED_SETTINGS = "application_id auto_vacuum default_cache_size journal_mode schema_version user_version".split()
 _UPKEEP = ("incremental_vacuum", "optimize", "wal_checkpoint")
 _CHANGE = re.compile(r"\b(?:insert|update|delete|replace)\b", re.IGNORECASE)
+_SETTERS = """create_function create_aggregate create_window_function create_collation set_authorizer
+set_progress_handler set_trace_callback enable_load_extension load_extension setlimit setconfig""".split()
 
 
 class Connection(sqlite3.Connection):
-    _fsshim_session: sessions.Session
-    _fsshim_read_only: bool
+    _fsshim_link: Link
+
+    def __init__(self, /, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._fsshim_link.arguments = dict(zip(_PARAMETERS, args), **options)  # as the program's own class has them
+        self._fsshim_link.bind(self)
 
     def cursor(self, factory: Any = sqlite3.Cursor) -> Any:
         return super().cursor(_with_base(factory, Cursor) if isinstance(factory, type) else factory)
@@ -35,119 +43,95 @@ class Connection(sqlite3.Connection):
         return Connection.cursor(self).executescript(*args)
 
     def commit(self) -> None:
-        with _call(self, ends=True):
-            super().commit()
+        _run(self, super().commit, ends=True)
 
     def rollback(self) -> None:
-        with _call(self, ends=True):
-            super().rollback()
+        _run(self, super().rollback, ends=True)
 
     def __exit__(self, *args: Any) -> Any:
-        with _call(self, ends=True):
-            return super().__exit__(*args)
+        return _run(self, partial(super().__exit__, *args), ends=True)
 
     def backup(self, target: sqlite3.Connection, **options: Any) -> None:
-        with _call(self), _call(target, writes=True) if isinstance(target, Connection) else contextlib.nullcontext():
-            super().backup(target, **options)
+        call = partial(super().backup, target, **options)
+        _run(self, partial(_run, target, call, writes=True) if isinstance(target, Connection) else call)
 
     if hasattr(sqlite3.Connection, "blobopen"):
 
         def blobopen(self, /, *args: Any, **options: Any) -> Any:
-            with _call(self, writes=not options.get("readonly")):
-                return super().blobopen(*args, **options)
+            return _run(self, partial(super().blobopen, *args, **options), writes=not options.get("readonly"))
 
     def close(self) -> None:
-        session = self._fsshim_session
-        if session.process != os.getpid():
-            return None if isinstance(session, sessions.ReplicaSession) else super().close()
-        with as_sqlite_errors(), session.mutex:
-            session.before_close()
-            super().close()
-            session.close(self)
+        self._fsshim_link.close(self, super().close)
 
 
 class Cursor(sqlite3.Cursor):
     def execute(self, /, *args: Any) -> Any:
-        with _statement(self, writes=bool(args) and _may_write(args[0])):
-            return super().execute(*args)
+        link, sql = self.connection._fsshim_link, str(args[0] if args else "select")  # type: ignore[attr-defined]
+        result = _statement(self, partial(super().execute, *args), _may_write(sql, link.has_written))
+        if not link.route.is_final and (pragma := _PRAGMA.match(sql)) and pragma[3]:
+            link.remember(pragma[1].lower(), lambda connection: sqlite3.Cursor(connection).execute(sql).close())
+        return result
 
     def executemany(self, /, *args: Any) -> Any:
-        with _statement(self, writes=True):
-            return super().executemany(*args)
+        return _statement(self, partial(super().executemany, *args), writes=True)
 
     def executescript(self, /, *args: Any) -> Any:
-        with _statement(self, writes=True):
-            return super().executescript(*args)
+        return _statement(self, partial(super().executescript, *args), writes=True)
 
 
-def open_in(
-    session: sessions.Session, original: Callable[..., Any], arguments: dict[str, Any], read_only: bool
-) -> sqlite3.Connection:
-    factory = arguments.get("factory", sqlite3.Connection)
+def open_on(link: Link, original: Callable[..., Any]) -> sqlite3.Connection:
+    options = {**link.arguments, **({"database": link.route.uri, "uri": True} if link.route.uri else {})}
+    factory = options.get("factory", sqlite3.Connection)
 
-    def guarded(chosen: type) -> type:
+    def linked(chosen: type) -> type:
         # On a class of its own, because a factory's __init__ may already run statements.
-        members = {"_fsshim_session": session, "_fsshim_read_only": read_only, "__module__": chosen.__module__}
+        members = {"_fsshim_link": link, "__module__": chosen.__module__}
         return type(chosen.__name__, (_with_base(chosen, Connection),), members)
 
-    options = {**arguments, "factory": guarded(factory) if isinstance(factory, type) else factory}
-    connection: sqlite3.Connection = original(options.pop("database"), **options)
-    if not isinstance(connection, Connection):  # a function made it
-        try:
-            connection.__class__ = guarded(type(connection))
-        except TypeError as error:
-            advice = "factory must give an instance of a subclass of sqlite3.Connection"
-            raise sqlite3.NotSupportedError(f"fsshim: for {session.target}, {advice}") from error
-    session.connections.add(connection)
-    return connection
-
-
-@contextlib.contextmanager
-def as_sqlite_errors() -> Iterator[None]:
     try:
-        yield
-    except OSError as error:
-        failure = sqlite3.OperationalError(f"disk I/O error: {error}")
-        vars(failure).update(sqlite_errorcode=10, sqlite_errorname="SQLITE_IOERR")
-        raise failure from error
+        options["factory"] = linked(factory) if isinstance(factory, type) else factory
+        connection: sqlite3.Connection = original(options.pop("database"), **options)
+        if not isinstance(connection, Connection):  # a function made it
+            try:
+                connection.__class__ = linked(type(connection))
+            except TypeError as error:
+                advice = "factory must give an instance of a subclass of sqlite3.Connection"
+                raise sqlite3.NotSupportedError(f"fsshim: for {link.target}, {advice}") from error
+        link.bind(connection)
+        return connection
+    finally:
+        link.placeholder = None
 
 
-def _statement(cursor: Cursor, writes: bool) -> ContextManager[None]:
+def _remembered(name: str) -> Callable[..., Any]:
+    def setter(connection: Connection, /, *args: Any, **options: Any) -> Any:
+        result = getattr(super(Connection, connection), name)(*args, **options)
+        key = (name, *(value for value in (*args, *options.values()) if isinstance(value, (str, int))))
+        connection._fsshim_link.remember(key, lambda other: getattr(sqlite3.Connection, name)(other, *args, **options))
+        return result
+
+    return setter
+
+
+def _statement(cursor: Cursor, call: Callable[[], Any], writes: bool) -> Any:
     if cursor.description:
         # Rows that it has not fetched would tie the replica to the old version.
         sqlite3.Cursor.execute(cursor, "")
-    return _call(cursor.connection, writes)
+    return _run(cursor.connection, call, writes)
 
 
-@contextlib.contextmanager
-def _call(connection: Any, writes: bool = False, ends: bool = False) -> Iterator[None]:
-    session = connection._fsshim_session
-    writes = writes and not connection._fsshim_read_only
-    if session.process != os.getpid():
-        if writes and isinstance(session, sessions.ReplicaSession):
-            raise sqlite3.OperationalError(
-                f"fsshim: this connection came through fork; connect to {session.target} anew"
-            )
-        yield
-        return
-    _ = connection.total_changes  # raises if it is closed
-    with as_sqlite_errors(), session.mutex:
-        session.connections.add(connection)
-        session.enter(connection, writes, ends)
-    ended = False
-    try:
-        yield
-        ended = ends
-    finally:
-        with as_sqlite_errors(), session.mutex:
-            session.leave(connection, ended)
+def _run(connection: Any, call: Callable[[], Any], writes: bool = False, ends: bool = False) -> Any:
+    return connection._fsshim_link.run(connection, call, writes, ends)
 
 
-def _may_write(sql: object) -> bool:
-    if pragma := _PRAGMA.match(str(sql)):
-        return pragma[1].lower() in (*_UPKEEP, *(_STORED_SETTINGS if pragma[2] else ()))
-    query = _QUERY.match(str(sql))
-    return not query or bool(query[1] and _CHANGE.search(str(sql)))
+def _may_write(sql: str, has_written: bool) -> bool:
+    """A writer's BEGIN counts, so that its transaction starts from the latest commit and stays there."""
+    if pragma := _PRAGMA.match(sql):
+        return pragma[2].lower() in (*_UPKEEP, *(_STORED_SETTINGS if pragma[3] else ()))
+    if _BRACKET.match(sql):
+        return has_written
+    query = _QUERY.match(sql)
+    return not query or bool(query[1] and _CHANGE.search(sql))
 
 
 def _with_base(chosen: type, ours: type) -> type:
@@ -160,3 +144,7 @@ def _with_base(chosen: type, ours: type) -> type:
 
 
 _derived: dict[type, type] = {}
+
+for _name in _SETTERS:
+    if hasattr(sqlite3.Connection, _name):
+        setattr(Connection, _name, _remembered(_name))

@@ -9,6 +9,7 @@ import sqlite3
 from typing import Iterator
 from urllib.parse import quote, urlencode
 
+from ...errors import is_failed_call
 from ...filesystem import deleting, versions
 
 _JOURNALS = ("-journal", "-wal")
@@ -85,19 +86,50 @@ def uri(path: str, query: dict[str, str]) -> str:
 
 
 def locked_error() -> sqlite3.OperationalError:
-    error = sqlite3.OperationalError("database is locked")
-    vars(error).update(sqlite_errorcode=5, sqlite_errorname="SQLITE_BUSY")
+    return _error("database is locked", 5, "SQLITE_BUSY")
+
+
+def is_set(query: dict[str, str], name: str) -> bool:
+    return query.get(name, "").lower() in ("1", "true", "yes", "on")
+
+
+def busy_timeout(connection: sqlite3.Connection) -> float:
+    with contextlib.closing(sqlite3.Cursor(connection)) as cursor:
+        return int(cursor.execute("PRAGMA busy_timeout").fetchall()[0][0]) / 1000
+
+
+def in_transaction(connection: sqlite3.Connection) -> bool:
+    try:
+        return connection.in_transaction
+    except sqlite3.ProgrammingError:  # it is closed
+        return False
+
+
+# These are classes because a generator that handles an exception makes a cycle, which keeps the job's cursors alive.
+
+
+class as_sqlite_errors:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if is_failed_call(error):
+            raise _error(f"disk I/O error: {error}", 10, "SQLITE_IOERR") from error
+
+
+class _unless_locked:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> bool:
+        return isinstance(error, sqlite3.OperationalError) and "is locked" in str(error)
+
+
+def _error(text: str, code: int, name: str) -> sqlite3.OperationalError:
+    error = sqlite3.OperationalError(text)
+    vars(error).update(sqlite_errorcode=code, sqlite_errorname=name)
     return error
 
 
 def _opened(path: str) -> contextlib.closing[sqlite3.Connection]:
     return contextlib.closing(sqlite3.Connection(path, timeout=0, isolation_level=None))
-
-
-@contextlib.contextmanager
-def _unless_locked() -> Iterator[None]:
-    try:
-        yield
-    except sqlite3.OperationalError as error:
-        if "is locked" not in str(error):
-            raise

@@ -7,19 +7,24 @@ SQLite keeps the connections of one process apart without them.
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import posix
 import sqlite3
+from typing import Iterator
 
 from ... import locks, report
-from ...filesystem import host, scratch, versions
+from ...errors import attempt, ignoring, is_failed_call, to_the_end
+from ...filesystem import host, mounts, scratch, versions
 from ...pathnames import join
-from ...publishing import recovery, transfer
+from ...publishing import records, recovery, transfer
 from ...publishing import uploads as publishing
-from ...staging import entries, keeping, sweeping
+from ...staging import entries, keeping, streams, sweeping
 from ...staging.copies import KEPT, TORN, Copy
 from ...staging.entries import REPLICA, Ledger
 from . import files
+
+_UNGUARDED_TRIES = 3
 
 
 class Replica:
@@ -32,15 +37,18 @@ class Replica:
         # False while the mount has everything, but the main file lags: a reader keeps part of it in the WAL.
         self._is_level = True
         self._wal_stamp: list[int] = []
-        self._pin = self._copy.library_pin()
+        self._pin = host.HostLock(self._copy.table)
         try:
-            with self._copy.locked(), recovery.guard(target):
+            with self._copy.locked():
                 ledger = self._copy.create(target, entries.UPDATE, permissions=0o644)
                 ledger.name = REPLICA
-                if not versions.version_of(target):
-                    publishing.require_overwrite(target)
-                    posix.close(posix.open(target, os.O_WRONLY | os.O_CREAT, ledger.permissions))
-                self._fetch(ledger, self.path)
+                self._copy.library_pin(self._pin)
+                while not self._fetch(ledger, self.path):
+                    with recovery.guard(target):
+                        if not versions.version_of(target):
+                            publishing.require_overwrite(target)
+                            posix.close(posix.open(target, os.O_WRONLY | os.O_CREAT, ledger.permissions))
+                self._header = files.header(self.path)
                 with contextlib.suppress(sqlite3.DatabaseError):  # the program's first statement will say it
                     files.make_whole(self.path)
                 self._mark_level(ledger)
@@ -58,24 +66,21 @@ class Replica:
 
     def refresh(self, thorough: bool = False) -> bool:
         """Take in what others have published. False means that a reader here still needs the old version."""
-        with self._copy.locked() as ledger:
-            if not ledger or not ledger.target or self._is_current(ledger, thorough):
+        with self._locked() as ledger:
+            if not ledger.target or self._is_current(ledger, thorough):
                 return True
             if not files.can_begin(self.path, "EXCLUSIVE") or (self._is_level and not files.make_whole(self.path)):
                 return False
-            with recovery.guard(ledger.target):
-                if not versions.version_of(ledger.target) or self._is_current(ledger, thorough):
-                    return True
-                if self._is_level and self._copy.is_dirty(ledger):
-                    return True  # publishing will keep both versions
-                return self._replace_contents(ledger)
+            if self._is_level and self._copy.is_dirty(ledger):
+                return True  # publishing will keep both versions
+            return self._replace_contents(ledger)
 
     def start_writing(self) -> bool:
         """Like refresh, for the holder of the lock."""
         if not self.refresh(thorough=True):
             return False
-        with self._copy.locked() as ledger:
-            if ledger and ledger.target:
+        with self._locked() as ledger:
+            if ledger.target:
                 # Asked in any case, since it raises for a file that is no database.
                 if files.make_whole(self.path) and not self._is_level:
                     self._mark_level(ledger)
@@ -104,14 +109,15 @@ class Replica:
         return not files.can_begin(self.path, "IMMEDIATE")
 
     def has_news(self) -> bool:
-        with self._copy.locked() as ledger, contextlib.suppress(sqlite3.DatabaseError):
+        ledger = self._copy.read()
+        with contextlib.suppress(sqlite3.DatabaseError, FileNotFoundError):
             return bool(ledger and self._is_level and files.make_whole(self.path) and self._copy.is_dirty(ledger))
         return False
 
     def publish(self) -> bool:
         """Publish every commit, unless a transaction has begun to overwrite them."""
-        with self._copy.locked() as ledger, files.held_still(self.path) as is_still:
-            if not ledger or not ledger.target or not self._is_level:
+        with self._locked() as ledger, files.held_still(self.path) as is_still:
+            if not ledger.target or not self._is_level:
                 return True
             if is_still and files.make_whole(self.path):
                 self._send(self.path, ledger)
@@ -126,12 +132,21 @@ class Replica:
             return is_still
 
     def close(self, keep: bool) -> None:
-        with self._copy.locked() as ledger:
-            self._pin.close()
+        with ignoring(errno.ENOENT), self._copy.locked() as ledger:
             if ledger and keep and ledger.target:
                 self._copy.set_aside(ledger, KEPT if files.make_whole(self.path) else TORN)
             elif ledger:
                 self._copy.remove(ledger)
+        self._pin.close()
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[Ledger]:
+        if posix.access(self.path, os.F_OK):
+            with self._copy.locked() as ledger:
+                if ledger:
+                    yield ledger
+                    return
+        raise report.error(errno.ENOENT, "scratch was cleaned, and this connection's copy with it", self.path)
 
     def _wal_has_changed(self) -> bool:
         with contextlib.suppress(FileNotFoundError):
@@ -149,34 +164,59 @@ class Replica:
                     self._header = files.header(source)
 
     def _is_current(self, ledger: Ledger, thorough: bool) -> bool:
-        return self._copy.is_current(ledger, thorough) and (
-            not thorough or files.header(str(ledger.target)) == self._header
-        )
+        if thorough:
+            streams.await_close(str(ledger.target))
+        is_current = attempt(self._copy.is_current, ledger, thorough)  # it may be being replaced
+        return bool(is_current) and (not thorough or attempt(files.header, str(ledger.target)) == self._header)
 
-    def _fetch(self, ledger: Ledger, path: str) -> None:
+    def _fetch(self, ledger: Ledger, path: str) -> bool:
+        """Return whether there is a database. A reader makes no claim, unless writers keep spoiling its copy."""
+        target = str(ledger.target)
+        for _ in range(_UNGUARDED_TRIES):
+            recovery.settle(target, fresh=True)
+            with ignoring(errno.ENOENT, errno.EIO, errno.ESTALE):
+                self._copy_from_mount(ledger, path)
+                mounts.refresh(target)
+                now, base = versions.version_of(target), ledger.base
+                if now and base and now[:2] == base[:2] and files.header(target) == files.header(path):
+                    if not records.touching(target, fresh=True):
+                        return True
+            if not versions.version_of(target) and not records.may_be_hiding(target):
+                return False
+        with recovery.guard(target):
+            if not versions.version_of(target):
+                return False
+            self._copy_from_mount(ledger, path)
+        return True
+
+    def _copy_from_mount(self, ledger: Ledger, path: str) -> None:
         """A journal that a killed program left on the mount is part of the database, so it comes along."""
         target = str(ledger.target)
+        files.remove(path)
+        streams.await_close(target)
         found = posix.stat(target)
         journals = {path + suffix: transfer.whole(target + suffix) for suffix in files.journals_of(target)}
         entries.fetch({path: transfer.Piece(target, 0, found.st_size), **journals}, target)
         ledger.base = versions.with_checksum(versions.Version(found.st_size, found.st_mtime_ns), path)
-        self._header = files.header(path)
 
     def _replace_contents(self, ledger: Ledger) -> bool:
         """Through SQLite, so that every connection drops what it has cached."""
-        incoming, header = join(self._copy.data, "incoming"), self._header
-        replaced = False
-        try:
-            self._fetch(ledger, incoming)
-            replaced = files.back_up(incoming, self.path)
-        finally:
-            if not replaced:
-                self._header = header
-            files.remove(incoming)
-        if replaced:
-            self._is_level = files.make_whole(self.path)
+        incoming = join(self._copy.data, "incoming")
+
+        def replace() -> bool:
+            if not files.back_up(incoming, self.path):
+                return False
+            self._header, self._is_level = header, files.make_whole(self.path)
             self._mark_level(ledger)
-        return replaced
+            return True
+
+        try:
+            if not self._fetch(ledger, incoming):
+                return True
+            header = files.header(incoming)
+            return to_the_end(replace)  # or what came from the mount would look like a change of our own
+        finally:
+            files.remove(incoming)
 
     def _mark_level(self, ledger: Ledger) -> None:
         ledger.synced = entries.backdate(self.path)
@@ -218,6 +258,8 @@ def recover(copy: Copy, ledger: Ledger, dry_run: bool) -> recovery.Outcome | Non
         if not dry_run:
             publish_orphans(target, root=copy.root)
     except OSError as error:
+        if not is_failed_call(error):
+            raise
         return recovery.Outcome(recovery.FAILED, target, str(error))
     is_done = dry_run or not copy.read()
     return recovery.Outcome(recovery.FINISHED, target, f"published from {copy.local(ledger)}") if is_done else None

@@ -2,56 +2,56 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
-import os
+import functools
+import posix
 import sqlite3
 import threading
-import time
 import weakref
-from typing import Any, Callable, Iterator, TypeVar
+from typing import Any, Callable, TypeVar
 
-from ... import locks, report, runtime
-from ...errors import ignoring
-from ...filesystem import descriptors, host
+from ... import locks, report, runtime, settings
+from ...errors import ignoring, is_failed_call
+from ...filesystem import descriptors, host, kinds, probe
 from ...staging import pending
 from ...staging.syncing import Conflict
+from .. import unattended
 from . import files, replicas
-from .queueing import Turn, TurnOfHost
+from .turns import Turn, TurnOfHost
 
-# Publishing takes at most one part in this many of the running time, averaged over the last few seconds.
-_TIME_SHARE = 10
-_AVERAGED_SECONDS = 10.0
+# The holder may have committed already, so that on a disk nobody would wait. It gets this long to publish.
+HANDOVER_SECONDS = 1.0
 # Publishing holds up a statement that is writing, so commits wait this long for a gap between them.
 _PATIENCE_SECONDS = 2.0
 _LOOK_SECONDS = 1.0
 
 
 class Session:
-    """Everything here is done with `mutex` held."""
+    """`mutex` is held for all work, but not while waiting for another process."""
 
     def __init__(self, target: str) -> None:
-        self.target = target
-        self.connections: weakref.WeakSet[sqlite3.Connection] = weakref.WeakSet()
-        self.mutex = threading.Condition()
-        self.process = os.getpid()
+        self.target, self.process = target, runtime.process.id
+        # Connections, and whatever stands for one that is being made.
+        self.users: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.mutex = runtime.new_rlock()
 
     def serves(self, target: str) -> bool:
         return self.target == target
 
-    def enter(self, connection: sqlite3.Connection, writes: bool, ends: bool) -> None:
+    def enter(self, connection: sqlite3.Connection, call: object, writes: bool, ends: bool) -> None:
         """A call into SQLite begins. `ends` marks a commit or a rollback."""
 
-    def leave(self, connection: sqlite3.Connection, ended: bool) -> None:
+    def leave(self, connection: sqlite3.Connection, call: object, ended: bool) -> None:
         """It has returned."""
 
     def before_close(self) -> None:
         """SQLite may be about to roll a transaction back."""
 
-    def close(self, connection: sqlite3.Connection) -> None:
-        self.connections.discard(connection)
-        if self in _sessions:
-            self.tend(force=True)
+    def close(self, user: object) -> None:
+        with self.mutex:
+            self.users.discard(user)
+            if self in _sessions:
+                self.tend(force=True)
         pending.raise_failure(self.target)
 
     def tend(self, force: bool = False) -> None:
@@ -60,44 +60,37 @@ class Session:
 
     def finish(self) -> None:
         """The process is about to exit."""
+        self.before_close()
 
 
 class HostSession(Session):
     """SQLite works on the mount, and its own locks keep this host's processes apart. fsshim keeps other hosts out."""
 
-    def __init__(self, target: str) -> None:
+    def __init__(self, target: str, plan: locks.Plan) -> None:
         super().__init__(target)
-        self._turn = TurnOfHost(target, self.mutex)
+        self.turn = TurnOfHost(target, plan)
 
-    def lock(self, plan: locks.Plan, timeout: Callable[[], float]) -> None:
-        self._turn.plan = plan
-        if not self._turn.take(timeout):
-            raise files.locked_error()
-
-    def enter(self, connection: sqlite3.Connection, writes: bool, ends: bool) -> None:
+    def enter(self, connection: sqlite3.Connection, call: object, writes: bool, ends: bool) -> None:
         self._confirm()
-
-    def _confirm(self) -> None:
-        try:
-            self._turn.confirm()
-        except OSError:
-            # A rollback would put our old pages over what the next holder has committed.
-            for suffix in ("", "-journal", "-wal"):
-                descriptors.disable(descriptors.own_on_file(self.target + suffix))
-            raise
 
     def before_close(self) -> None:
         with ignoring():
             self._confirm()
 
-    def finish(self) -> None:
-        self.before_close()
-
     def tend(self, force: bool = False) -> None:
         self.before_close()  # a connection that is dropped closes unseen
-        if not self.connections and not self._turn.is_awaited:
-            self._turn.end()
+        if not self.users:
+            self.turn.end()
             _sessions.discard(self)
+
+    def _confirm(self) -> None:
+        try:
+            self.turn.confirm()
+        except OSError as error:
+            # A rollback would put our old pages over what the next holder has committed.
+            for suffix in ("", "-journal", "-wal") if is_failed_call(error) else ():
+                descriptors.disable(descriptors.own_on_file(self.target + suffix))
+            raise
 
 
 class ReplicaSession(Session):
@@ -105,134 +98,158 @@ class ReplicaSession(Session):
 
     def __init__(self, target: str) -> None:
         super().__init__(target)
-        self._turn = Turn(target, self.mutex)
         replicas.publish_orphans(target)
         self.replica = replicas.Replica(target)
-        self._active: list[int] = []  # an entry for each call that a writer is in
+        self._turn: Turn | None = None
         self._is_writing = False
+        # The connections that are writing or in a transaction that wrote, and the calls that they are in.
         self._writers: weakref.WeakSet[sqlite3.Connection] = weakref.WeakSet()
+        self._calls: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._unpublished_since: float | None = None
         self._publish_at = self._yield_at = self._publish_seconds = self._look_at = 0.0
 
     def serves(self, target: str) -> bool:
-        return self.replica.target == target and os.path.lexists(target)
+        return self.replica.target == target and posix.access(target, posix.F_OK)
 
-    def enter(self, connection: sqlite3.Connection, writes: bool, ends: bool) -> None:
+    def enter(self, connection: sqlite3.Connection, call: object, writes: bool, ends: bool) -> None:
         pending.raise_failure(self.target)
-        if writes:
-            self._start_writing(connection)
-            self._writers.add(connection)
-        elif not (ends or self._is_writing):
-            replicas.publish_orphans(self.target)
-            self.replica.refresh()
-        if connection in self._writers:
-            self._active.append(id(connection))
+        deadline = None
+        while True:
+            with self.mutex:
+                if not (writes or ends or self._is_writing):
+                    replicas.publish_orphans(self.target)
+                    self.replica.refresh()
+                if not writes or self._start_writing():
+                    if writes or connection in self._writers:
+                        self._calls[call] = id(connection)
+                        self._writers.add(connection)
+                    return
+                turn = self._own_turn()
+            if deadline is None:
+                deadline = runtime.now() + max(files.busy_timeout(connection), HANDOVER_SECONDS)
+            else:
+                runtime.sleep(0.02)  # a reader here still needs the old version
+            if runtime.now() > deadline or not turn.take(deadline - runtime.now()):
+                raise files.locked_error()
 
-    def leave(self, connection: sqlite3.Connection, ended: bool) -> None:
-        if id(connection) in self._active:
-            self._active.remove(id(connection))
-            if id(connection) not in self._active and (ended or not _in_transaction(connection)):
-                self._writers.discard(connection)
-                self.replica.note_commit()
-                self._unpublished_since = self._unpublished_since or time.monotonic()
-                self.tend(force=runtime.process.exiting)
+    def leave(self, connection: sqlite3.Connection, call: object, ended: bool) -> None:
+        with self.mutex:
+            if self._calls.pop(call, None) and self._has_finished(connection, ended):
+                self._note_commit(connection)
+                self.tend()
 
-    def close(self, connection: sqlite3.Connection) -> None:
-        self._writers.discard(connection)
-        super().close(connection)
+    def close(self, user: Any) -> None:
+        self._writers.discard(user)
+        super().close(user)
 
     def tend(self, force: bool = False) -> None:
-        if not self.connections and not self._turn.is_awaited:
-            if force or not self._is_writing or not self.replica.is_busy():  # a finalizer may still be closing one
-                self._close()
-            return
-        if force or time.monotonic() > self._look_at:
-            self._notice_unseen_commits()
+        if force or runtime.now() > self._look_at:
+            self._notice_unseen_commits(HANDOVER_SECONDS * 5 * (force and not self.users))
         if self._is_writing and (force or self._is_due()):
-            may_stop = not self._writers and not self.replica.is_busy()
-            if (may_stop or self._unpublished_since) and self._publish() and may_stop:
-                self.replica.stop_writing()
-                self._is_writing = False
-        if not self._is_writing and not self._turn.is_awaited:
+            started = runtime.now()
+            try:
+                may_stop = not self._writers and not self.replica.is_busy()  # a finalizer may still be closing one
+                if (may_stop or force or self._unpublished_since) and self._publish() and may_stop:
+                    self.replica.stop_writing()
+                    self._is_writing = False
+                    self._own_turn().end()
+            finally:
+                runtime.count_publishing(started)
+        if not self._is_writing and self._turn:
             self._turn.end()
+        if not self.users and not self._is_writing and (force or not self.replica.has_news()):
+            is_left = self.replica.has_news()
+            self._end(keep=is_left)
+            if is_left:
+                raise self._left_behind()
 
     def finish(self) -> None:
         if threading.active_count() == 1:  # else one of them may be in use
-            for connection in list(self.connections):
-                with contextlib.suppress(sqlite3.ProgrammingError):  # it belongs to a thread that has ended
+            for connection in self.connections():
+                try:
                     sqlite3.Connection.close(connection)
-                    self.connections.discard(connection)
+                except sqlite3.ProgrammingError:  # it belongs to a thread that has ended
+                    continue
+                self.users.discard(connection)
+                self._writers.discard(connection)
         self.tend(force=True)
         if self._unpublished_since:
             raise self._left_behind()
 
-    def _notice_unseen_commits(self) -> None:
+    def connections(self) -> list[sqlite3.Connection]:
+        return [user for user in list(self.users) if isinstance(user, sqlite3.Connection)]
+
+    def _has_finished(self, connection: sqlite3.Connection, ended: bool = False) -> bool:
+        return id(connection) not in self._calls.values() and (ended or not files.in_transaction(connection))
+
+    def _note_commit(self, connection: sqlite3.Connection) -> None:
+        self._unpublished_since = self._unpublished_since or runtime.now()
+        self.replica.note_commit()
+        self._writers.discard(connection)
+
+    def _notice_unseen_commits(self, seconds: float) -> None:
         """A cursor made by hand, another connection's backup and setting `isolation_level` all pass us by."""
-        self._look_at = time.monotonic() + _LOOK_SECONDS
-        for writer in [writer for writer in self._writers if id(writer) not in self._active]:
-            if not _in_transaction(writer):
-                self._writers.discard(writer)
-                self._unpublished_since = self._unpublished_since or time.monotonic()
-        if not self._is_writing and not self._turn.is_awaited and self.replica.has_news():
-            if self._turn.take(lambda: 0.0) and not self._is_writing and self.replica.start_writing():
-                self._is_writing, self._unpublished_since = True, time.monotonic()
+        self._look_at = runtime.now() + _LOOK_SECONDS
+        for writer in filter(self._has_finished, list(self._writers)):
+            self._note_commit(writer)
+        if not self._is_writing and self.replica.has_news() and self._own_turn().take(seconds):
+            if self._start_writing():
+                self._unpublished_since = runtime.now()
 
     def _is_due(self) -> bool:
-        now = time.monotonic()
-        if self._active and now < (self._unpublished_since or now) + _PATIENCE_SECONDS:
+        now = runtime.now()
+        if self._calls and now < (self._unpublished_since or now) + _PATIENCE_SECONDS:
             return False
-        return now >= self._publish_at or (not self._writers and now >= self._yield_at and self._turn.is_wanted())
+        if runtime.can_afford_publishing() or now >= self._publish_at:
+            return True
+        return not self._writers and now >= self._yield_at and self._own_turn().is_wanted()
 
-    def _start_writing(self, connection: sqlite3.Connection) -> None:
-        started = time.monotonic()
+    def _own_turn(self) -> Turn:
+        """The lock is on the name, so it follows a rename."""
+        target = self.target if self._is_writing else self.replica.target or self.target
+        if not self._turn or self._turn.target != target:
+            self._turn.end() if self._turn else None
+            plan = locks.plan(target, locks.FCNTL)
+            if not plan.backend and settings.current().locks == "auto":
+                if probe.scope(target, locks.FCNTL) == kinds.CLUSTER:  # a replica is out of those locks' reach
+                    plan = plan._replace(own=True, backend=locks.choice.FILES)
+            self.target, self._turn = target, Turn(target, plan)
+        return self._turn
 
-        def time_left() -> float:
-            return started + _busy_timeout(connection) - time.monotonic()
-
-        while not self._is_writing:
-            target = self.replica.target or self.target
-            if target != self.target:
-                self._turn.end()
-                self.target, self._turn = target, Turn(target, self.mutex)
-            if not self._turn.take(time_left):
-                raise files.locked_error()
-            if not self._is_writing:  # another thread may have got here during the wait
-                replicas.publish_orphans(target, is_locked=True)
-                self._is_writing = self.replica.start_writing()
-                # A handover costs two copies, so a turn lasts at least as long, within limits.
-                self._yield_at = time.monotonic() + min(2 * self._publish_seconds, 0.5)
+    def _start_writing(self) -> bool:
+        if not self._is_writing and self._own_turn().is_held():
+            started = runtime.now()
+            replicas.publish_orphans(self.target, is_locked=True)
+            self._is_writing = self.replica.start_writing()
+            runtime.count_publishing(started)
+            # A handover costs two copies, so a turn lasts at least as long, within limits.
+            self._yield_at = runtime.now() + min(2 * self._publish_seconds, 0.5)
             if not self._is_writing:
-                self._turn.end()
-                if time_left() <= 0:
-                    raise files.locked_error()
-                self.mutex.wait(0.02)  # for a reader to finish
+                self._own_turn().end()
+        return self._is_writing
 
     def _publish(self) -> bool:
-        started = time.monotonic()
+        started = runtime.now()
         try:
-            if self.replica.publish():
-                self._unpublished_since = None
-                return True
-            return False
-        except Conflict:
-            self._unpublished_since = None  # they are in the file that the error names
+            if not self.replica.publish():
+                return False
+            self._unpublished_since = None
+            return True
+        except OSError as error:
+            if isinstance(error, Conflict):
+                self._unpublished_since = None  # they are in the file that the error names
+            if is_failed_call(error) and not self.users:
+                self._end(keep=not isinstance(error, Conflict))
             raise
         finally:
-            spent = self._publish_seconds = time.monotonic() - started
-            self._publish_at = max(self._publish_at, started - _AVERAGED_SECONDS) + _TIME_SHARE * spent
+            self._publish_seconds = runtime.now() - started
+            self._publish_at = runtime.now() + runtime.pause_after(self._publish_seconds)
 
-    def _close(self) -> None:
+    def _end(self, keep: bool) -> None:
+        self.replica.close(keep)
+        self._is_writing, self._unpublished_since = False, None
+        self._turn.end() if self._turn else None
         _sessions.discard(self)
-        try:
-            if self._is_writing or self.replica.has_news():
-                self._unpublished_since = time.monotonic()
-                if not self._turn.take(lambda: 5.0) or not self._publish():
-                    raise self._left_behind()
-        finally:
-            try:
-                self.replica.close(keep=bool(self._unpublished_since))
-            finally:
-                self._turn.end()
 
     def _left_behind(self) -> OSError:
         return report.error(errno.EBUSY, f"its last commits are only in {self.replica.path}", self.target)
@@ -241,61 +258,44 @@ class ReplicaSession(Session):
 Kind = TypeVar("Kind", bound=Session)
 
 
-@contextlib.contextmanager
-def joined(kind: type[Kind], target: str) -> Iterator[Kind]:
-    """The session for a real path, which stays open through the block."""
-    with contextlib.ExitStack() as stack:
-        with host.exclusive(f"joining {target} in process {os.getpid()}"):
-            for session in list(_sessions):
-                if isinstance(session, kind) and session.serves(target):
-                    stack.enter_context(session.mutex)
+def join(kind: type[Kind], target: str, user: object, *arguments: Any) -> Kind:
+    """The session for a real path. It lasts until `user` is closed or dropped."""
+    with host.exclusive(f"joining {target} in process {runtime.process.id}"):
+        for session in list(_sessions):
+            if isinstance(session, kind) and session.serves(target):
+                with session.mutex:
                     if session in _sessions:
-                        break
-            else:
-                session = kind(target)
-                stack.enter_context(session.mutex)
-                _sessions.add(session)
-        _timer.start()
-        yield session
+                        session.users.add(user)
+                        return session
+        session = kind(target, *arguments)
+        session.users.add(user)
+        _sessions.add(session)
+    _timer.start()
+    return session
 
 
 def exists(target: str) -> bool:
     return any(session.serves(target) for session in list(_sessions))
 
 
-def _busy_timeout(connection: sqlite3.Connection) -> float:
-    return int(sqlite3.Cursor(connection).execute("PRAGMA busy_timeout").fetchall()[0][0]) / 1000
-
-
-def _in_transaction(connection: sqlite3.Connection) -> bool:
-    try:
-        return connection.in_transaction
-    except sqlite3.ProgrammingError:  # it is closed
-        return False
-
-
 def _for_each(action: Callable[[Session], None], wait: bool = True) -> None:
-    """Nobody is there to be told of a failure, so it waits for the next call or the exit."""
+    def work(session: Session) -> None:
+        try:
+            if session in _sessions:
+                action(session)
+        except sqlite3.Error as error:
+            raise report.error(errno.EIO, f"not published: {error}", session.target) from error
+
     for session in list(_sessions):
-        if session.mutex.acquire(blocking=wait):
-            try:
-                if session in _sessions:
-                    action(session)
-            except OSError as error:
-                pending.failures[session.target] = error
-            except sqlite3.Error as error:
-                pending.failures[session.target] = report.error(errno.EIO, f"not published: {error}", session.target)
-            finally:
-                session.mutex.release()
+        unattended.run(session.mutex, session.target, functools.partial(work, session), wait)
 
 
 def _forget_parent() -> None:
-    inherited: list[Any] = [c for s in _sessions if isinstance(s, ReplicaSession) for c in s.connections]
+    inherited = [each for session in _sessions if isinstance(session, ReplicaSession) for each in session.connections()]
     _sessions.clear()
     if inherited:
-        import ctypes
-
         # Never finalized: a child that closed one would take itself for the last user, and delete the WAL.
+        ctypes = runtime.load("ctypes")
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
 
 

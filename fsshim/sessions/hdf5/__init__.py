@@ -1,0 +1,111 @@
+"""Files that HDF5 opens by name, locks with flock and writes in place, whichever library carries it.
+
+Each is locked in HDF5's stead, staged if need be, and published when the library's last handle has gone. A file stays
+on its library's list until all of that is done, so the next close, the timer or the exit finishes interrupted work.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import posix
+from typing import Any, Callable
+
+from ... import report, runtime
+from ...staging import entries
+from ...staging.transactions import FileTransaction, needs_staging
+from .. import unattended
+from .files import LOCKING_VARIABLE, Members, OpenFile, Result, flock_stops
+
+__all__ = ["FLAGS", "LOCKING_VARIABLE", "Members", "OpenFile", "flock_stops", "library"]
+
+FLAGS = {
+    "r": os.O_RDONLY,
+    "r+": os.O_RDWR,
+    "a": os.O_RDWR | os.O_CREAT,
+    "w": os.O_RDWR | os.O_CREAT | os.O_TRUNC,
+    "x": os.O_RDWR | os.O_CREAT | os.O_EXCL,
+}
+
+_libraries: dict[str, Library] = {}
+
+
+class Library:
+    """The open files of one library, which has an HDF5 to itself. `mutex` is held for all work on them."""
+
+    def __init__(self, mutex: Any) -> None:
+        # A library that has a mutex of its own can be called from the timer.
+        self._is_thread_safe = mutex is not None
+        self.mutex = mutex or runtime.new_rlock()
+        self.files: dict[OpenFile, None] = {}
+        self._forkers: set[int] = set()
+        self._timer = runtime.Timer(0.25, self._collect, lambda: self.files)
+        runtime.before_children(self._collect)
+        runtime.at_exit(runtime.FLUSH, functools.partial(self._close_all, is_abrupt=False))
+        runtime.at_exit(runtime.CLOSE, functools.partial(self._close_all, is_abrupt=True))
+        runtime.at_fork(self._after_fork, before=self._before_fork, in_parent=self._after_fork)
+
+    def open(self, target: str, name: Any, flags: int, call: Callable[[OpenFile], Result], **options: Any) -> Result:
+        """`call` opens the file, and adds to its `handles`. For `options`, see OpenFile.prepare."""
+        with self.mutex:
+            with report.naming(name):
+                file = self._already_open(target, flags)
+            if file:
+                file.is_fresh = False
+                return call(file)  # the library knows which opens go together
+            file = OpenFile(target, flags != os.O_RDONLY, self.mutex, self.files)
+            try:
+                self.files[file] = None
+                with report.naming(name):
+                    file.prepare(flags, **options)
+                result = call(file)
+                if file.is_native():
+                    del self.files[file]
+                    return result
+                if isinstance(file.staged, FileTransaction) and flags & os.O_CREAT:
+                    # ext4 writes a truncated file to disk at its next close. Let that be now, while it is empty.
+                    posix.close(posix.open(file.staged.local, os.O_RDONLY))
+                self._timer.start()
+                return result
+            except BaseException:
+                file.abandon(keep=False)
+                raise
+
+    def _already_open(self, target: str, flags: int) -> OpenFile | None:
+        found, folder = None, entries.indexed_folder(target) if self.files else None
+        for file in [file for file in self.files if file.target == target or (folder and file.folder == folder)]:
+            if not file.end_if_closed():
+                if file.has_name(target, folder):
+                    found = file
+                else:  # it was deleted or replaced, and the name is another file's now
+                    file.unlock()
+        if found and flags != os.O_RDONLY and not found.writing and (found.staged or needs_staging(target)):
+            # HDF5 refuses this too, but only after it has opened the file on the mount for writing.
+            raise OSError(f"Unable to open {target} for writing (file is already open for read-only)")
+        if found:
+            found.handles = [handle for handle in found.handles if handle.is_open()]
+        return found
+
+    def _collect(self) -> None:
+        for file in list(self.files):
+            file.collect(may_flush=self._is_thread_safe)
+
+    def _close_all(self, is_abrupt: bool) -> None:
+        for file in list(self.files):
+            # Readers are left open, for daemon threads that still use them.
+            mutex = self.mutex if file.writing else runtime.new_lock()
+            unattended.run(mutex, file.target, functools.partial(file.finish, is_abrupt), wait=True)
+
+    def _before_fork(self) -> None:
+        """A child must not find the mutex held by a thread that was publishing."""
+        if unattended.await_mutex(self.mutex):
+            self._forkers.add(runtime.thread_id())
+
+    def _after_fork(self) -> None:
+        if runtime.thread_id() in self._forkers:
+            self._forkers.remove(runtime.thread_id())
+            self.mutex.release()
+
+
+def library(name: str, mutex: Any = None) -> Library:
+    return _libraries.get(name) or _libraries.setdefault(name, Library(mutex))

@@ -1,0 +1,43 @@
+"""Work on a library's open files that no caller waits for: on the timer, in a finalizer, at a fork or at exit."""
+
+from __future__ import annotations
+
+import errno
+from typing import Any, Callable
+
+from .. import report, runtime
+from ..errors import is_failed_call
+from ..publishing.transfer import Progress
+from ..staging import pending
+
+
+def run(mutex: Any, target: str, work: Callable[[], object], wait: bool = False) -> None:
+    """Without `wait` it is skipped while another thread has `mutex`, whose holder may be waiting for this one."""
+    if mutex.acquire(False) or (wait and await_mutex(mutex)):
+        try:
+            work()
+        except OSError as error:
+            if not is_failed_call(error):
+                raise
+            fail(target, error)
+        finally:
+            mutex.release()
+    elif wait and runtime.process.exiting:
+        fail(target, report.error(errno.EBUSY, "another thread was still writing it; see `fsshim recover`", target))
+
+
+def fail(target: str, error: OSError) -> None:
+    """Say it now. The next use of the file raises it, or else it sets the exit status."""
+    if target not in pending.failures and not runtime.process.exiting:
+        report.alarm(str(error))
+    pending.failures[target] = error
+
+
+def await_mutex(mutex: Any) -> bool:
+    """Take it, unless its holder keeps it for long with no upload making headway."""
+    started = runtime.now()
+    while not mutex.acquire(False):
+        if runtime.now() - max(started, Progress.moved_at) > runtime.PATIENCE_SECONDS:
+            return False
+        runtime.sleep(0.001)
+    return True
