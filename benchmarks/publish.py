@@ -33,40 +33,42 @@ SAVE = """
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
     write, memory = dict(save=save, by_hand=by_hand, stream=stream)[way], peak()
-    write(target + ".warm", 0)  # imports and the probe are paid once, whatever the size
+    if "warm" in sys.argv:
+        write(target + ".warm", 0)  # imports and the probe are paid once, whatever the size
     started = time.perf_counter()
     write(target, size)
     print(json.dumps({"seconds": time.perf_counter() - started, "memory": peak() - memory}))
 """
 
 
-def save(bench, mount, way, size):
-    figure = bench.figure(SAVE, way, mount.path / "file.h5", size, shim=way == "save")
+def save(bench, mount, way, size, when="warm"):
+    figure = bench.figure(SAVE, way, mount.path / "file.h5", size, when, shim=way == "save")
     assert (mount.backing / "file.h5").stat().st_size >= size
     for name in ("file.h5", "file.h5.warm"):
-        (mount.path / name).unlink()
+        (mount.path / name).unlink(missing_ok=True)
     return figure
 
 
-def compare(bench, mount, title, size, target, rounds):
+def compare(bench, mount, title, size, rounds, when="warm"):
     ways = {"fsshim": "save", BY_HAND: "by_hand", FLOOR: "stream"}
     memory = dict.fromkeys(ways, 0.0)
 
     def seconds(name):
-        figure = save(bench, mount, ways[name], size)
+        figure = save(bench, mount, ways[name], size, when)
         memory[name] = max(memory[name], figure["memory"])
         return figure["seconds"]
 
     figures = medians({name: functools.partial(seconds, name) for name in ways}, rounds)
-    show(f"{size // MIB} MiB to {title}", figures, BY_HAND, target=target)
-    print(f"  fsshim takes {figures['fsshim'] / figures[FLOOR]:.2f}x the time of {FLOOR}; the aim is 1.5")
+    show(f"{size // MIB} MiB to {title}", figures, BY_HAND, target=1)
+    print(f"  fsshim takes {figures['fsshim'] / figures[FLOOR]:.2f}x the time of {FLOOR}")
     print("  peak extra memory: " + "; ".join(f"{name} {figure:.0f} MiB" for name, figure in memory.items()))
 
 
 def main(bench):
-    mounts = {"the HDFS profile": (bench.mount("hdfs"), 0.5), "rclone": (bench.mount("rclone"), 0.75)}
-    for title, (mount, target) in mounts.items():
-        compare(bench, mount, title, 256 * MIB, target, rounds=12)
-        compare(bench, mount, title, 2560 * MIB, target, rounds=1)
-    memory = save(bench, mounts["the HDFS profile"][0], "save", 2048 * MIB)["memory"]
+    mounts = {"the HDFS profile": bench.mount("hdfs"), "rclone": bench.mount("rclone")}
+    for title, mount in mounts.items():
+        compare(bench, mount, f"{title}, as a process's first call", 256 * MIB, rounds=12, when="first")
+        compare(bench, mount, title, 256 * MIB, rounds=12)
+        compare(bench, mount, title, 2560 * MIB, rounds=1)
+    memory = save(bench, mounts["the HDFS profile"], "save", 2048 * MIB)["memory"]
     show("Extra memory to publish 2 GiB", {"fsshim": memory, "allowed": 64}, "allowed", "MiB", target=1)

@@ -31,7 +31,6 @@ def test_h5pys_own_tests_pass_on_hdfs(mount, jobs, tmp_path):
     again = " or ".join({name.partition("[")[0] for _, name in rest})
     lost = sorted(rest & run(jobs, tmp_path, "-k", again, shim=False)[0])
 
-    print(f"{len(passed)} pass; lost: {lost}")
-    assert len(passed) >= 0.98 * (len(passed) + len(lost)), lost
+    assert lost == []
     assert hdfs.bytes_written > 10 << 20
     assert copies_in(jobs.scratch) == []

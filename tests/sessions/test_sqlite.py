@@ -189,6 +189,7 @@ def test_a_failed_publish_is_an_error_and_loses_nothing(jobs, mount):
     with m.fail(errno.ENOSPC, repeat=True, kinds="write"):
         job.send()
         done = job.finish(check=False)
+        jobs.kill_everything(job)
     assert done.returncode and "sqlite3.OperationalError: disk I/O error: [Errno 28]" in done.stderr
     assert rows(m.backing / "a.db") == [1]
     assert f"{m.path}/a.db: finished" in jobs.cli("recover").stdout

@@ -42,17 +42,28 @@ def choose(target: str, query: dict[str, str], user: object, writing: bool, time
     """`user` joins the route's session. Without `writing`, nothing is written unless SQLite could not do without."""
     found = attempt(posix.stat, target)
     read_only = query.get("mode") == "ro" or bool(found and not posix.access(target, os.W_OK))
-    if found and (read_only or not writing):
-        route = _for_reading(target, query, user, found, read_only)
-        if route:
-            return route
-    probe.missing(target, *_NEEDED, "fcntl", "rename", "replace") if not _known_lacks(target) else None  # in one go
-    # Another process may have the journal open just as it is to be deleted.
-    lacks = _known_lacks(target) or (["rename"] if deleting.needs_closing(target) else [])
+    is_reader, lacks = read_only or not writing, _known_lacks(target)
+    if found and is_reader and not lacks:
+        try:
+            if route := _in_place(target, found, read_only):
+                return route
+        except OSError as error:
+            if not is_failed_call(error, *probe.UNSUPPORTED) or read_only:
+                raise
+            lacks = ["update"]  # as far as is known. The first write asks the probe.
+    if not lacks:
+        probe.missing(target, *_NEEDED, "fcntl", "rename", "replace")  # in one go
+        # Another process may have the journal open just as it is to be deleted.
+        lacks = _known_lacks(target) or (["rename"] if deleting.needs_closing(target) else [])
     if _locks_itself(query) and lacks in ([], ["fcntl"]):
         return Route()
+    if lacks and found and is_reader and _is_too_large_to_copy(target, found):
+        # Writers put a new file in its place, so the one that is open does not change.
+        remark = f"{report.lacking(lacks)}; SQLite reads large files unlocked"
+        report.fallback(mounts.label(target), "sqlite reading", remark)
+        return Route(files.uri(target, {**query, "mode": "ro", "immutable": "1"}), None, False, _identity(found))
     if lacks:
-        return _to_replica(target, query, user, lacks, read_only)
+        return _to_replica(target, query, user, lacks, read_only)._replace(is_final=read_only or writing or not found)
     plan = locks.plan(target, locks.FCNTL)
     if probe.scope(target, locks.FCNTL) == kinds.CLUSTER or read_only:
         return Route()
@@ -77,33 +88,19 @@ def is_stale(target: str, route: Route, read_only: bool) -> bool:
     return bool(found and (_identity(found) != route.seen or (not read_only and _has_writer(target))))
 
 
-def _for_reading(
-    target: str, query: dict[str, str], user: object, found: os.stat_result, read_only: bool
-) -> Route | None:
-    lacks = _known_lacks(target)
-    if not lacks:
-        if _is_known_well(target) and _needs_no_lock(target, read_only):
-            return Route()
-        if settings.current().locks not in ("auto", "local") or not locks.reader_plan(target, locks.FCNTL).kernel:
-            return None
-        try:
-            is_wal = _byte_at(target, _WAL_AT, os.O_RDONLY if read_only else os.O_RDWR) == _WAL
-            if (is_wal or _has_writer(target)) and not read_only:
-                return None
-            return None if is_wal else Route(is_final=False, seen=_identity(found))
-        except OSError as error:
-            if not is_failed_call(error, *probe.UNSUPPORTED) or read_only:
-                raise
-            lacks = ["update"]  # as far as is known. The first write asks the probe.
-    if _locks_itself(query) and lacks == ["fcntl"]:
+def _in_place(target: str, found: os.stat_result, read_only: bool) -> Route | None:
+    """None if SQLite cannot simply read it where it is."""
+    if _is_known_well(target) and _needs_no_lock(target, read_only):
         return Route()
+    if settings.current().locks not in ("auto", "local") or not locks.reader_plan(target, locks.FCNTL).kernel:
+        return None
+    is_wal = _byte_at(target, _WAL_AT, os.O_RDONLY if read_only else os.O_RDWR) == _WAL
+    return None if is_wal or (not read_only and _has_writer(target)) else Route(is_final=False, seen=_identity(found))
+
+
+def _is_too_large_to_copy(target: str, found: os.stat_result) -> bool:
     is_large = found.st_size > min(_LARGEST_COPY_FOR_READING, scratch.free_bytes())
-    if is_large and not sessions.exists(target) and not files.journals_of(target):
-        # Writers put a new file in its place, so the one that is open does not change.
-        remark = f"{report.lacking(lacks)}; SQLite reads large files unlocked"
-        report.fallback(mounts.label(target), "sqlite reading", remark)
-        return Route(files.uri(target, {**query, "mode": "ro", "immutable": "1"}), None, False, _identity(found))
-    return _to_replica(target, query, user, lacks, read_only)._replace(is_final=read_only)
+    return is_large and not sessions.exists(target) and not files.journals_of(target)
 
 
 def _to_replica(target: str, query: dict[str, str], user: object, lacks: list[str], read_only: bool) -> Route:
