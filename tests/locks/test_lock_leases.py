@@ -37,11 +37,11 @@ def test_a_lease_ends_when_its_holder_stops_and_not_when_clocks_differ(mount, jo
     while time.monotonic() < until:
         assert not rival.can_lock()
 
-    holder.do("file.write('new'); file.flush()")
+    holder.do("file.write('new')")  # not flushed, or the keeper would publish it while the lock still holds
     holder.job.send_signal(signal.SIGSTOP)
     rival.do("lock(file, EX)")
     holder.job.send_signal(signal.SIGCONT)
-    assert holder.ask("os.fsync(file)") == "ENOLCK"
+    assert holder.ask("file.flush(); os.fsync(file)") == "ENOLCK"
     assert (here.backing / "f").read_text() == "old", "who lost the lock does not publish"
     assert holder.ask("lock(file, EX | NB)") == "busy"
     assert f"LOST THE LOCK on {here.path / 'f'}" in holder.job.finish(check=False).stderr

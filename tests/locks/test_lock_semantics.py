@@ -78,6 +78,7 @@ def test_kinds_conversion_and_release(lockers, family):
 
     holder.do("fd = os.open(path, os.O_RDWR); lock(fd, EX); os.close(fd)")
     assert kinds_open_to(near, far) == ("SH", "EX")
+    holder.do("file.close(); file = open(path, 'a+')")  # for the lowest number, which the first open need not get
     holder.do("lock(file, EX); number = file.fileno(); file.close(); file = open(path, 'a+')")
     holder.do("assert file.fileno() == number")
     wait_until_free(near, far)
