@@ -27,15 +27,15 @@ def test_the_coordinator_names_the_shards_that_it_cannot_see(mount, jobs, tmp_pa
             path.mkdir(parents=True)
         return paths
 
-    env = {"GLOO_SOCKET_IFNAME": "lo"}
+    options = {"env": {"GLOO_SOCKET_IFNAME": "lo"}, "timeout": 280}
     first, second, _ = folders("plain")
-    assert "distcp" not in jobs.run(RANKS, f"{first},{second}", env=env, shim=False, cwd=first).stderr
+    assert "distcp" not in jobs.run(RANKS, f"{first},{second}", shim=False, cwd=first, **options).stderr
     assert not (first / "step" / "__1_0.distcp").exists()
 
     first, second, shared = folders("shimmed")
     one_host = mount("negative-cache")
     another = mount("negative-cache", backing=one_host.backing)
     pairs = f"{shared},{shared}", f"{one_host.path},{another.path}", f"{first},{second}"
-    (line,) = [line for line in jobs.run(RANKS, *pairs, env=env).stderr.splitlines() if "fsshim:" in line]
+    (line,) = [line for line in jobs.run(RANKS, *pairs, **options).stderr.splitlines() if "fsshim:" in line]
     assert all(text in line for text in (str(first), "__1_0.distcp", "all ranks share")) and "__0_0" not in line
     assert (one_host.backing / "step" / "__1_0.distcp").exists()
