@@ -37,13 +37,13 @@ def main(bench):
     open_and_close(bench, ", with a FUSE mount up")
     for block in (1 << 20, 64 << 10):
         figures = medians(off_and_on(bench, SEQUENTIAL_WRITE, hdfs.path / "file", block), rounds=9)
-        show(f"256 MiB in writes of {block >> 10} KiB to the HDFS profile", figures, "plain", target=1.1)
+        show(f"256 MiB in writes of {block >> 10} KiB to the HDFS profile", figures, "plain", target=1.05)
 
 
 def open_and_close(bench, remark):
     for mode in ("r", "rb", "w"):
         figures = medians(off_and_on(bench, OPEN_AND_CLOSE, mode), rounds=7)
-        show(f"open({mode!r}) and close on a local disk{remark}", figures, "plain", "us", target=1.5)
+        show(f"open({mode!r}) and close on a local disk{remark}", figures, "plain", "us", target=1.25)
 
 
 def off_and_on(bench, code, *args):
@@ -62,4 +62,4 @@ def start(bench):
         return (time.perf_counter() - started) * 1000
 
     figures = medians({"plain": lambda: measure("0"), "fsshim": lambda: measure("1")}, rounds=200)
-    show("python -c pass", figures, "plain", "ms", target=1.3)
+    show("python -c pass", figures, "plain", "ms", target=1.15)

@@ -1,5 +1,6 @@
 """Calls that need no fallback cost the requests that they cost without fsshim."""
 
+import functools
 import os
 import time
 
@@ -34,14 +35,8 @@ def settled_counts(m):
     return {name: count for name, count in counts.items() if not name.startswith("bytes_")}
 
 
-@pytest.mark.parametrize("profile", MOUNTS)
-@pytest.mark.parametrize("work", WORK)
-def test_requests_stay_near_those_of_the_plain_job(mount, jobs, tmp_path, profile, work):
-    m = mount(profile, **MOUNTS[profile])
-    statement, limit = WORK[work]
-    with h5py.File(tmp_path / "sample", "w") as file:
-        file["x"] = 1
-    sample = (tmp_path / "sample").read_bytes()
+def requests_of(m, jobs, statement, sample, name, files, shim):
+    """A folder for each run, so that none finds its names in the kernel's cache."""
     code = f"""
         import os, sys
 
@@ -50,16 +45,23 @@ def test_requests_stay_near_those_of_the_plain_job(mount, jobs, tmp_path, profil
             path = f"{{folder}}/{{number}}"
             {statement}
     """
+    (m.backing / name / "data").mkdir(parents=True)
+    for number in range(files):
+        (m.backing / name / "data" / str(number)).write_bytes(sample)
+    m.reset()
+    jobs.run(code, m.path / name / "data", files, shim=shim)
+    return settled_counts(m)
 
-    def requests(name, files, shim):
-        # A folder for each run, so that none finds its names in the kernel's cache.
-        (m.backing / name / "data").mkdir(parents=True)
-        for number in range(files):
-            (m.backing / name / "data" / str(number)).write_bytes(sample)
-        m.reset()
-        jobs.run(code, m.path / name / "data", files, shim=shim)
-        return settled_counts(m)
 
+@pytest.mark.parametrize("profile", MOUNTS)
+@pytest.mark.parametrize("work", WORK)
+def test_requests_stay_near_those_of_the_plain_job(mount, jobs, tmp_path, profile, work):
+    m = mount(profile, **MOUNTS[profile])
+    statement, limit = WORK[work]
+    with h5py.File(tmp_path / "sample", "w") as file:
+        file["x"] = 1
+    sample = (tmp_path / "sample").read_bytes()
+    requests = functools.partial(requests_of, m, jobs, statement, sample)
     requests("first", 2, shim=True)
     plain, started = requests("plain", FILES, shim=False), time.monotonic()
     shimmed = requests("second", FILES, shim=True)
