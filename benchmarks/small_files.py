@@ -63,8 +63,8 @@ def main(bench):
     show("import torch from a mount", off_and_on(bench, IMPORT, packages.path), "plain", target=1.05)
     s3 = bench.mount("s3")
     for mode, what in (("w", "files written straight through"), ("a", "open copies")):
-        sizes = {str(count): functools.partial(bench.figure, MANY, s3.path, count, mode) for count in (60, 600)}
-        show(f"The job's own processor time for 60 and 600 {what}", medians(sizes, rounds=3), "60", "ms")
+        sizes = {str(count): functools.partial(bench.figure, MANY, s3.path, count, mode) for count in (30, 300)}
+        show(f"The job's own processor time for 30 and 300 {what}", medians(sizes, rounds=3), "30", "ms")
 
 
 def off_and_on(bench, code, *args):

@@ -187,7 +187,8 @@ def touching(path: str, fresh: bool = False, inside: bool = False) -> list[Recor
         return []
     nearest = path if inside else dirname(path)
     now, at_work = runtime.now(), is_host_at_work(mount)
-    notes = attempt(lambda: posix.listdir(join(scratch.root(), _NOTES))) or []
+    noted = f"{attempt(scratch.root)}/{_NOTES}"
+    notes = hidden.names_in(noted) if posix.access(noted, os.F_OK) else []
     if at_work or notes != _notes_seen or len(_quiet_until) > 50_000:
         _quiet_until.clear()
         _notes_seen[:] = notes

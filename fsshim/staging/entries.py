@@ -174,7 +174,9 @@ def new_folder() -> str:
 def indexed_folder(target: str) -> str | None:
     """The entry that opens of `target` share, if there is one."""
     root = attempt(scratch.root)
-    name = root and attempt(posix.readlink, f"{root}/{FOLDER}/{_key(target)}")
+    if not root or not posix.access(f"{root}/{FOLDER}", os.F_OK):  # as for every user who only reads
+        return None
+    name = attempt(posix.readlink, f"{root}/{FOLDER}/{_key(target)}")
     return name and f"{root}/{FOLDER}/{name}"
 
 
