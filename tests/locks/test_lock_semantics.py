@@ -299,9 +299,10 @@ def test_a_full_mount_still_locks_this_host_and_a_broken_one_raises(mount, jobs)
 def test_a_close_while_the_watcher_is_ending_another_lock(mount, jobs):
     folder = mount("nolocks-37")
     holder = Locker(jobs, folder.path / "f")
-    holder.do("lock(file, EX); other = os.open(path + '2', os.O_CREAT); lock(other, EX)")
+    holder.do("first = os.open(path, os.O_RDONLY); lock(first, EX)")
+    holder.do("other = os.open(path + '2', os.O_CREAT); lock(other, EX)")
     with folder.pause(kinds="rmdir", path=".fsshim-lock-*/v1.*") as ending:
-        holder.do("file.close()")
+        holder.do("import posix; posix.close(first)")  # past the patches, as from C
         ending.wait()
         holder.do("os.close(other)")
     holder.job.finish()
