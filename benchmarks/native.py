@@ -62,7 +62,7 @@ BUSY = """
 
 def main(bench):
     # The real mount caches names and pages too.
-    hdfs = bench.mount("hdfs-defaults")
+    hdfs = bench.mount("hdfs-defaults", release_delay=0)
     with open(hdfs.backing / "large", "wb") as file:
         file.write(os.urandom(256 << 20))
     for folder in (bench.folder, hdfs.backing):

@@ -10,6 +10,7 @@ import functools
 import os
 import posix
 import struct
+import sys
 from typing import Any, Callable, Iterator
 
 from ..errors import attempt, ignoring
@@ -20,7 +21,8 @@ _RECEIVE, _SEND, _IS_VALID, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40082102
 _NOTIFICATION, _RESPONSE, _IOVEC = struct.Struct("QI4xi12x6q"), struct.Struct("QqiI"), struct.Struct("QQ")
 _NOTHING_YET = bytes(_NOTIFICATION.size)
 _CONTINUE = _AT_THIS_NUMBER = 1
-_PATH_MAX = _PAGE = 4096
+_PATH_MAX = 4096
+_ENCODING = sys.getfilesystemencoding()
 ERESTARTSYS = 512
 _OWN_NAMES = {
     "/proc/self/": "",
@@ -80,16 +82,13 @@ class Call:
     # Memory
 
     def text(self, address: int) -> str:
-        found = b""
-        while len(found) < _PATH_MAX:
-            start = address + len(found)
-            size = _PAGE - start % _PAGE  # the next page may not be mapped
-            if self._fill(self._buffer, start, size) != size:
-                break
-            part = self._buffer.memory.value[:size]
-            found += part
-            if len(part) < size and len(found) < _PATH_MAX:
-                self.texts[address] = text = os.fsdecode(found)
+        buffer = self._buffer
+        # The kernel stops at the first page that is not mapped. Few paths are longer than the first try.
+        for size in (256, _PATH_MAX):
+            length = _read_memory(self.thread, buffer.iovec, _ONE, _IOVEC.pack(address % 2**64, size), _ONE, _NO_FLAGS)
+            found = buffer.memory.value
+            if len(found) < length:
+                self.texts[address] = text = found.decode(_ENCODING, "surrogateescape")
                 return text
         raise LeftToKernel
 
@@ -131,7 +130,7 @@ class Call:
         if given[0] == "/":
             return path
         start = attempt(posix.readlink, path[: -len(given) - 1])
-        if not start:
+        if not start or start[0] != "/":
             raise LeftToKernel
         return f"{start.rstrip('/')}/{given}"
 
@@ -192,7 +191,7 @@ class Call:
 
     def is_like_us(self) -> bool:
         """Whether it has our rights and our mounts. If not, what we would do for it is not what it asked for."""
-        alike = self.status["Uid"][3] == str(posix.geteuid()) and _view_of(self.thread) == _own_view()
+        alike = self.status["Uid"][3] == str(posix.geteuid()) and attempt(_view_of, self.thread) == _own_view()
         self._require_waiting()  # all that was read is about this caller, not one that took over its id
         return alike
 

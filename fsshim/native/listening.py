@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import errno
 import fcntl
 import os
@@ -20,7 +21,7 @@ from .seccomp import AT_FDCWD
 # It takes a while to import, and a job that stays on local disks never needs it.
 SERVING = "fsshim.native.serving"
 _SET_FLAGS, _WAKE_ON_THIS_CORE = 0x40082104, 1
-_SPARE_THREADS = 3
+_STUCK_SECONDS = 0.01
 _REPEAT_SECONDS = 1.0
 _NAMES = {number: name for name, number in seccomp.NUMBER.items()}
 # Whether a folder's descriptor comes before the path; and which argument holds the flags, or the descriptor.
@@ -31,80 +32,115 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
 
 class Listener:
-    """One thread is always free, so a call that has to wait holds up no other."""
+    """One thread at a time waits for calls, since the kernel would wake them all for each.
+
+    It starts another before it serves a call, so that one which has to wait holds up no other.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._free: list[None] = []
+        self._post = threading.Lock()  # held by the thread that is waiting for a call, or is about to
+        self._taken = 0
         self._loading = threading.Lock()
+        self._serving: Any = None
         self._said: set[str] = set()
         self._repeats = Repeats() if seccomp.signals_interrupt_serving() else None
         attempt(fcntl.ioctl, descriptor, _SET_FLAGS, _WAKE_ON_THIS_CORE)  # Linux 6.6; much the quicker
 
-    def add_thread(self) -> None:
-        self._free.append(None)
-        try:
-            threading.Thread(target=self._listen, daemon=True).start()
-        except RuntimeError:  # there may be no more, so calls will queue
-            self._free.pop()
+    def start(self) -> None:
+        self._relieve()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def _relieve(self) -> None:
+        if self._post.acquire(blocking=False):
+            try:
+                _thread.start_new_thread(self._listen, ())
+            except RuntimeError:  # there may be no more threads for now
+                self._post.release()
+
+    def _watch(self) -> None:
+        """Even a glance at a path can hang, with its mount."""
+        while not self._poll(select.POLLIN, None) & select.POLLHUP:
+            taken = self._taken
+            runtime.sleep(_STUCK_SECONDS)
+            if self._taken == taken:
+                self._relieve()
 
     def _listen(self) -> None:
-        buffer, free = Buffer(), self._free
+        buffer, post = Buffer(), self._post
         while True:
             try:
                 call = Call(self._descriptor, buffer)
             except (FileNotFoundError, InterruptedError):  # the caller was interrupted, or all have gone
-                if self._is_deserted():
+                if self._poll(select.POLLHUP, 0) & select.POLLHUP:
                     return
                 continue
-            free.pop()
-            if not free:
-                self.add_thread()
-            if self._repeats:
-                self._repeats.answer(call, self._serve)
-            elif not call.answer(self._serve(call)):
-                call.drop_undelivered()
-            if len(free) >= _SPARE_THREADS:
+            self._taken += 1
+            post.release()
+            try:
+                is_ordinary = self._is_ordinary(call)
+            except LeftToKernel:
+                is_ordinary = True
+            except Exception:  # serving it will tell
+                is_ordinary = False
+            if is_ordinary and not (self._repeats and self._repeats.involves(call)):
+                call.answer(None)
+            else:
+                self._relieve()
+                if self._repeats:
+                    self._repeats.answer(call, self._serve)
+                elif not call.answer(self._serve(call)):
+                    call.drop_undelivered()
+            if not post.acquire(False):
                 return
-            free.append(None)
+
+    def _is_ordinary(self, call: Call) -> bool:
+        """A quick test for the calls that come by the thousand."""
+        name, arguments = _NAMES[call.number], call.arguments
+        if name in _LOOKING:
+            folder, address = arguments[:2] if _LOOKING[name] else (AT_FDCWD, arguments[0])
+            if name in _OPEN_FLAGS and arguments[_OPEN_FLAGS[name]] & _WRITING:
+                return not mounts.locate(call.path(folder, address))
+            place = mounts.glance(call.absolute(folder, address))
+            return not place or bool((self._serving or self._load()).is_undisturbed(place))
+        if name in _ON_DESCRIPTORS:
+            return not _may_matter(call.name_of(arguments[_ON_DESCRIPTORS[name]]))
+        return name == "execve" and not self._serving
 
     def _serve(self, call: Call) -> int | None:
+        name = _NAMES[call.number]
         try:
-            name, arguments = _NAMES[call.number], call.arguments
-            # These come by the thousand, so the usual case is settled first.
-            if name in _LOOKING and not (name in _OPEN_FLAGS and arguments[_OPEN_FLAGS[name]] & _WRITING):
-                place = mounts.glance(call.absolute(*arguments[:2] if _LOOKING[name] else (AT_FDCWD, arguments[0])))
-                if not place or self._serving().is_undisturbed(place):
-                    return None
-            elif name in _ON_DESCRIPTORS:
-                if not _may_matter(call.name_of(arguments[_ON_DESCRIPTORS[name]])):
-                    return None
-            elif name == "fsync" and as_int(arguments[0]) == supervision.GREETING:
+            if name == "fsync" and as_int(call.arguments[0]) == supervision.GREETING:
                 return 0
-            elif name == "execve" and not runtime.loaded(SERVING):
-                return None
-            return self._serving().serve(name, call)
+            result: int | None = (self._serving or self._load()).serve(name, call)
+            return result
         except LeftToKernel:
             return None
         except Exception as error:
             number = getattr(error, "errno", None)
             # The caller gets only the number, so what fsshim has to add is printed.
-            if (not number or "fsshim: " in str(error)) and str(error) not in self._said:
-                self._said.add(str(error))
-                report.alarm(f"{_NAMES[call.number]}: {error if number else repr(error)}")
+            if not number or "fsshim: " in str(error):
+                self._say(f"{name}: {error if number else repr(error)}")
             return -(number or errno.EIO)
-
-    def _serving(self) -> Any:
-        return runtime.loaded(SERVING) or self._load()
 
     def _load(self) -> Any:
         with self._loading:
-            return runtime.load(SERVING)
+            try:
+                self._serving = runtime.load(SERVING)
+            except Exception as error:
+                self._say(f"could not be loaded, so calls stay native: {error!r}")
+                raise LeftToKernel from None
+            return self._serving
 
-    def _is_deserted(self) -> bool:
+    def _say(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            report.alarm(text)
+
+    def _poll(self, events: int, milliseconds: int | None) -> int:
         waiting = select.poll()
-        waiting.register(self._descriptor, select.POLLHUP)
-        return any(events & select.POLLHUP for _, events in waiting.poll(0))
+        waiting.register(self._descriptor, events)
+        return sum(found for _, found in waiting.poll(milliseconds))
 
 
 def _may_matter(path: str) -> bool:
@@ -119,6 +155,9 @@ class Repeats:
         self._turns: weakref.WeakValueDictionary[int, threading.Lock] = weakref.WeakValueDictionary()
         self._mutex = threading.Lock()
         self._unheard: dict[int, tuple[Call, int | None]] = {}
+
+    def involves(self, call: Call) -> bool:
+        return call.thread in self._turns
 
     def answer(self, call: Call, serve: Callable[[Call], int | None]) -> None:
         with self._mutex:

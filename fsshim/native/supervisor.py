@@ -6,7 +6,9 @@ It reports the command's status as soon as everything is published, and stays un
 
 from __future__ import annotations
 
+import contextlib
 import errno
+import fcntl
 import os
 import posix
 import resource
@@ -71,8 +73,10 @@ def _supervise(execute: Callable[[], NoReturn], launcher: int, news: int) -> Non
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     seccomp.prctl(_PR_SET_CHILD_SUBREAPER, 1)
     command, listener = seccomp.start_child(execute)
-    _detach(keep={news, listener})
-    listening.Listener(listener).add_thread()
+    # Out of the way of the standard streams, which the job may have closed.
+    news, listener = (fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3) for descriptor in (news, listener))
+    _detach()
+    listening.Listener(listener).start()
 
     status = _wait_for(command, launcher)
     serving = runtime.loaded(listening.SERVING)
@@ -87,7 +91,8 @@ def _supervise(execute: Callable[[], NoReturn], launcher: int, news: int) -> Non
 
     last_user_gone = select.poll()
     last_user_gone.register(listener, select.POLLHUP)
-    while not last_user_gone.poll(100):
+    while not last_user_gone.poll(0):  # waiting in poll would wake this thread for every trapped call
+        signal.sigtimedwait({signal.SIGCHLD}, 1)
         _reap()
     serving = runtime.loaded(listening.SERVING)
     if serving:
@@ -95,18 +100,20 @@ def _supervise(execute: Callable[[], NoReturn], launcher: int, news: int) -> Non
     runtime.finish()
 
 
-def _detach(keep: set[int]) -> None:
+def _detach() -> None:
     """Leave the terminal's signals, the job's files and its working folder to the job."""
     posix.setsid()
     posix.chdir("/")
-    for descriptor in set(map(int, posix.listdir("/proc/self/fd"))) - keep:
+    for descriptor in descriptors.own():
         if descriptor > 2 and attempt(posix.get_inheritable, descriptor):
             attempt(posix.close, descriptor)
+    has_stderr = attempt(posix.get_inheritable, 2)
     nothing = posix.open(os.devnull, os.O_RDWR)
-    for descriptor in {0, 1} - keep:
+    for descriptor in (0, 1) if has_stderr else (0, 1, 2):
         posix.dup2(nothing, descriptor)
     descriptors.are_borrowed = True
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     sys.setswitchinterval(0.0005)  # a trapped call must not wait long for a thread that is publishing
 
 
