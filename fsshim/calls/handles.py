@@ -9,7 +9,6 @@ from __future__ import annotations
 import _io
 import contextlib
 import errno
-import functools
 import io
 import os
 import posix
@@ -335,12 +334,12 @@ def _layers(raw: Handle, model: Any, buffering: int, newline: str | None) -> Any
 
 def _opener(target: str, supervised: bool) -> Callable[[Any, int], int]:
     def open_descriptor(name: Any, flags: int) -> int:
-        with report.naming(name):
+        # Unmarked, `fsshim run --native` would give every writer a copy, as it cannot follow one that streams.
+        with report.naming(name), supervision.own_work():
             descriptor = opening.open_descriptor(target, flags, 0o666, supervised=supervised)
-        return posix.open(name, flags, 0o666) if descriptor is None else descriptor
+            return posix.open(name, flags, 0o666) if descriptor is None else descriptor
 
-    # `fsshim run --native` would give a copy to every writer, as it cannot follow one that streams.
-    return functools.partial(supervision.as_own_work, open_descriptor) if supervised else open_descriptor
+    return open_descriptor
 
 
 def _null(name: str, flags: int) -> int:

@@ -6,10 +6,12 @@ reads that from /proc. Threads and processes that it starts meanwhile inherit th
 
 from __future__ import annotations
 
+import _io
 import _signal  # type: ignore[import-not-found,unused-ignore]
 import posix
 import sys
 from functools import partial
+from operator import methodcaller
 
 from ..errors import ignoring
 
@@ -50,11 +52,10 @@ def mark(ending: list[Callable[[], object]]) -> None:
             _signal.pthread_sigmask(_signal.SIG_SETMASK, marked)
 
 
-def as_own_work(function: Callable[..., Any], *args: Any) -> Any:
+def own_work() -> Any:
+    """Mark this thread for a `with` block. No Python code runs to end it, so no exception can come in between."""
     ending: list[Callable[[], object]] = []
-    try:
-        mark(ending)
-        return function(*args)
-    finally:
-        for unmark in ending:
-            unmark()
+    block: Any = _io._RawIOBase()  # its __exit__ and its destructor call `close`
+    block.close = partial([].extend, map(methodcaller("__call__"), ending))
+    mark(ending)
+    return block

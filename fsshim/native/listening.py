@@ -111,7 +111,7 @@ class Listener:
         name = _NAMES[call.number]
         try:
             if name == "fsync" and as_int(call.arguments[0]) == supervision.GREETING:
-                return 0
+                return 0 if call.is_like_us() else None
             result: int | None = (self._serving or self._load()).serve(name, call)
             return result
         except LeftToKernel:

@@ -25,6 +25,13 @@ def load_calls() -> Any:
         return None
 
 
+def load_calls_to_read() -> Any:
+    """Likewise for a call that only looks. A supervisor serves those, except for what this process is streaming."""
+    supervision = runtime.load("fsshim.filesystem.supervision")
+    streams = getattr(sys.modules.get("fsshim.staging.streams"), "names", None)
+    return None if supervision and supervision.is_supervised() and not streams else load_calls()
+
+
 def calls_in_use() -> Any:
     """fsshim.calls, if this process may have a descriptor that it follows."""
     return runtime.loaded("fsshim.calls") or (load_calls() if "fsshim.staging.pending" in sys.modules else None)

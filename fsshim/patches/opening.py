@@ -12,7 +12,7 @@ from .. import report
 from ..errors import is_failed_call
 from ..filesystem.mounts import EVERY_DEVICE, glance, local_until, locate, ordinary_until
 from ..patcher import as_called_from
-from . import calls_in_use, is_staged, load_calls
+from . import calls_in_use, is_staged, load_calls, load_calls_to_read
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def _open(original: Function) -> Function:
             calls = None
         else:
             target = _glance_at_file(file, None, True, not is_reading)
-            calls = target and load_calls()
+            calls = target and (load_calls_to_read() if is_reading else load_calls())
         if not calls:
             return native(file, mode, buffering, encoding, errors, newline, closefd, opener)
         return calls.handles.open_file(

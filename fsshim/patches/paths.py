@@ -9,7 +9,7 @@ from time import monotonic
 from .. import report
 from ..filesystem import mounts
 from ..filesystem.mounts import EVERY_DEVICE, glance, locate, ordinary_until
-from . import calls_in_use, descriptor_of, load_calls
+from . import calls_in_use, descriptor_of, load_calls, load_calls_to_read
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -136,7 +136,7 @@ def _stat(original: Function) -> Function:
             except FileNotFoundError:
                 if not (target := glance(path, dir_fd, follow)):
                     raise
-        calls = load_calls()
+        calls = load_calls_to_read()
         if not calls:
             return original(path, **options)
         target.given = path, dir_fd
@@ -153,7 +153,7 @@ def _list(original: Function) -> Function:
             folder = (
                 isinstance(path, (str, bytes, os.PathLike)) and glance(os.fsdecode(path) + "/", follow=False) or None
             )
-        calls = folder and load_calls()
+        calls = folder and load_calls_to_read()
         if not calls:
             return original(path)
         action = calls.looking.listdir if original.__name__ == "listdir" else calls.looking.Listing

@@ -9,7 +9,7 @@ from typing import Iterator, NamedTuple
 
 from .. import locks, report, runtime
 from ..errors import ignoring
-from ..filesystem import deleting, hidden, host, mounts, versions
+from ..filesystem import deleting, hidden, host, mounts, supervision, versions
 from ..pathnames import join, split
 from . import records, steps
 from .records import FILE, FOLDER, WRITE, Record, Step
@@ -32,7 +32,7 @@ class Outcome(NamedTuple):
 def guard(*paths: str) -> Iterator[None]:
     """Keep other writers away from `paths`, with no half-done work on them."""
     while True:
-        with locks.holding(paths):
+        with supervision.own_work(), locks.holding(paths):
             if not any(records.touching(path, fresh=records.may_touch(path)) for path in paths):
                 yield
                 return
@@ -108,7 +108,7 @@ def recover(record: Record, is_asked: bool = False, dry_run: bool = False) -> Ou
     name = record.locks[-1]
     try:
         records.check_paths(record, is_asked)
-        with locks.holding(record.locks, not is_asked, dry_run):
+        with supervision.own_work(), locks.holding(record.locks, not is_asked, dry_run):
             if records.read(record.path) != record:
                 return None
             if record.steps and record.steps[0].kind == WRITE:

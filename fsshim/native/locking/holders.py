@@ -7,7 +7,7 @@ import itertools
 import os
 import posix
 import threading
-from typing import NamedTuple
+from typing import Iterator, NamedTuple
 
 from ...errors import attempt
 from ...filesystem import descriptors, mounts
@@ -97,13 +97,27 @@ class Holder:
         return True
 
     def _search(self) -> bool:
-        for process in map(int, filter(str.isdigit, posix.listdir("/proc"))):
-            numbers = attempt(posix.listdir, f"/proc/{process}/fd") if process != posix.getpid() else None
+        for process in _descendants():
+            numbers = attempt(posix.listdir, f"/proc/{process}/fd")
             for number, ours in itertools.product(map(int, numbers or ()), list(self.descriptors)):
                 if seccomp.is_duplicate(ours, process, number):
                     self.descriptors[ours] = process, number
                     return True
         return False
+
+
+def _descendants() -> Iterator[int]:
+    """Parents first, so that a child which is forked meanwhile is found too."""
+    own = posix.getpid()
+    if not posix.access(f"/proc/{own}/task/{own}/children", os.F_OK):  # this kernel does not list them
+        yield from {int(name) for name in posix.listdir("/proc") if name.isdigit()} - {own}
+        return
+    family = [own]
+    for process in family:
+        if process != own:
+            yield process
+        for thread in attempt(posix.listdir, f"/proc/{process}/task") or ():
+            family += map(int, (attempt(mounts.read_file, f"/proc/{process}/task/{thread}/children") or b"").split())
 
 
 def name_of(descriptor: int) -> str:
