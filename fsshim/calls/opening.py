@@ -36,7 +36,7 @@ def open_descriptor(
     is_reader = flags & os.O_ACCMODE == os.O_RDONLY
     try:
         if is_reader:
-            return _open_for_reading(target, flags)
+            return _open_for_reading(target, _create_for_reader(target, flags, permissions))
         return _open_for_writing(target, flags, permissions, needs, supervised)
     except OSError as error:
         # A signal handler has interrupted our own work on this file. Reading and appending need no lock.
@@ -134,6 +134,15 @@ def _open_as_given(target: Place, flags: int, permissions: int = 0) -> int:
     # gcsfuse remembers a file that another host has replaced, until its folder is listed.
     attempt(posix.listdir, dirname(target))
     return posix.open(name, flags, permissions, dir_fd=dir_fd)
+
+
+def _create_for_reader(target: Place, flags: int, permissions: int) -> int:
+    """flock(1) makes its file so. On some mounts only a writer can. Return the flags that are left."""
+    if flags & os.O_CREAT and not versions.version_of(target) and probe.missing(target, "read-while-writing"):
+        with ignoring(errno.EEXIST):
+            posix.close(_open_as_given(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, permissions))
+            return flags & ~(os.O_CREAT | os.O_EXCL)
+    return flags
 
 
 def _open_for_reading(glanced: Place, flags: int) -> int | None:

@@ -27,7 +27,7 @@ _NAMES = {number: name for name, number in seccomp.NUMBER.items()}
 # Whether a folder's descriptor comes before the path; and which argument holds the flags, or the descriptor.
 _LOOKING = {"open": False, "stat": False, "lstat": False, "openat": True, "newfstatat": True, "statx": True}
 _OPEN_FLAGS = {"open": 1, "openat": 2}
-_ON_DESCRIPTORS = {"getdents64": 0, "fcntl": 0, "flock": 0, "mmap": 4}
+_ON_DESCRIPTORS = {"getdents64": 0, "fcntl": 0, "flock": 0, "fgetxattr": 0, "flistxattr": 0, "mmap": 4}
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
 
@@ -119,8 +119,9 @@ class Listener:
         except Exception as error:
             number = getattr(error, "errno", None)
             # The caller gets only the number, so what fsshim has to add is printed.
-            if not number or "fsshim: " in str(error):
-                self._say(f"{name}: {error if number else repr(error)}")
+            explanation = str(getattr(error, "strerror", "")).partition(" (fsshim: ")[2][:-1]
+            if explanation or not number:
+                self._say(f"{name} failed: {explanation or repr(error)}")
             return -(number or errno.EIO)
 
     def _load(self) -> Any:
@@ -135,7 +136,7 @@ class Listener:
     def _say(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
-            report.alarm(text)
+            report.warn(text)
 
     def _poll(self, events: int, milliseconds: int | None) -> int:
         waiting = select.poll()

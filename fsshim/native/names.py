@@ -11,7 +11,7 @@ import struct
 from typing import Any, Callable
 
 from ..calls import links, looking, metadata, removing, renaming
-from ..errors import attempt
+from ..errors import attempt, ignoring
 from ..filesystem import host, mounts, probe
 from ..publishing import recovery
 from . import closing, locking, seccomp, subjects
@@ -148,3 +148,18 @@ def attribute(call: Call, subject: tuple[Any, ...], name: int, *setting: int) ->
         return None
     value = call.read(*setting[:2])
     return _change("xattr", target, lambda path: posix.setxattr(path, attribute, value, as_int(setting[2])))
+
+
+def read_attributes(call: Call, number: int, instead: int) -> int | None:
+    """cp and sed ask before they copy a file's, and complain unless a mount that has none says so in the usual way."""
+    target, copy = subjects.descriptor(call, number)
+    with ignoring():
+        if target and not copy and metadata.unless_unsupported("xattr", target, lambda: _names_of(target)) is None:
+            return instead
+    return None
+
+
+def _names_of(target: str) -> list[str]:
+    with ignoring(errno.EOPNOTSUPP):  # which needs no probe to understand
+        return posix.listxattr(target)
+    return []

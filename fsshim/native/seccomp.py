@@ -20,6 +20,7 @@ fchmodat:268:53 fchmodat2:452:452 chown:92: lchown:94: fchown:93:55 fchownat:260
 futimesat:261: utimensat:280:88 setxattr:188:5 lsetxattr:189:6 fsetxattr:190:7 removexattr:197:14
 lremovexattr:198:15 fremovexattr:199:16 fsync:74:82 fdatasync:75:83 msync:26:227 sync:162:81 syncfs:306:267
 flock:73:32 fcntl:72:25 mmap:9:222 execve:59:221 seccomp:317:277 kcmp:312:272 pidfd_open:434:434 pidfd_getfd:438:438
+fgetxattr:193:10 flistxattr:196:13
 """
 # machine -> its column above, and the AUDIT_ARCH value by which the kernel names it
 MACHINES = {"x86_64": (1, 0xC000003E), "aarch64": (2, 0xC00000B7)}

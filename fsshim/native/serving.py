@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import posix
 from typing import Callable
@@ -78,6 +79,8 @@ _CALLS: dict[str, Callable[..., int | None]] = {
     "removexattr": lambda call, path, name, *_: names.attribute(call, (_HERE, path), name),
     "lremovexattr": lambda call, path, name, *_: names.attribute(call, (_HERE, path, _NO_FOLLOW), name),
     "fremovexattr": lambda call, number, name, *_: names.attribute(call, (number, None), name),
+    "fgetxattr": lambda call, number, *_: names.read_attributes(call, number, -errno.EOPNOTSUPP),
+    "flistxattr": lambda call, number, *_: names.read_attributes(call, number, 0),
     "truncate": files.truncate,
     "ftruncate": lambda call, *rest: files.resize(call, "ftruncate", *rest[:2]),
     "fallocate": lambda call, *rest: files.resize(call, "fallocate", *rest[:4]),

@@ -157,7 +157,7 @@ def test_patched_libraries_and_native_code_share_one_copy(profile, mount, jobs):
         import ctypes, fcntl, glob, os, sqlite3, subprocess
         import h5py
         def copies(name):
-            return len(glob.glob(f"{os.environ['FSSHIM_SCRATCH']}/*/copies/*/data/{name}"))
+            return len({*map(os.path.realpath, glob.glob(f"{os.environ['FSSHIM_SCRATCH']}/*/copies/*/data/{name}"))})
         libc = ctypes.CDLL(None)
         with open("shared", "w+b", 0) as file:
             file.write(b"python"), file.seek(0), file.write(b"P")

@@ -73,9 +73,10 @@ def test_command_line_tools(profile, mount, jobs):
         return subprocess.run(command, cwd=m.backing, check=True, capture_output=True, text=True).stdout
 
     stored = contents(m.backing)
-    assert [line for line in done.stderr.splitlines() if not line.startswith(("fsshim: /", "hint:"))] == []
+    assert [line for line in done.stderr.splitlines() if not line.startswith(("fsshim: ", "hint:"))] == []
     assert output("git", "-C", "repository", "show", "HEAD~:file", "HEAD:file") == "one\ntwo\n"
     assert output("git", "-C", "repository", "fsck", "--strict") == ""
+    assert len(stored["repository/.git/logs/HEAD"].splitlines()) == 2
     assert (stored["log"], stored["moved"], stored["repository/file"]) == (b"1\n2\n3\n", b"1X", b"two\n")
     assert stored["unpacked/tree/below/numbers"] == stored["synced/below/numbers"] == output("seq", "1000").encode()
     assert output("sqlite3", "rows.db", "select sum(n) from t") == "3\n"

@@ -65,8 +65,8 @@ def delta_table(path, writes):
 def arrow_mapping(path, writes):
     if writes:
         with pa.create_memory_map(path, 8) as file:
-            file.write_at(b"tail", 4)
-            file.write_at(b"head", 0)
+            file.seek(4), file.write(b"tail")
+            file.seek(0), file.write(b"head")
     with pa.memory_map(path) as file:
         assert file.read() == b"headtail"
 
