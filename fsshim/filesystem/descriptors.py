@@ -7,6 +7,7 @@ import mmap
 import os
 import posix
 import sys
+import time
 from typing import Callable, Iterator
 
 from .. import runtime
@@ -16,6 +17,7 @@ from . import mounts
 
 _F_SETSIG, _F_GETSIG = 10, 11
 _MAP_FIXED = 0x10
+_CPU_CLOCK = 2  # as in clock_getcpuclockid(3)
 # Marks a description that a forked relative has closed or moved to a copy. It means nothing to a regular file.
 LEFT = os.O_NONBLOCK
 _O_PATH = getattr(os, "O_PATH", 0)
@@ -25,6 +27,8 @@ _O_PATH = getattr(os, "O_PATH", 0)
 on_copies: set[int] = set()
 # True in the supervisor, whose descriptors on a mount are duplicates of other processes' and must stay so.
 are_borrowed = False
+# mount point -> the processor time of each process that had nothing open there
+_idle: dict[str, dict[str, int]] = {}
 close_hooks: dict[int, set[Callable[[], None]]] = {}
 
 
@@ -90,14 +94,12 @@ def is_deleted(descriptor: int) -> bool:
 
 def users(path: str) -> Iterator[tuple[str, str, str, int]]:
     """The descriptors in view that are on `path` or below it: each one's process, number, file and flags."""
-    for process in _processes():
-        for number in attempt(posix.listdir, f"/proc/{process}/fd") or ():
+    for process, number, name in _open_on(mounts.mount_of(path).point):
+        if is_within(name, path) and not name.endswith(mounts.DELETED):
             with ignoring():
-                name = posix.readlink(f"/proc/{process}/fd/{number}")
-                if is_within(name, path) and not name.endswith(mounts.DELETED):
-                    flags = mounts.read_file(f"/proc/{process}/fdinfo/{number}").partition(b"flags:")[2].split()[0]
-                    if not int(flags, 8) & _O_PATH:
-                        yield process, number, name, int(flags, 8)
+                flags = mounts.read_file(f"/proc/{process}/fdinfo/{number}").partition(b"flags:")[2].split()[0]
+                if not int(flags, 8) & _O_PATH:
+                    yield process, number, name, int(flags, 8)
 
 
 def other_users(path: str) -> Iterator[tuple[str, bool]]:
@@ -170,6 +172,24 @@ def tag_of(descriptor: int) -> int:
 def set_tag(descriptor: int, tag: int) -> None:
     if sys.platform != "darwin":
         fcntl.fcntl(descriptor, _F_SETSIG, tag)
+
+
+def _open_on(point: str) -> list[tuple[str, str, str]]:
+    """A process that had nothing open on the mount, and has not run since, is not searched again."""
+    before, idle, found = _idle.get(point, {}), {}, []
+    has_clocks = attempt(posix.readlink, "/proc/self") == str(posix.getpid())
+    for process in _processes():
+        used = (has_clocks and attempt(time.clock_gettime_ns, ~int(process) << 3 | _CPU_CLOCK)) or 0
+        count = len(found)
+        if not used % 1000 or before.get(process) != used:  # gVisor counts only whole ticks
+            for number in attempt(posix.listdir, f"/proc/{process}/fd") or ():
+                name = attempt(posix.readlink, f"/proc/{process}/fd/{number}")
+                if name and name.startswith(point):
+                    found.append((process, number, name))
+        if len(found) == count:
+            idle[process] = used
+    _idle[point] = idle
+    return found
 
 
 def _processes() -> list[str]:
