@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from abc import ABCMeta
 
 from . import runtime
 
@@ -51,8 +52,11 @@ class _StandIn:
         return self.__wrapped__.__name__
 
 
-class Alias(type):
-    """For a subclass that passes for its base, which objects that were made from C or earlier still belong to."""
+class Alias(ABCMeta):
+    """For a subclass that passes for its base, which objects that were made from C or earlier still belong to.
+
+    It is an ABCMeta only so that the job can still mix the class with an abstract one.
+    """
 
     def __instancecheck__(cls, instance: object) -> bool:
         return cls.__subclasscheck__(type(instance))

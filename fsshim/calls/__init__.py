@@ -3,6 +3,7 @@
 Each takes real paths, and usually `native`, which makes the same call in the caller's own words.
 """
 
+from . import copying as copying
 from . import endpoints as endpoints
 from . import handles as handles
 from . import links as links

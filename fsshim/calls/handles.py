@@ -28,7 +28,7 @@ _streams: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary
 _outer_files: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-class Handle(io.FileIO):
+class Handle(_io.FileIO):
     """What a file object does once it is on a copy."""
 
     _copy: Copy | None = None
@@ -84,11 +84,11 @@ class _Prepared:
         self._prepare = prepare
 
     def __set_name__(self, _: type, name: str) -> None:
-        self._method = getattr(io.FileIO, name)
+        self._method = getattr(_io.FileIO, name)
 
     def __get__(self, stream: Any, _: type) -> Any:
         is_streaming = stream is not None and not stream.closed and stream._is_streaming()
-        return (is_streaming and self._prepare(stream)) or self._method.__get__(stream, io.FileIO)
+        return (is_streaming and self._prepare(stream)) or self._method.__get__(stream, _io.FileIO)
 
 
 class Stream(Handle):
@@ -171,7 +171,7 @@ class Stream(Handle):
         super()._flushed()
 
     def _number(self) -> int:
-        return io.FileIO.fileno(self)
+        return _io.FileIO.fileno(self)
 
     def _target(self) -> str:
         return streams.names.get(self._number()) or mounts.descriptor_path(self._number())
@@ -281,7 +281,7 @@ def open_file(native: Callable[..., Any], target: str | None, file: Any, mode: s
             if raw._is_streaming():
                 _streams[raw._number()] = raw
             elif raw._copy and raw.closefd:
-                descriptors.on_copies.add(io.FileIO.fileno(raw))
+                descriptors.on_copies.add(_io.FileIO.fileno(raw))
             outer = _layers(raw, model, buffering, newline)
             _outer_files.add(outer)
             raw._is_built = True
@@ -297,7 +297,7 @@ def descriptor_of(file: Any) -> Any:
     raw = raw.raw if isinstance(raw, _Flushing) else raw
     if not isinstance(raw, Handle):
         return file.fileno()
-    descriptor = io.FileIO.fileno(raw)
+    descriptor = _io.FileIO.fileno(raw)
     # A shared lock needs a descriptor that can read, as the file object can.
     return raw.fileno() if raw.readable() and not descriptors.flags_of(descriptor) & os.O_RDWR else descriptor
 

@@ -9,7 +9,7 @@ import stat
 from typing import Callable
 
 from .. import report, settings
-from ..filesystem import hidden, mounts, probe, versions
+from ..filesystem import hidden, lagging, mounts, probe, versions
 from ..pathnames import dirname, is_within, join
 from ..publishing import recovery, transfer
 from ..publishing import uploads as publishing
@@ -24,7 +24,7 @@ def link(capability: str, source: str, name: str, native: Callable[[], None]) ->
         attaching.bring_mount_up_to_date(source)
     try:
         probe.refuse_if_assumed_missing(name, capability)
-        return native()
+        return lagging.retrying(native, name, *[source] * (capability == "hard-link"))
     except OSError as error:
         exact = mounts.place(name).exact(follow=False) if error.errno in probe.UNSUPPORTED else None
         if not exact or not probe.missing(exact, capability):

@@ -8,14 +8,22 @@ from stat import S_ISLNK, S_ISREG, ST_SIZE
 from typing import Any, Callable
 
 from ..errors import attempt, ignoring
-from ..filesystem import hidden, mounts
-from ..pathnames import join
+from ..filesystem import hidden, lagging, mounts
+from ..pathnames import basename, join
 from ..publishing import records, recovery
 from ..staging import attaching, entries, streams
 
 
 def stat(target: str, follow: bool = True) -> os.stat_result:
-    target = mounts.place(target)
+    return lagging.retrying(lambda: _stat(mounts.place(target), follow), target)
+
+
+def may_exist_after_all(target: str) -> bool:
+    """access(2) has said no, and not why."""
+    return lagging.has_appeared(target)
+
+
+def _stat(target: mounts.Place, follow: bool) -> os.stat_result:
     name, dir_fd = target.given or (target, None)
     try:
         found = posix.lstat(name, dir_fd=dir_fd)  # which also tells whether it is a link, for no more requests
@@ -45,10 +53,12 @@ def listdir(folder: str, native: Callable[[], list[Any]]) -> list[Any]:
     try:
         names = native()
     except FileNotFoundError:
-        if not attempt(recovery.settle, folder):
+        if not attempt(recovery.settle, folder) and not lagging.has_appeared(folder):
             raise
         names = native()
-    hiding = [name for name in map(os.fsdecode, names) if name.startswith(mounts.HIDDEN_PREFIX)]
+    if _await_unlisted(folder, names):
+        names = native()
+    hiding = [name for name in map(os.fsdecode, names) if name[:1] == "." and hidden.is_hidden(name)]
     has_work = hidden.WORK_FOLDER in hiding
     if attempt(recovery.settle, folder, fresh=has_work, inside=has_work):
         names = native()
@@ -62,7 +72,9 @@ class Listing:
 
     def __init__(self, folder: str, native: Callable[[], Any]) -> None:
         attempt(recovery.settle, folder, inside=True)
-        self._folder, self._entries = folder, native()
+        self._folder, self._native, self._entries = folder, native, lagging.retrying(native, folder)
+        self._unseen = set(map(basename, lagging.arrivals(folder)))
+        self._is_repeat = False
         self._may_be_pending = bool(streams.names) or entries.are_any()
 
     def __iter__(self) -> Listing:
@@ -71,10 +83,15 @@ class Listing:
     def __next__(self) -> Any:
         for entry in self._entries:
             name = os.fsdecode(entry.name)
-            if not hidden.is_hidden(name):
+            is_new = not self._is_repeat or name in self._unseen
+            self._unseen.discard(name)
+            if is_new and not hidden.is_hidden(name):
                 target = join(self._folder, name)
                 is_pending = self._may_be_pending and (streams.of(target) or entries.indexed_folder(target))
                 return _PendingEntry(entry, target) if is_pending else entry
+        if not self._is_repeat and any(lagging.await_own(join(self._folder, name)) for name in self._unseen):
+            self._entries, self._is_repeat = self._native(), True
+            return next(self)
         raise StopIteration
 
     def __enter__(self) -> Listing:
@@ -84,6 +101,7 @@ class Listing:
         self.close()
 
     def close(self) -> None:
+        self._is_repeat = True
         self._entries.close()
 
 
@@ -99,6 +117,12 @@ class _PendingEntry:
 
     def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
         return stat(self._target)
+
+
+def _await_unlisted(folder: str, names: list[Any]) -> bool:
+    expected = lagging.arrivals(folder)
+    listed = set(map(os.fsdecode, names)) if expected else ()
+    return any(lagging.await_own(path) for path in expected if basename(path) not in listed)
 
 
 def _with_streamed_size(target: str, found: os.stat_result) -> os.stat_result:

@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import errno
+import os
+import posix
+from stat import S_ISREG
 from typing import Callable, TypeVar
 
 from .. import report
 from ..errors import is_failed_call
-from ..filesystem import mounts, probe
-from ..staging import attaching, pending
+from ..filesystem import descriptors, host, mounts, probe, scratch
+from ..pathnames import join
+from ..publishing import transfer
+from ..staging import attaching, entries, pending
 from ..staging.copies import Copy
+from ..staging.entries import UPDATE
 
 Mapping = TypeVar("Mapping")
+
+_CANNOT_MAP = (errno.ENODEV, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 def before_writing(descriptor: int) -> Copy | None:
@@ -22,17 +30,36 @@ def before_writing(descriptor: int) -> Copy | None:
     return copy
 
 
-def instead(error: OSError, descriptor: int, writes: bool, private: Callable[[], Mapping]) -> Mapping | None:
-    """After a shared mapping was refused: a private one for a reader. A writer moves to a copy, and gets None."""
-    target = mounts.locate(descriptor, for_locks=True) if error.errno in (errno.ENODEV, errno.ENOSYS) else None
-    if not target or (writes and not probe.missing(target, "mmap")):
-        raise error
-    if writes:
-        attaching.take_over(target)
-        report.fallback(mounts.label(target), "mmap", f"{report.lacking(['mmap'])}; mapping a local copy")
+def refuse_if_assumed_missing(descriptor: int) -> None:
+    target = mounts.locate(descriptor)
+    if target and mounts.assumptions(target).get("mmap") is False and S_ISREG(posix.fstat(descriptor).st_mode):
+        raise OSError(errno.ENODEV, os.strerror(errno.ENODEV))
+
+
+def move_to_copy(error: OSError, descriptor: int) -> bool:
+    """A writer's shared mapping was refused. Return whether to make it again."""
+    target = _refused_by(error, descriptor)
+    if not target or not descriptors.flags_of(descriptor) & os.O_RDWR:
+        return False
+    if error.errno not in _CANNOT_MAP and not probe.missing(target, "mmap"):
+        return False
+    attaching.take_over(target, UPDATE)
+    report.fallback(mounts.label(target), "mmap", f"{report.lacking(['mmap'])}; mapping a local copy")
+    return attaching.copy_behind(descriptor) is not None
+
+
+def map_privately(error: OSError, descriptor: int, private: Callable[[int], Mapping]) -> Mapping | None:
+    """A mapping that changes no file was refused. That another way works shows why, with no probe to write anything."""
+    target = _refused_by(error, descriptor)
+    if not target:
         return None
-    mapping = private()  # that this works shows what was missing, with no probe to write anything
-    report.fallback(mounts.label(target), "mmap for reading", f"{report.lacking(['mmap'])}; mapping privately")
+    try:
+        mapping, way = private(descriptor), "privately"
+    except OSError as second:
+        if second.errno not in _CANNOT_MAP:
+            raise
+        mapping, way = _map_snapshot(descriptor, target, private), "a local copy"
+    report.fallback(mounts.label(target), "mmap for reading", f"{report.lacking(['mmap'])}; mapping {way}")
     return mapping
 
 
@@ -47,3 +74,20 @@ def closed(copy: Copy, is_dropped: bool) -> None:
         if is_dropped and is_failed_call(error):  # nobody is there to catch it
             pending.failures[str(error.filename)] = error
         raise
+
+
+def _refused_by(error: OSError, descriptor: int) -> str | None:
+    target = mounts.locate(descriptor, for_locks=True) if error.errno in (*_CANNOT_MAP, errno.EINVAL) else None
+    return target if target and S_ISREG(posix.fstat(descriptor).st_mode) else None
+
+
+def _map_snapshot(descriptor: int, target: str, private: Callable[[int], Mapping]) -> Mapping:
+    """It has no name, so it goes with the mapping."""
+    entries.require_room(posix.fstat(descriptor).st_size, target)
+    path = join(scratch.root(), f"mapped-{host.new_token()}")
+    with transfer.closing(posix.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)) as snapshot:
+        posix.unlink(path)
+        done = 0
+        while data := posix.pread(descriptor, 1 << 20, done):
+            done += posix.write(snapshot, data)
+        return private(snapshot)

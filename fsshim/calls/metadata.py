@@ -1,4 +1,4 @@
-"""chmod, utime, extended attributes, fsync and truncate."""
+"""chmod, chown, utime, extended attributes, fsync and truncate."""
 
 from __future__ import annotations
 
@@ -6,22 +6,36 @@ import errno
 import os
 import posix
 import stat
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 from .. import report
-from ..errors import ignoring
-from ..filesystem import descriptors, mounts, probe, versions
+from ..errors import attempt, ignoring
+from ..filesystem import descriptors, lagging, mounts, probe, versions
 from ..staging import attaching, entries, pending, streams
 from . import handles, opening
 
+_REFUSALS = probe.UNSUPPORTED | {errno.EACCES}
+# A disk guards these too.
+_PROTECTED = ("security.", "system.posix_acl")
 
-def change(capability: str, target: str, on: Callable[[str | None], None], is_touch: bool = False) -> None:
-    """Set metadata. `on(path)` makes the call on a path, and `on(None)` as the caller wrote it."""
+
+def change(
+    capability: str,
+    target: str,
+    on: Callable[[str | None], None],
+    is_touch: bool = False,
+    what: Sequence[Any] = (),
+    follow: bool = True,
+) -> None:
+    """Set metadata. `on(path)` makes the call on a path, and `on(None)` as the caller wrote it.
+
+    `what` is chown's user and group, or an attribute's name.
+    """
     with attaching.all_of(target, below=False) as copies:
         if capability == "utime":  # publishing would undo it, which does not matter to a log that is only touched
             attaching.publish_all([found for found in copies if not is_touch or found[1].access != entries.APPEND])
         current = [copy.is_current(ledger) for copy, ledger in copies]
-        unless_unsupported(capability, target, lambda: on(target if copies else None))
+        unless_unsupported(capability, target, lambda: on(target if copies else None), what, follow)
         for (copy, ledger), was_current in zip(copies, current):
             with ignoring(errno.ENOENT):
                 found = posix.stat(target)
@@ -56,6 +70,7 @@ def truncate(file: int | None, target: str, length: int, native: Callable[[], No
         if copy:
             attaching.changing(copy, entries.STREAM)
         return native()
+    lagging.await_own(target)
     if length < 0 or not versions.version_of(target) or not (opening.is_busy(target) or probe.missing(target, *needed)):
         return native()
     with attaching.attach(target, os.O_WRONLY | (0 if length else os.O_TRUNC), entries.STREAM) as (copy, ledger):
@@ -64,13 +79,54 @@ def truncate(file: int | None, target: str, length: int, native: Callable[[], No
     pending.closed(copy)
 
 
-def unless_unsupported(capability: str, target: str, native: Callable[[], Any]) -> Any:
+def unless_unsupported(
+    capability: str, target: str, native: Callable[[], Any], what: Sequence[Any] = (), follow: bool = True
+) -> Any:
     try:
-        if mounts.assumptions(target) and versions.version_of(target):
+        if mounts.assumptions(target) and versions.version_of(target) and _would_a_disk_allow(capability, what):
             probe.refuse_if_assumed_missing(target, capability)
-        return native()
+        return lagging.retrying(native, target)
     except OSError as error:
-        exact = mounts.place(target).exact() if error.errno in probe.UNSUPPORTED else None
-        if not exact or exact.mount.read_only or not probe.missing(exact, capability):
+        if not is_skipped(error, capability, mounts.place(target).exact(follow) if error.errno else None, what):
             raise
-        report.fallback(mounts.label(exact), capability, f"{report.lacking([capability])}; skipping it")
+
+
+def is_skipped(error: OSError, capability: str, exact: str | None, what: Sequence[Any]) -> bool:
+    """Whether the refusal is the mount's own way, in which case it is announced."""
+    if not exact or error.errno not in _REFUSALS or mounts.mount_of(exact).read_only:
+        return False
+    if not _would_a_disk_allow(capability, what):
+        return False
+    if capability == "xattr" and what and _is_the_mounts_own(exact, os.fsdecode(what[0])):
+        capability = "copy-xattr"
+    elif error.errno == errno.EACCES and capability != "chown" and not posix.access(exact, os.W_OK):
+        return False
+    elif not probe.missing(exact, capability):
+        return False
+    report.fallback(mounts.label(exact), capability, f"{report.lacking([capability])}; skipping it")
+    return True
+
+
+def _would_a_disk_allow(capability: str, what: Sequence[Any]) -> bool:
+    """The kernel has the same rules for giving away a pipe."""
+    if capability != "chown":
+        return True
+    ends = posix.pipe()
+    try:
+        with ignoring():
+            posix.fchown(ends[0], *what)
+            return True
+        return False
+    finally:
+        for end in ends:
+            posix.close(end)
+
+
+def _is_the_mounts_own(target: str, name: str) -> bool:
+    """Lustre lists its layout on every file, and NFS its ACL. Whether they can be set depends on the file."""
+    if name.startswith(_PROTECTED):
+        return False
+    is_listed = name in (attempt(posix.listxattr, target) or ())
+    if name.startswith(("user.", "trusted.")):
+        return is_listed and posix.access(target, os.W_OK) and bool(probe.missing(target, "copy-xattr"))
+    return is_listed or bool(probe.missing(target, "copy-xattr"))

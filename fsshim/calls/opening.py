@@ -10,7 +10,7 @@ from typing import Callable, Sequence
 
 from .. import runtime
 from ..errors import attempt, ignoring
-from ..filesystem import descriptors, kinds, mounts, probe, versions
+from ..filesystem import descriptors, kinds, lagging, mounts, probe, versions
 from ..filesystem.mounts import Place
 from ..pathnames import dirname
 from ..publishing import records, recovery, transfer
@@ -32,12 +32,13 @@ def open_descriptor(
     """
     if flags & _SPECIAL:
         return None
-    target = mounts.place(target)
+    place = mounts.place(target)
     is_reader = flags & os.O_ACCMODE == os.O_RDONLY
     try:
         if is_reader:
-            return _open_for_reading(target, _create_for_reader(target, flags, permissions))
-        return _open_for_writing(target, flags, permissions, needs, supervised)
+            flags = _create_for_reader(place, flags, permissions)
+            return lagging.retrying(lambda: _open_for_reading(place, flags), place)
+        return lagging.retrying(lambda: _open_for_writing(place, flags, permissions, needs, supervised), place)
     except OSError as error:
         # A signal handler has interrupted our own work on this file. Reading and appending need no lock.
         only_adds = flags & os.O_APPEND and not flags & (os.O_TRUNC | os.O_EXCL)

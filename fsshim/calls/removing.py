@@ -3,24 +3,82 @@
 from __future__ import annotations
 
 import errno
+import functools
+import posix
 from typing import Callable
 
-from .. import report
+from .. import report, runtime
 from ..errors import attempt, is_failed_call, repeating
-from ..filesystem import deleting, hidden, kinds, mounts, probe
+from ..filesystem import deleting, descriptors, hidden, kinds, lagging, lingering, mounts, probe
+from ..pathnames import basename, join
 from ..publishing import records, recovery
 from ..staging import attaching, entries, streams
 from . import locking, opening
 
+_NOT_EMPTY = (errno.ENOTEMPTY, errno.EEXIST)
+_BUSY_SECONDS = 5.0
+
 
 def unlink(target: str, native: Callable[[], None], is_tree: bool = False) -> None:
-    """Handles that are open go on working on their copy, as they would on a deleted file."""
-    if not (is_tree or opening.is_busy(target) or entries.folders_for(target) or records.touching(target)):
+    """Handles that are open go on working, as they would on a deleted file."""
+    lingering.sweep(target)
+    lagging.retrying(lambda: _unlink(target, native, is_tree), target)
+    streams.follow(target, None)
+    lagging.removed(target)
+
+
+def rmdir(folder: str, native: Callable[[], None]) -> None:
+    lingering.sweep(folder)
+    lagging.retrying(lambda: _rmdir(folder, native), folder)
+    lagging.removed(folder)
+
+
+def remove_tree(path: str, native: Callable[[], None]) -> None:
+    """`native` is a library's own way of doing it, with errors of its own."""
+    if lingering.is_smb(path) and mounts.is_folder(path) and any(descriptors.users(path)):
+        return _remove_one_by_one(path)
+    try:
+        unlink(path, native, is_tree=True)
+    except Exception as error:
+        if isinstance(error, OSError) or not mounts.is_folder(path):
+            raise
+        attempt(_remove_one_by_one, path)
+        if mounts.is_folder(path):
+            raise
+
+
+def clear_interrupted_move(folder: str) -> bool:
+    """Return whether `folder` was part of one, and so may be gone now."""
+    return bool(attempt(recovery.settle, folder))
+
+
+def let_go(path: str) -> bool:
+    """Move this process's descriptors off a file that the mount will not touch while it is open."""
+    before = [descriptors.own_on_file(path, writers) for writers in (True, False)]
+    if any(before):
+        attaching.take_over(path)
+        attaching.take_over_readers(path, always=True)
+    return before != [descriptors.own_on_file(path, writers) for writers in (True, False)]
+
+
+def _remove_one_by_one(path: str) -> None:
+    if not mounts.is_folder(path):
+        return unlink(path, functools.partial(posix.unlink, path))
+    for name in posix.listdir(path):
+        if not hidden.is_hidden(name):
+            _remove_one_by_one(join(path, name))
+    rmdir(path, functools.partial(posix.rmdir, path))
+
+
+def _unlink(target: str, native: Callable[[], None], is_tree: bool) -> None:
+    is_ours = is_tree or opening.is_busy(target) or entries.folders_for(target) or records.touching(target)
+    if not is_ours and not lingering.must_step_aside(target, "unlink-open"):
         try:
-            native()
-            return streams.follow(target, None)
+            return native()
         except OSError as error:
-            if error.errno not in probe.UNSUPPORTED:
+            if error.errno == errno.EBUSY and lingering.is_lingering(basename(target)):
+                return None  # it has been deleted already
+            if error.errno not in (*probe.UNSUPPORTED, *lingering.BUSY):
                 raise
             native = repeating(error, native)
     exact = mounts.place(target).exact(follow=False)
@@ -30,12 +88,11 @@ def unlink(target: str, native: Callable[[], None], is_tree: bool = False) -> No
     if streams.of(exact):
         attempt(attaching.take_over, exact)  # deleting must work even when scratch is full
     try:
-        _with_copies(exact, native, is_tree)
+        _with_copies(exact, lambda: deleting.free_name(exact, native), is_tree)
     except OSError as error:
         if not deleting.may_be_open(exact, error):
             raise
-        attaching.take_over(exact)
-        attaching.take_over_readers(exact)
+        let_go(exact)
         _with_copies(exact, lambda: deleting.delete(exact, native), is_tree)
 
 
@@ -56,21 +113,26 @@ def _with_copies(target: str, native: Callable[[], None], is_tree: bool) -> None
     streams.follow(target, None)
 
 
-def rmdir(folder: str, native: Callable[[], None]) -> None:
+def _rmdir(folder: str, native: Callable[[], None]) -> None:
     try:
-        native()
+        return native()
     except OSError as error:
-        exact = mounts.place(folder).exact(follow=False) if error.errno in (errno.ENOTEMPTY, errno.EEXIST) else None
-        if not exact:
+        if error.errno == errno.ENOENT and lagging.was_emptied(folder) and "fuse" in mounts.mount_of(folder).type:
+            return None  # in a bucket, it went with its last object
+        exact = mounts.place(folder).exact(follow=False) if error.errno in (*_NOT_EMPTY, errno.EBUSY) else None
+        if not exact or exact == exact.mount.point:
             raise
         locking.sweep()
         attempt(recovery.settle, exact, fresh=True, inside=True)
-        try:
-            hidden.remove_folder(exact)
-        except OSError as second:
-            raise (error if is_failed_call(second) else second) from None
-
-
-def clear_interrupted_move(folder: str) -> bool:
-    """Return whether `folder` was part of one, and so may be gone now."""
-    return bool(attempt(recovery.settle, folder))
+        deadline = runtime.now() + _BUSY_SECONDS
+        while True:
+            try:
+                return hidden.remove_folder(exact)
+            except OSError as second:
+                if not is_failed_call(second):
+                    raise
+                is_late = second.errno == errno.EBUSY or (second.errno in _NOT_EMPTY and lagging.was_emptied(exact))
+                if not is_late or runtime.now() > deadline or attempt(posix.listdir, exact) != []:
+                    raise error from None
+            report.fallback(mounts.label(exact), "busy folder", "is slow to let go of a folder; waiting for it")
+            runtime.sleep(0.05)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import functools
 import os
@@ -11,20 +12,24 @@ from typing import Callable, Iterator
 
 from .. import report, runtime
 from ..errors import attempt, is_failed_call, repeating, to_the_end
-from ..filesystem import deleting, descriptors, hidden, host, mounts, probe, versions
+from ..filesystem import deleting, descriptors, hidden, host, lagging, lingering, mounts, probe, versions
 from ..pathnames import dirname, is_within
 from ..publishing import records, recovery, steps
 from ..publishing.records import FILE, FOLDER, LINK, Step
 from ..staging import attaching, entries, streams
-from . import opening
+from . import opening, removing
 
-_BUSY = (errno.EACCES, errno.EBUSY, errno.ETXTBSY)
 _BUSY_SECONDS = 5.0
 _OTHER_USER_SECONDS = 1.0
+_SMALL = 16 << 20
 
 
 class _Unsupported(Exception):
     """The mount's refusal, and the missing capabilities that explain it."""
+
+
+class _Open(Exception):
+    """The mount can rename, but not while this target, or a file in this source, is open."""
 
 
 def rename(source: str, target: str, native: Callable[[], None] | None = None, replace: bool = True) -> None:
@@ -36,12 +41,19 @@ def rename(source: str, target: str, native: Callable[[], None] | None = None, r
             if versions.version_of(target):
                 raise OSError(errno.EEXIST, os.strerror(errno.EEXIST), source, None, target)
             return rename(source, target, native)
+    lingering.sweep(target)
+    lagging.retrying(lambda: _rename_once(source, target, native), source, target)
+    lagging.renamed(source, target)
+    lingering.follow(source, target)
+
+
+def _rename_once(source: str, target: str, native: Callable[[], None]) -> None:
     if _is_plain(source, target):
         try:
             native()
             return streams.follow(source, target)
         except OSError as error:
-            if error.errno not in (*probe.UNSUPPORTED, *_BUSY):
+            if error.errno not in (*probe.UNSUPPORTED, *lingering.BUSY, errno.ENOTEMPTY):
                 raise
             native = repeating(error, native)
     exact_source, exact_target = (mounts.place(path).exact(follow=False) for path in (source, target))
@@ -54,6 +66,8 @@ def rename(source: str, target: str, native: Callable[[], None] | None = None, r
 def _is_plain(source: str, target: str) -> bool:
     """Whether nothing of ours is involved, and the mount either does it or says that it cannot."""
     if probe.known(target, "rename") is False or mounts.assumptions(target) or descriptors.own_users(source):
+        return False
+    if lingering.must_step_aside(target, "replace-open"):
         return False
     if any(opening.is_busy(path) or entries.folders_for(path) or records.touching(path) for path in (source, target)):
         return False
@@ -71,7 +85,7 @@ def _rename(source: str, target: str, native: Callable[[], None]) -> None:
     if streams.of(target):
         attaching.take_over(target)
     try:
-        _with_copies(source, target, is_folder, lambda: _rename_natively(source, target, native))
+        _rename_if_supported(source, target, is_folder, native)
     except _Unsupported as unsupported:
         error, lacks = unsupported.args
     else:
@@ -86,6 +100,24 @@ def _rename(source: str, target: str, native: Callable[[], None]) -> None:
         attaching.take_over(path)
         attaching.take_over_readers(path)
     _with_copies(source, target, is_folder, lambda: _move(source, target, copies))
+
+
+def _rename_if_supported(source: str, target: str, is_folder: bool, native: Callable[[], None]) -> None:
+    deadline = None
+    while True:
+        try:
+            with contextlib.suppress(_Open):
+                return _with_copies(source, target, is_folder, lambda: _rename_natively(source, target, native))
+            return _with_copies(source, target, is_folder, lambda: _move(source, target, False, piecemeal=True))
+        except OSError as error:
+            is_late = deadline is not None and runtime.now() > deadline
+            if error.errno not in lingering.BUSY or is_late or not _may_be_in_use(source, target, error):
+                raise
+        if deadline or not removing.let_go(source) | removing.let_go(target):
+            remark = "refuses a rename while the file is open elsewhere; trying again for a few seconds"
+            report.fallback(mounts.label(target), "busy rename", remark)
+            runtime.sleep(0.05)
+        deadline = deadline or runtime.now() + _BUSY_SECONDS
 
 
 def _with_copies(source: str, target: str, is_folder: bool, move: Callable[[], None]) -> None:
@@ -126,24 +158,36 @@ def _rename_natively(source: str, target: str, native: Callable[[], None]) -> No
         if lacks:
             posix.lstat(source)
             raise _Unsupported(OSError(errno.EOPNOTSUPP, os.strerror(errno.EOPNOTSUPP), source, None, target), lacks)
-    deadline = runtime.now() + _BUSY_SECONDS
-    while True:
-        try:
-            return native()
-        except OSError as error:
-            if error.errno in probe.UNSUPPORTED and (lacks := probe.missing(target, *_needed(source, target))):
-                raise _Unsupported(error, lacks) from None
-            if error.errno not in _BUSY or runtime.now() > deadline or not _may_be_in_use(source, target):
-                raise
-        remark = "refuses a rename while the file is open elsewhere; trying again for a few seconds"
-        report.fallback(mounts.label(target), "busy rename", remark)
-        runtime.sleep(0.05)
+    if lingering.must_step_aside(target, "replace-open"):
+        raise _Open
+    try:
+        return native()
+    except OSError as error:
+        if error.errno in probe.UNSUPPORTED and (lacks := probe.missing(target, *_needed(source, target))):
+            raise _Unsupported(error, lacks) from None
+        if lingering.explains(error, target, "replace-open"):
+            raise _Open from None
+        if error.errno in lingering.BUSY and mounts.is_folder(source) and _has_open_files(source):
+            raise _Open from None
+        names = hidden.names_in(target) if error.errno in (errno.ENOTEMPTY, errno.EEXIST) else []
+        if not names or not all(map(hidden.is_hidden, names)) or not _check_rules(source, target):
+            raise
+    hidden.remove_folder(target)
+    native()
 
 
-def _may_be_in_use(source: str, target: str) -> bool:
+def _has_open_files(folder: str) -> bool:
+    """As the reason why SMB does not rename it."""
+    return lingering.is_smb(folder) and any(descriptors.users(folder))
+
+
+def _may_be_in_use(source: str, target: str, error: OSError) -> bool:
     """As opposed to a real lack of permission."""
-    writable = all(posix.access(dirname(path), os.W_OK | os.X_OK) for path in (source, target))
-    return writable and not mounts.is_folder(source) and probe.ask(target, ["replace"])["replace"].works is True
+    if not all(posix.access(dirname(path), os.W_OK | os.X_OK) for path in (source, target)):
+        return False
+    if mounts.is_folder(source):
+        return error.errno == errno.EBUSY and lagging.was_emptied(source) and mounts.mount_of(source).point != source
+    return probe.ask(target, ["replace"])["replace"].works is True
 
 
 def _needed(source: str, target: str) -> list[str]:
@@ -167,19 +211,20 @@ def _await_other_users(source: str) -> None:
         runtime.sleep(0.01)
 
 
-def _move(source: str, target: str, copies: bool) -> None:
+def _move(source: str, target: str, copies: bool, piecemeal: bool = False) -> None:
     with recovery.guard(source, target):
         if not _check_rules(source, target):
             return
         wait = functools.partial(_await_other_users, source)
-        if copies:
+        # The search is repeated after the copy. This one only spares an old target, or a long copy that is undone.
+        if copies and (versions.version_of(target) or mounts.is_folder(source) or posix.lstat(source).st_size > _SMALL):
             wait()
         if not mounts.is_folder(source):
             streams.await_close(source)
             steps.move(
                 [_step(source, target, posix.lstat(source), versions.version_of(target))], [source, target], wait
             )
-        elif probe.missing(target, "rename", "rename-directory"):
+        elif piecemeal or probe.missing(target, "rename", "rename-directory"):
             top = Step(FOLDER, source, target, None, versions.version_of(target))
             steps.move([top, *_steps_below(source, target)], [source, target], wait)
         else:

@@ -9,7 +9,7 @@ import time
 from typing import Iterator
 
 from .. import report, runtime, settings
-from ..filesystem import hidden, host, mounts, scratch, versions
+from ..filesystem import hidden, host, lingering, mounts, scratch, versions
 from ..locks import choice, claims
 from ..pathnames import folders_up, is_within
 from ..publishing import records, recovery
@@ -26,6 +26,7 @@ def from_scratch(dry_run: bool = False) -> Iterator[Outcome]:
             if not dry_run and not records.paths_in(folder):
                 with contextlib.suppress(FileNotFoundError):
                     posix.unlink(note)
+        yield from _clear_lingering(lingering.noted(root), dry_run)
     yield from leftovers.recover(dry_run)
 
 
@@ -52,12 +53,24 @@ def _in_folders(folders: list[str], scope: str, dry_run: bool) -> Iterator[Outco
                 yield outcome
     for folder in inside:
         yield from _remove_spares(folder, spares[folder], started, dry_run)
+        # The mount's own names are left to it: deleting one would take the file from a reader on another host.
+        names = [name for name in hidden.names_in(folder) if name.startswith(lingering.PREFIX)]
+        yield from _clear_lingering([os.path.join(folder, n) for n in names if lingering.is_lingering(n)], dry_run)
     if not dry_run:
         for path in lock_folders:
             claims.FolderLease(path).clear_if_dead()
         for folder in inside:
             hidden.tidy(os.path.join(folder, hidden.WORK_FOLDER))
             _remove_dead_probes(folder)
+
+
+def _clear_lingering(paths: list[str], dry_run: bool) -> Iterator[Outcome]:
+    for path in paths:
+        was_there = versions.version_of(path)
+        if not dry_run and not lingering.clear(path):
+            yield Outcome(recovery.IN_PROGRESS, path, "it was deleted, and is still open")
+        elif was_there:
+            yield Outcome(recovery.FINISHED, path, "it was deleted while it was open")
 
 
 def _locks_of_records(folders: list[str], about: str) -> Iterator[str]:

@@ -1,16 +1,19 @@
-"""Deleting on libfuse mounts without rename.
+"""Deleting and replacing a file that may be open.
 
-libfuse deletes an open file by renaming it, and hears of a close only after the call has returned.
+Where the mount can rename, it is set aside. Elsewhere there is only waiting: libfuse deletes an open file by renaming
+it, and hears of a close only after the call has returned.
 """
 
 from __future__ import annotations
 
+import errno
 import posix
 from typing import Callable
 
 from .. import report, runtime
-from ..errors import attempt
-from . import descriptors, mounts, probe
+from ..errors import attempt, is_failed_call
+from ..pathnames import dirname
+from . import descriptors, lagging, lingering, mounts, probe
 
 _CLOSING_SECONDS = 3.0
 # Where there is another way, since whoever has the file open may be waiting for us.
@@ -22,7 +25,8 @@ def delete(path: str, native: Callable[[], None] | None = None, seconds: float =
     started = runtime.now()
     while True:
         try:
-            return native() if native else posix.unlink(path)
+            free_name(path, native)
+            return lagging.keep_folder(dirname(path).partition(f"/{mounts.HIDDEN_PREFIX}")[0] or "/")
         except OSError as error:
             if not may_be_open(path, error):
                 raise
@@ -31,6 +35,34 @@ def delete(path: str, native: Callable[[], None] | None = None, seconds: float =
                 report.explained(error, f"{mounts.label(path)} cannot delete or replace a file that is open")
                 raise
         runtime.sleep(min(0.001 + waited / 2, 0.1))
+
+
+def free_name(path: str, native: Callable[[], None] | None = None) -> None:
+    if f"/{mounts.HIDDEN_PREFIX}" not in path and lingering.must_step_aside(path, "unlink-open"):
+        return lingering.set_aside(path)
+    try:
+        return native() if native else posix.unlink(path)
+    except OSError as error:
+        if not lingering.explains(error, path, "unlink-open"):
+            raise
+        try:
+            lingering.set_aside(path)
+        except OSError as second:
+            raise (error if is_failed_call(second) else second) from None
+
+
+def rename_unless_open(source: str, target: str) -> bool:
+    """False if the target has to be set aside, which takes two steps and so needs a record."""
+    if lingering.must_step_aside(target, "replace-open"):
+        return False
+    try:
+        posix.rename(source, target)
+    except OSError as error:
+        if not lingering.explains(error, target, "replace-open"):
+            raise
+        return False
+    lagging.renamed(source, target)
+    return True
 
 
 def make_way(path: str) -> None:
@@ -51,4 +83,11 @@ def needs_closing(path: str) -> bool:
 
 
 def may_be_open(path: str, error: OSError) -> bool:
+    if error.errno in lingering.BUSY:
+        is_allowed = error.errno != errno.EACCES or posix.access(dirname(path), posix.W_OK)
+        return (
+            is_allowed
+            and not mounts.is_folder(path)
+            and probe.missing(path, "unlink", "unlink-open") == ["unlink-open"]
+        )
     return error.errno in probe.UNSUPPORTED and not mounts.is_folder(path) and needs_closing(path)

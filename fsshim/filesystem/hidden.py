@@ -15,14 +15,14 @@ from typing import Callable, Iterator
 from .. import report, runtime
 from ..errors import attempt, ignoring
 from ..pathnames import basename, dirname, join
-from . import deleting, host, kinds, mounts, probe, scratch
+from . import deleting, host, kinds, lagging, lingering, mounts, probe, scratch
 
 WORK_FOLDER = mounts.HIDDEN_PREFIX
 LOCK_PREFIX = mounts.HIDDEN_PREFIX + "-lock-"
 
 
 def is_hidden(name: str) -> bool:
-    return name == WORK_FOLDER or name.startswith((LOCK_PREFIX, mounts.PROBE_PREFIX))
+    return name == WORK_FOLDER or name.startswith((LOCK_PREFIX, mounts.PROBE_PREFIX)) or lingering.is_lingering(name)
 
 
 def visible_below(path: str, follow: bool = True) -> Iterator[tuple[str, os.stat_result]]:
@@ -103,16 +103,39 @@ def make_shared_folder(path: str) -> None:
 
 
 def remove_folder(folder: str) -> None:
-    """rmdir, for which a lock on a file that is gone is no obstacle, just as a kernel lock is none."""
+    """rmdir, for which neither a lock nor a deleted file that is still open is an obstacle, as on a disk."""
+    try:
+        return posix.rmdir(folder)
+    except OSError as error:
+        names = names_in(folder) if error.errno else []
+        if not names or not all(is_hidden(name) or _is_being_deleted(folder, name) for name in names):
+            raise
+    for name in filter(is_hidden, names):
+        path = join(folder, name)
+        if not lingering.is_lingering(name):
+            remove_tree(path, files_too=name != WORK_FOLDER)
+        elif not lingering.clear(path) and name.startswith(lingering.PREFIX):
+            attempt(lingering.move_up, path)
     try:
         posix.rmdir(folder)
     except OSError as error:
+        if error.errno == errno.ENOENT:  # in a bucket, it went with its last object
+            return None
         names = names_in(folder) if error.errno else []
-        if not names or not all(map(is_hidden, names)):
+        if not names or not all(lingering.is_lingering(name) or _is_being_deleted(folder, name) for name in names):
             raise
-        for name in names:
-            remove_tree(join(folder, name), files_too=name != WORK_FOLDER)
-        posix.rmdir(folder)
+        lingering.set_aside(folder)
+
+
+def _is_being_deleted(folder: str, name: str) -> bool:
+    """While another host has a deleted file open, SMB lists it and lets nobody else open it."""
+    if lingering.is_smb(folder) and lagging.was_emptied(folder):
+        with ignoring():
+            try:
+                posix.close(posix.open(join(folder, name), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK))
+            except FileNotFoundError:
+                return not lagging.await_own(join(folder, name))
+    return False
 
 
 def remove_tree(folder: str, files_too: bool) -> None:

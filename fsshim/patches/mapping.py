@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from .. import settings
+from ..filesystem.mounts import locate
 from ..patcher import Alias
 from . import calls_in_use, load_calls
 
@@ -24,25 +26,35 @@ def apply(module: Any, patcher: Patcher) -> None:
         def __new__(cls, fileno: Any, length: Any, *args: Any, **options: Any) -> Any:
             given = {**dict(zip(_PARAMETERS, args)), **options}
             access, prot = given.get("access", module.ACCESS_DEFAULT), given.get("prot", module.PROT_WRITE)
-            is_shared = access != module.ACCESS_COPY and given.get("flags") != module.MAP_PRIVATE
+            flags = given.get("flags")
+            is_shared = access != module.ACCESS_COPY and not (
+                isinstance(flags, int) and flags & 3 == module.MAP_PRIVATE
+            )
             writes = is_shared and access != module.ACCESS_READ and isinstance(prot, int) and prot & module.PROT_WRITE
             calls = calls_in_use() if writes and type(fileno) is int and fileno >= 0 else None
             copy = calls and calls.mapping.before_writing(fileno)
             try:
+                if is_shared and settings.current().assume and type(fileno) is int and locate(fileno) and load_calls():
+                    load_calls().mapping.refuse_if_assumed_missing(fileno)
                 made = original.__new__(OnCopy if copy and cls is mmap else cls, fileno, length, *args, **options)
             except OSError as error:
-                if copy or not is_shared or error.errno is None or not (calls := load_calls()):
+                if copy or error.errno is None or not locate(fileno, for_locks=True) or not (calls := load_calls()):
                     raise
-                private = {**given, "flags": module.MAP_PRIVATE, "prot": module.PROT_READ, "access": 0}
-                made = calls.mapping.instead(
-                    error, fileno, writes, lambda: original.__new__(cls, fileno, length, **private)
-                )
-                if made is None and not calls.opening.copy_behind(fileno):
+                if writes:
+                    if not calls.mapping.move_to_copy(error, fileno):
+                        raise
+                    return mmap.__new__(cls, fileno, length, *args, **options)
+                if is_shared:
+                    given.update(flags=module.MAP_PRIVATE, prot=module.PROT_READ, access=module.ACCESS_DEFAULT)
+                made = calls.mapping.map_privately(error, fileno, lambda on: original.__new__(cls, on, length, **given))
+                if made is None:
                     raise
-                return mmap.__new__(cls, fileno, length, *args, **options) if made is None else made
             if type(made) is OnCopy:
                 made._calls, made._copy = calls.mapping, copy  # type: ignore[union-attr]
             return made
+
+        def __repr__(self) -> str:
+            return original.__repr__(self).replace("<mmap ", "<mmap.mmap ", 1)
 
     class OnCopy(mmap):
         """It has a descriptor of its own, which it closes from C."""
@@ -51,7 +63,8 @@ def apply(module: Any, patcher: Patcher) -> None:
 
         def flush(self, *args: Any) -> None:
             super().flush(*args)
-            self._calls.flushed(self._copy)
+            if self._copy:
+                self._calls.flushed(self._copy)
 
         def close(self) -> None:
             super().close()
@@ -61,6 +74,7 @@ def apply(module: Any, patcher: Patcher) -> None:
             self.close()
 
         def __del__(self) -> None:
+            super().close()
             self._end(is_dropped=True)
 
         def _end(self, is_dropped: bool) -> None:

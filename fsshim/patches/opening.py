@@ -25,6 +25,13 @@ _READING = ("r", "rb", "rt")
 _MAY_WARN = getattr(sys.flags, "warn_default_encoding", False)
 
 
+class _OnAMount(Exception):
+    """The job's opener went to a mount, as with a dir_fd, though the name did not lead to one."""
+
+    def opener(self, name: Any, flags: int) -> int:
+        return self.args[0]
+
+
 def apply(io: Any, patcher: Patcher) -> None:
     import builtins
 
@@ -73,13 +80,28 @@ def _open(original: Function) -> Function:
         else:
             target = _glance_at_file(file, None, True, not is_reading)
             calls = target and (load_calls_to_read() if is_reading else load_calls())
-        if not calls:
+        if not calls and (opener is None or is_reading):
             return native(file, mode, buffering, encoding, errors, newline, closefd, opener)
+        if not calls:
+            try:
+                return native(file, mode, buffering, encoding, errors, newline, closefd, _watched(opener))
+            except _OnAMount as found:
+                calls, target, opener = load_calls(), None, found.opener
         return calls.handles.open_file(
             native, target, file, mode, buffering, encoding, errors, newline, closefd, opener
         )
 
     return open
+
+
+def _watched(opener: Function) -> Function:
+    def watched(name: Any, flags: int) -> int:
+        descriptor = opener(name, flags)
+        if type(descriptor) is int and (locate(descriptor) or is_staged(descriptor)) and load_calls():
+            raise _OnAMount(descriptor)
+        return descriptor
+
+    return watched
 
 
 def _os_open(original: Function) -> Function:

@@ -27,8 +27,9 @@ def apply(module: Any, patcher: Patcher) -> None:
         (_make_folder, "mkdir"),
         (_make_fifo, "mkfifo"),
         (_stat, "stat lstat"),
+        (_access, "access"),
         (_list, "listdir scandir"),
-        (_change, "chmod fchmod utime setxattr removexattr"),
+        (_change, "chmod fchmod chown fchown lchown utime setxattr removexattr"),
         (_list_attributes, "listxattr"),
         (_sync, "fsync fdatasync"),
         (_truncate, "truncate ftruncate"),
@@ -103,6 +104,10 @@ def _make_folder(original: Function) -> Function:
             target = _entry(path, dir_fd)
             if not target or not load_calls().removing.clear_interrupted_move(target):
                 raise
+        except FileNotFoundError:
+            target = _entry(path, dir_fd)
+            if not target or not load_calls().looking.may_exist_after_all(target):
+                raise
         original(path, mode, dir_fd=dir_fd)
 
     return mkdir
@@ -145,6 +150,17 @@ def _stat(original: Function) -> Function:
     return stat
 
 
+def _access(original: Function) -> Function:
+    def access(path: Any, mode: int, **options: Any) -> bool:
+        if original(path, mode, **options):
+            return True
+        target = ordinary_until[EVERY_DEVICE] < monotonic() and glance(path, options.get("dir_fd"), follow=False)
+        calls = target and load_calls_to_read()
+        return bool(calls and calls.looking.may_exist_after_all(target) and original(path, mode, **options))
+
+    return access
+
+
 def _list(original: Function) -> Function:
     def list_folder(path: Any = None) -> Any:
         if path is None or type(path) is int:
@@ -163,23 +179,39 @@ def _list(original: Function) -> Function:
 
 
 def _change(original: Function) -> Function:
-    capability = "xattr" if "xattr" in original.__name__ else original.__name__.lstrip("f")
-    first = "fd" if original.__name__ == "fchmod" else "path"
+    name = original.__name__
+    capability = "xattr" if "xattr" in name else name.lstrip("fl")
+    first = "fd" if name[0] == "f" else "path"
+    details = {"chown": ("uid", "gid"), "xattr": ("attribute",)}.get(capability, ())
 
     def change(*args: Any, **options: Any) -> None:
         file = args[0] if args else options.get(first)
-        target = _file(file, options.get("dir_fd"), options.get("follow_symlinks", True))
-        if not target:
+        dir_fd, follow = options.get("dir_fd"), options.get("follow_symlinks", name != "lchown")
+        target = _file(file, dir_fd, follow)
+        if not target and not details:
             return original(*args, **options)
+        what = [*args[1:], *(options[key] for key in details if key in options)][: len(details)]
+        if not target:
+            try:
+                return original(*args, **options)
+            except OSError as error:  # a cluster filesystem is passed over until now
+                target = locate(file, dir_fd, follow, for_locks=True) if error.errno else None
+                if (
+                    not target
+                    or not load_calls()
+                    or not load_calls().metadata.is_skipped(error, capability, target, what)
+                ):
+                    raise
+                return None
 
         def on(path: str | None) -> None:
             if path is None or type(file) is not int:
                 return original(*args, **options)
-            rest = {name: value for name, value in options.items() if name != first}
-            (posix.chmod if first == "fd" else original)(path, *args[1:], **rest)
+            rest = {key: value for key, value in options.items() if key != first}
+            (getattr(posix, capability) if first == "fd" else original)(path, *args[1:], **rest)
 
         gives_times = any((*args[1:], options.get("times"), options.get("ns")))
-        load_calls().metadata.change(capability, target, on, is_touch=not gives_times)
+        load_calls().metadata.change(capability, target, on, not gives_times, what, follow)
 
     return change
 

@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterator, Sequence
 
 from .. import locks, report, runtime
 from ..errors import ignoring, is_failed_call, to_the_end
-from ..filesystem import deleting, hidden, host, mounts, probe, versions
+from ..filesystem import deleting, hidden, host, lingering, mounts, probe, versions
 from ..pathnames import basename, dirname
 from . import records, transfer
 from .records import FILE, FOLDER, LINK, Step
@@ -23,8 +23,8 @@ def move(steps: list[Step], locked: list[str], await_writers: Callable[[], None]
     """Carry out `steps`. The caller holds the guard on `locked`. `await_writers` is for sources that jobs may write."""
     if len(steps) == 1 and steps[0].kind != FOLDER and _is_atomic(steps[0]):
         locks.confirm(locked)
-        posix.rename(str(steps[0].source), steps[0].target)
-        return
+        if deleting.rename_unless_open(str(steps[0].source), steps[0].target):
+            return
     with recorded(steps, locked):
         carry_out(steps, await_writers)
 
@@ -114,7 +114,8 @@ def _rename(step: Step) -> None:
     if probe.missing(step.target, "replace"):
         with contextlib.suppress(FileNotFoundError):
             posix.unlink(step.target)
-    posix.rename(str(step.source), step.target)
+    if not deleting.rename_unless_open(str(step.source), step.target):
+        lingering.set_aside(step.target, successor=str(step.source))
 
 
 def _copy(step: Step, progress: transfer.Progress) -> None:

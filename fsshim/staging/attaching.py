@@ -11,7 +11,7 @@ from typing import Iterator
 
 from .. import report
 from ..errors import attempt, ignoring
-from ..filesystem import deleting, descriptors, host, mounts, probe, scratch, versions
+from ..filesystem import deleting, descriptors, host, lagging, mounts, probe, scratch, versions
 from ..pathnames import dirname, is_within
 from ..publishing import recovery, uploads
 from . import diverting, entries, pending, streams, sweeping, syncing
@@ -107,6 +107,7 @@ def publish_all(copies: list[tuple[Copy, Ledger]]) -> None:
 
 def bring_mount_up_to_date(path: str) -> None:
     """For code that reads `path`, or files below it, from the mount by means that no patch sees."""
+    lagging.await_own(path)
     is_folder = mounts.is_folder(path)
     recovery.settle(path, inside=is_folder)
     finish_uploads(path)
@@ -152,10 +153,10 @@ def take_over(path: str, access: str = STREAM, expendable: bool = False) -> None
                 copy.save(ledger)
 
 
-def take_over_readers(path: str) -> None:
+def take_over_readers(path: str, always: bool = False) -> None:
     """Likewise those that only read, where a file has to be closed before it can be deleted."""
     readers = descriptors.own_files_being_read(path)
-    for target in readers if readers and deleting.needs_closing(path) else ():
+    for target in readers if readers and (always or deleting.needs_closing(path)) else ():
         # If there is no room or no right, the delete fails and says why.
         with ignoring(), attach(target, os.O_WRONLY, STREAM) as (copy, ledger):
             diverting.readers(copy, ledger)

@@ -158,14 +158,24 @@ def test_a_file_that_another_process_writes_is_not_moved_from_under_it(mount, jo
     assert contents(m.backing) == {"log": b"row"}
 
 
-def test_a_rename_refused_for_a_reader_is_retried_for_a_while(mount, jobs):
+def test_a_rename_refused_for_a_reader_succeeds(mount, jobs):
     m = mount("flaky-rename")
     for name in "old", "new":
         (m.backing / name).write_text(name)
     code = IN_MOUNT + "os.replace('new', 'old')"
-    with open(m.path / "old"):
+    with open(m.path / "old") as reader:
         assert "PermissionError" in jobs.run(code, m.path, shim=False, check=False).stderr
-        assert "PermissionError" in jobs.run(code, m.path, check=False).stderr
+        jobs.run(code, m.path)
+        assert reader.read() == "old"
+    assert contents(m.backing) == {"old": b"new"}
+
+
+def test_a_rename_that_is_busy_is_retried_for_a_while(mount, jobs):
+    m = mount("healthy")
+    (m.backing / "new").write_text("new")
+    code = IN_MOUNT + "os.rename('new', 'old')"
+    with m.fail(errno.EBUSY, kinds="rename", path="old", repeat=True):
+        assert "Errno 16" in jobs.run(code, m.path, check=False).stderr
         job = jobs.start(code, m.path)
         assert eventually(lambda: "trying again" in job.stderr)
     job.finish()

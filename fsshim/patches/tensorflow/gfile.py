@@ -128,6 +128,16 @@ def _copy(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
 
 
 def _ask(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    try:
+        return _ask_once(wrapped, args, kwargs)
+    except Exception as error:
+        target = type(error).__name__ == "NotFoundError" and locate_nearest(args[0])
+        if not target or not looking.may_exist_after_all(target):
+            raise
+    return _ask_once(wrapped, args, kwargs)
+
+
+def _ask_once(wrapped: Any, args: Any, kwargs: Any) -> Any:
     target = locate(args[0])
     if not target:
         return wrapped(*args, **kwargs)
@@ -168,7 +178,7 @@ def _delete_tree(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
     if not target:
         return wrapped(*args, **kwargs)
     with errors_about(args[0]):
-        removing.unlink(target, lambda: wrapped(*args, **kwargs), is_tree=True)
+        removing.remove_tree(target, lambda: wrapped(*args, **kwargs))
 
 
 def _exists(target: str) -> bool:

@@ -1,0 +1,137 @@
+"""A job sees its own changes at once, and a name that it polls for soon after another host has made it."""
+
+import pytest
+
+from support.trees import contents
+
+RENAMED = """
+    import glob, os, pathlib, shutil, subprocess, sys
+
+    def renamed(name):
+        os.makedirs(f"{name}/writer-1")
+        pathlib.Path(name, "writer-1/kernel.bin").write_text("code")
+        os.replace(f"{name}/writer-1/kernel.bin", f"{name}/kernel.bin")
+        return f"{name}/kernel.bin"
+
+    os.chdir(sys.argv[1])
+    path = renamed("key")
+    os.removedirs("key/writer-1")
+    assert open(path).read() == "code"
+    assert open(renamed("open")).read() == "code"
+    assert os.path.isfile(renamed("stat")) and os.access(renamed("access"), os.R_OK)
+    assert glob.glob(renamed("glob"))
+    os.chmod(renamed("chmod"), 0o600)
+    os.rename(renamed("rename"), "rename/again")
+    os.unlink(renamed("unlink"))
+    assert subprocess.check_output(["cat", renamed("child")]) == b"code"
+    os.rename("open", "folder")
+    pathlib.Path("folder/more").write_text("more")
+    os.rename("folder", "last")
+    assert sorted(os.listdir("last")) == ["kernel.bin", "more", "writer-1"]
+    renamed("tree")
+    shutil.rmtree("tree")
+    assert not os.path.exists("unlink/kernel.bin") and not os.path.exists("rename/kernel.bin")
+"""
+POLLING = """
+    import os, pathlib, sys, time
+
+    def opens(path):
+        try:
+            open(path).close()
+        except FileNotFoundError:
+            return False
+        return True
+
+    def lists(path):
+        try:
+            return os.listdir(os.path.dirname(path))
+        except FileNotFoundError:
+            return False
+
+    ways = {
+        "exists/batch": os.path.exists,
+        "isfile/batch": lambda path: pathlib.Path(path).is_file(),
+        "access/batch": lambda path: os.access(path, os.F_OK),
+        "open/batch": opens,
+        "below/new/batch": os.path.exists,
+        "listdir/new/batch": lists,
+    }
+    here, there = sys.argv[1:]
+    assert not any(way(f"{here}/{name}") for name, way in ways.items())
+    for name in ways:
+        os.system(f"mkdir -p {there}/{os.path.dirname(name)} && echo x > {there}/new && mv {there}/new {there}/{name}")
+    for _ in range(8):
+        time.sleep(0.25)
+        ways = {name: way for name, way in ways.items() if not way(f"{here}/{name}")}
+    print(len(ways))
+"""
+POLLED = ["exists", "isfile", "access", "open", "below", "listdir"]
+
+
+def test_a_renamed_name_is_there_at_once(mount, jobs):
+    # A busy machine can outlast one lag, but hardly all of them.
+    assert jobs.run(RENAMED, mount("rename-lag").path, shim=False, check=False).returncode == 1
+    m = mount("rename-lag")
+    jobs.run(RENAMED, m.path)
+    files = {name for name, data in contents(m.backing).items() if data == b"code"}
+    folders = ["key", "last", "stat", "access", "glob", "chmod", "child"]
+    assert files == {"rename/again", *(f"{name}/kernel.bin" for name in folders)}
+
+
+def test_a_name_that_another_process_took_is_missing(mount, jobs):
+    m = mount("healthy")
+    code = """
+        import os, posix, sys
+        os.chdir(sys.argv[1])
+        for number in range(100):
+            open("draft", "w").close()
+            os.rename("draft", "request")
+            posix.unlink("request")
+            assert not os.path.exists("request")
+    """
+    assert jobs.run(code, m.path).stderr == ""
+    assert m.counts["opendir"] < 50
+
+
+@pytest.mark.parametrize("profile, options", [("negative-cache", {}), ("healthy", {"negative_timeout": 60})])
+def test_polling_sees_another_hosts_name_and_writes_nothing(profile, options, mount, jobs):
+    for shim, unseen in (False, 6), (True, 0):
+        m = mount(profile, **options)
+        for name in POLLED:
+            (m.backing / name).mkdir()
+        assert int(jobs.run(POLLING, m.path, m.backing, shim=shim).stdout) == unseen
+        assert m.log == []
+
+
+def test_a_folder_that_goes_with_its_last_object_stays_for_the_job(mount, jobs):
+    code = """
+        import os, pathlib, shutil, sys
+
+        def write(name):
+            os.makedirs(os.path.dirname(name), exist_ok=True)
+            pathlib.Path(name).write_text("x")
+
+        os.chdir(sys.argv[1])
+        for name in "run/old/a/b/file", "run/old/c/file":
+            write(name)
+        shutil.rmtree("run/old")
+        assert os.listdir("run") == []
+        write("deleted/deep/first")
+        os.unlink("deleted/deep/first")
+        pathlib.Path("deleted/deep/second").write_text("x")
+        write("from/file")
+        os.mkdir("to")
+        os.rename("from/file", "to/file")
+        write("trees/a/sub/file")
+        os.rename("trees/a", "moved")
+        write("gone/file")
+        os.unlink("gone/file")
+        os.rmdir("gone")
+        assert not os.path.exists("gone")
+    """
+    assert "FileNotFoundError" in jobs.run(code, mount("s3-defaults").path, shim=False, check=False).stderr
+    m = mount("s3-defaults")
+    jobs.run(code, m.path)
+    folders = "run deleted deleted/deep from to trees moved moved/sub".split()
+    files = ["deleted/deep/second", "to/file", "moved/sub/file"]
+    assert contents(m.backing) == {**dict.fromkeys(folders), **dict.fromkeys(files, b"x")}
