@@ -22,8 +22,8 @@ _LOCKS = "flock fcntl "
 _OPENCV = "opencv-python opencv-python-headless opencv-contrib-python opencv-contrib-python-headless"
 
 PATCHED = (
-    Library("open", {"io": "opening"}),
-    Library("os", {"os": "paths", "mmap": "mapping", "socket": "sockets"}),
+    Library("open", {"io": "opening fileio", "py_compile": "py_compile"}),
+    Library("os", {"os": "paths descriptors", "mmap": "mapping", "socket": "sockets"}),
     Library("fcntl", {"fcntl": "fcntl"}, "portalocker filelock iopath fvcore detectron2"),
     Library("processes", {"os": "processes", "_posixsubprocess": "processes"}),
     Library("sqlite3", {"sqlite3": "sqlite3"}, "", _IN_PLACE + _LOCKS),
