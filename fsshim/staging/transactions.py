@@ -183,6 +183,7 @@ class FileTransaction(CopyReader):
             if not (copy.read() or ledger).state:
                 self._pin = None  # scratch is full, and only a pin that stays shows that the copy is not whole
         else:
+            pending.watches.pop(self.folder, None)  # or it would be put back, like a copy that a cleaner took
             copy.remove(ledger)
         if self._is_placeholder and ledger.base and not ledger.base.size and copy.is_current(ledger):
             attempt(deleting.delete, target)

@@ -73,16 +73,18 @@ def test_a_daemon_publishes_the_file_that_its_parent_opened(mount, jobs):
     assert eventually(lambda: not copies_in(jobs.scratch))
 
 
-def test_idle_workers_do_not_hold_up_or_undo_a_save(mount, jobs):
-    m = mount("hdfs")
+@pytest.mark.parametrize("profile", ["hdfs", "s3"])
+def test_idle_workers_do_not_hold_up_or_undo_a_save(mount, jobs, profile):
+    m = mount(profile)
     code = """
-        import multiprocessing, sys
+        import multiprocessing, os, sys
         import h5py
 
-        file = h5py.File("file.h5", "w")
+        file = h5py.File("temporary", "w")
         pool = multiprocessing.get_context("fork").Pool(1)
         file["first"] = 1
         file.close()
+        os.replace("temporary", "file.h5")
         assert list(h5py.File(sys.argv[1])) == ["first"]
         with h5py.File("file.h5", "a") as again:
             again["second"] = 2

@@ -37,6 +37,8 @@ class Handle(Protocol):
 class Members(FolderTransaction):
     """A transaction for the files beside `target` whose names match `members`. `local` stands for the folder."""
 
+    _has_begun = False
+
     def __init__(self, target: str, members: str) -> None:
         remark = "cannot take a library's own way of writing or locking; its files are used through local copies"
         report.fallback(mounts.label(target), "staging", remark)
@@ -47,6 +49,11 @@ class Members(FolderTransaction):
         except BaseException:
             self.discard(keep=False)
             raise
+
+    def commit(self) -> dict[str, str]:
+        """It may be repeated after an interruption, when a copy that is gone must not count as deleted members."""
+        is_repeated, self._has_begun = self._has_begun, True
+        return {} if is_repeated and not self._entry.read() else super().commit()
 
 
 class OpenFile:
@@ -162,12 +169,10 @@ class OpenFile:
         """At exit. os._exit `is_abrupt`: a close then would spoil the file for a forked relative that goes on."""
         if not self.writing:
             return self._end()
-        is_own = self._process == runtime.process.id
         if isinstance(self.staged, FileTransaction):
-            is_own = self.staged.is_own() if is_abrupt else self.staged.adopt()
-            if not is_own or (is_abrupt and self.staged.hand_over(is_whole=False)):
+            if is_abrupt and (not self.staged.is_own() or self.staged.hand_over(is_whole=False)):
                 return None
-        elif not is_own or (is_abrupt and not self.staged):
+        elif self._process != runtime.process.id or (is_abrupt and not self.staged):
             return None
         try:
             for handle in self.handles:
@@ -181,7 +186,7 @@ class OpenFile:
 
     def abandon(self, keep: bool = True) -> None:
         """Publish nothing. With `keep`, what was written stays in scratch, and is named."""
-        if self.staged and (self.folder or self._process == runtime.process.id):
+        if self.staged and self._is_ours_to_end():
             self.staged.discard(keep and self.writing)
         self._forget()
 
@@ -192,9 +197,9 @@ class OpenFile:
     def _end(self) -> None:
         """Publish and unlock. An interruption leaves the file on the list, and a failure does not."""
         try:
-            if not self.is_followed() or not self.writing:
+            if not self.writing:
                 return self.abandon(keep=False)
-            if self.staged and (self.folder or self._process == runtime.process.id):
+            if self.staged and self._is_ours_to_end():
                 self._require_room(abandon=True)
                 self.staged.commit()
         except OSError as error:
@@ -202,6 +207,10 @@ class OpenFile:
                 self._forget()
             raise
         return self._forget()
+
+    def _is_ours_to_end(self) -> bool:
+        """A file's own transaction knows what to do in a forked child."""
+        return self.is_followed() and bool(self.folder or self._process == runtime.process.id)
 
     def _forget(self) -> None:
         self.unlock()

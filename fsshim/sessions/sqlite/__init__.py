@@ -37,5 +37,5 @@ def connect(
         link = Link(target, query, arguments)
         # What a function makes may be a connection whose calls cannot be followed.
         is_followable = isinstance(arguments.get("factory", sqlite3.Connection), type)
-        link.route = routes.choose(target, query, link.placeholder, not is_followable, float(timeout))
+        link.route = routes.choose(target, query, link.placeholder, not is_followable, lambda: float(timeout))
     return None if link.route == routes.Route() else connections.open_on(link, original)

@@ -83,7 +83,7 @@ class Link:
         if not posix.access(self.target, os.F_OK) and old.session:  # renamed or deleted, which a replica follows
             self.route = old._replace(is_final=True)
             return
-        new = routes.choose(self.target, self._query, connection, writing, files.busy_timeout(connection))
+        new = routes.choose(self.target, self._query, connection, writing, lambda: files.busy_timeout(connection))
         is_replaced = old.seen and new.seen and (old.seen[0] != new.seen[0] or (new.uri and old.seen != new.seen))
         if new.uri != old.uri or is_replaced:
             self._reopen(connection, new.uri or files.uri(self.target, self._query))

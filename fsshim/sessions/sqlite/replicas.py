@@ -13,7 +13,7 @@ import posix
 import sqlite3
 from typing import Iterator
 
-from ... import locks, report
+from ... import locks, report, runtime
 from ...errors import attempt, ignoring, is_failed_call, to_the_end
 from ...filesystem import host, mounts, scratch, versions
 from ...pathnames import join
@@ -241,7 +241,8 @@ def publish_orphans(target: str, is_locked: bool = False, root: str | None = Non
     if orphans:
         lock = locks.Lock(target, locks.FCNTL)
         try:
-            if is_locked or lock.acquire(wait=False):
+            # The keeper, the parent and the next reader may all have come for them at once.
+            if is_locked or lock.acquire(seconds=runtime.PATIENCE_SECONDS):
                 for copy in orphans:
                     _publish_orphan(copy, target)
         finally:
@@ -260,7 +261,7 @@ def recover(copy: Copy, ledger: Ledger, dry_run: bool) -> recovery.Outcome | Non
     except OSError as error:
         if not is_failed_call(error):
             raise
-        return recovery.Outcome(recovery.FAILED, target, str(error))
+        return recovery.Outcome(recovery.FAILED, target, str(error)) if copy.read() else None
     is_done = dry_run or not copy.read()
     return recovery.Outcome(recovery.FINISHED, target, f"published from {copy.local(ledger)}") if is_done else None
 

@@ -10,7 +10,7 @@ import errno
 import os
 import posix
 import weakref
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 from ... import locks, report, settings
 from ...errors import attempt, is_failed_call
@@ -38,7 +38,7 @@ class Route(NamedTuple):
     seen: tuple[int, int, int] | None = None
 
 
-def choose(target: str, query: dict[str, str], user: object, writing: bool, timeout: float) -> Route:
+def choose(target: str, query: dict[str, str], user: object, writing: bool, timeout: Callable[[], float]) -> Route:
     """`user` joins the route's session. Without `writing`, nothing is written unless SQLite could not do without."""
     found = attempt(posix.stat, target)
     read_only = query.get("mode") == "ro" or bool(found and not posix.access(target, os.W_OK))
@@ -73,7 +73,7 @@ def choose(target: str, query: dict[str, str], user: object, writing: bool, time
     if not plan.backend:
         return Route()
     session = sessions.join(sessions.HostSession, target, user, plan)
-    if not session.turn.take(max(timeout, sessions.HANDOVER_SECONDS)):
+    if not (session.turn.take(0) or session.turn.take(max(timeout(), sessions.HANDOVER_SECONDS))):
         session.close(user)
         raise files.locked_error()
     return Route(None, session)

@@ -6,6 +6,7 @@ import errno
 import functools
 import posix
 import sqlite3
+import sys
 import threading
 import weakref
 from typing import Any, Callable, TypeVar
@@ -119,7 +120,7 @@ class ReplicaSession(Session):
                 if not (writes or ends or self._is_writing):
                     replicas.publish_orphans(self.target)
                     self.replica.refresh()
-                if not writes or self._start_writing():
+                if not writes or self._is_writing or (self._own_turn().take(0) and self._start_writing()):
                     if writes or connection in self._writers:
                         self._calls[call] = id(connection)
                         self._writers.add(connection)
@@ -150,8 +151,8 @@ class ReplicaSession(Session):
             try:
                 may_stop = not self._writers and not self.replica.is_busy()  # a finalizer may still be closing one
                 if (may_stop or force or self._unpublished_since) and self._publish() and may_stop:
-                    self.replica.stop_writing()
                     self._is_writing = False
+                    self.replica.stop_writing()
                     self._own_turn().end()
             finally:
                 runtime.count_publishing(started)
@@ -290,6 +291,12 @@ def _for_each(action: Callable[[Session], None], wait: bool = True) -> None:
         unattended.run(session.mutex, session.target, functools.partial(work, session), wait)
 
 
+def _tick() -> None:
+    """The collector may free an object of h5py's here, and would wait for h5py's lock with a session's in hand."""
+    h5pys_lock = getattr(sys.modules.get("h5py._objects"), "phil", None) or runtime.new_lock()
+    unattended.run(h5pys_lock, "", lambda: _for_each(lambda session: session.tend(), wait=False))
+
+
 def _forget_parent() -> None:
     inherited = [each for session in _sessions if isinstance(session, ReplicaSession) for each in session.connections()]
     _sessions.clear()
@@ -300,7 +307,7 @@ def _forget_parent() -> None:
 
 
 _sessions: set[Session] = set()
-_timer = runtime.Timer(0.05, lambda: _for_each(lambda session: session.tend(), wait=False), lambda: _sessions)
+_timer = runtime.Timer(0.05, _tick, lambda: _sessions)
 runtime.before_children(lambda: _for_each(lambda session: session.tend(force=True)))
 runtime.at_exit(runtime.CLOSE, lambda: _for_each(lambda session: session.finish()))
 runtime.at_fork(_forget_parent)

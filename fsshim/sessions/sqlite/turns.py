@@ -15,7 +15,7 @@ class Turn:
         self._lock: locks.Lock | None = None
 
     def is_held(self) -> bool:
-        return self._lock is not None
+        return self._lock is not None and self._lock.shared is not None
 
     def is_wanted(self) -> bool:
         """Whether another process of this host is waiting."""
@@ -25,24 +25,27 @@ class Turn:
         """The next in line holds the gate, which tells the holder to give way."""
         deadline, gate, lock = runtime.now() + seconds, host.HostLock(), locks.Lock(self.target, locks.FCNTL, self.plan)
         try:
-            if not self._lock and gate.acquire(self._gate, seconds=seconds):
-                if not self._lock and self._acquire(lock, deadline):
-                    self._lock = lock
+            is_taken = self.is_held()
+            if not is_taken and gate.acquire(self._gate, seconds=seconds):
+                is_taken = self.is_held()  # by another thread
+                if not is_taken:
+                    self.end()  # in case that was interrupted
+                    if is_taken := self._acquire(lock, deadline):
+                        self._lock = lock
             gate.close()
-            return self.is_held()
+            return is_taken
         except BaseException:
             gate.close()
             lock.release() if self._lock is not lock else None
             raise
 
     def confirm(self) -> None:
-        if self._lock:
+        if self._lock and self.is_held():
             self._lock.confirm()
 
     def end(self) -> None:
         if self._lock:
             self._lock.release()
-            self._lock = None
 
     def _acquire(self, lock: locks.Lock, deadline: float) -> bool:
         return lock.acquire(seconds=max(deadline - runtime.now(), 0))
