@@ -131,7 +131,7 @@ def test_a_failed_publish_gives_74_and_keeps_the_data(script, mount, jobs):
     with m.fail(28, kinds="write", repeat=True):
         done = supervised.shell(jobs, script, cwd=m.path, check=False)
     assert done.returncode == 74 and "was not published" in done.stderr
-    jobs.cli("recover", m.path)
+    jobs.cli("recover")
     assert eventually(lambda: (m.backing / "file").read_text() == ("oldnew\n" if ">>" in script else "new"))
 
 
