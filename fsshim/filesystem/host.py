@@ -70,7 +70,9 @@ class HostLock:
             if not (wait or is_intruded) or (seconds is not None and waited >= seconds):
                 return False
             can_queue = has_description_locks() and not is_intruded and seconds is None
-            if can_queue and self._try(name, shared, wait=True):
+            if supervision.while_waiting:
+                supervision.while_waiting(waited)
+            elif can_queue and self._try(name, shared, wait=True):
                 break
             runtime.sleep(min(0.0005 + waited / 10, 0.02))
         _intruded_at.pop(self._table, None)

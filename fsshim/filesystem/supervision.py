@@ -24,6 +24,8 @@ GREETING = 0x7F55_5348
 _MARK, _NEIGHBOURS = 61, (60, 62)
 
 _supervised: bool | None = None
+# In the supervisor: told how long a wait for one of this host's locks has lasted. It may raise.
+while_waiting: Callable[[float], None] | None = None
 
 
 def is_supervised() -> bool:

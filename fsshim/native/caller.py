@@ -11,6 +11,7 @@ import os
 import posix
 import struct
 import sys
+from time import monotonic
 from typing import Any, Callable, Iterator
 
 from ..errors import attempt, ignoring
@@ -18,9 +19,10 @@ from ..filesystem import mounts, supervision
 from . import seccomp
 
 _RECEIVE, _SEND, _IS_VALID, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103
-_NOTIFICATION, _RESPONSE, _IOVEC = struct.Struct("QI4xi12x6q"), struct.Struct("QqiI"), struct.Struct("QQ")
+_NOTIFICATION, _RESPONSE, _IOVEC = struct.Struct("QI4xi12x6q"), struct.Struct("QqiI"), struct.Struct("qq")
 _NOTHING_YET = bytes(_NOTIFICATION.size)
 _CONTINUE = _AT_THIS_NUMBER = 1
+_GO_AHEAD = _RESPONSE.pack(0, 0, 0, _CONTINUE)[8:]
 _PATH_MAX = 4096
 _ENCODING = sys.getfilesystemencoding()
 ERESTARTSYS = 512
@@ -35,7 +37,8 @@ _OWN_NAMES = {
 _OWN_PREFIXES = tuple(_OWN_NAMES)
 
 _read_memory, _write_memory = ctypes.PyDLL(None).process_vm_readv, seccomp.libc.process_vm_writev
-_ONE, _NO_FLAGS = ctypes.c_ulong(1), ctypes.c_ulong(0)
+_read_link = ctypes.PyDLL(None).readlink
+_ONE, _NO_FLAGS = ctypes.c_ulong(1), None
 
 
 class LeftToKernel(Exception):
@@ -53,10 +56,8 @@ class Buffer:
 class Call:
     _status: dict[str, list[str]] | None = None
 
-    def __init__(self, listener: int, buffer: Buffer) -> None:
-        """Wait for the next call."""
+    def __init__(self, listener: int, buffer: Buffer, fields: tuple[int, ...]) -> None:
         self._listener, self._buffer = listener, buffer
-        fields = _NOTIFICATION.unpack(fcntl.ioctl(listener, _RECEIVE, _NOTHING_YET))
         self._id, self.thread, self.number = fields[:3]
         self.arguments: tuple[int, ...] = fields[3:]
         self.texts: dict[int, str] = {}
@@ -85,7 +86,7 @@ class Call:
         buffer = self._buffer
         # The kernel stops at the first page that is not mapped. Few paths are longer than the first try.
         for size in (256, _PATH_MAX):
-            length = _read_memory(self.thread, buffer.iovec, _ONE, _IOVEC.pack(address % 2**64, size), _ONE, _NO_FLAGS)
+            length = _read_memory(self.thread, buffer.iovec, _ONE, _IOVEC.pack(address, size), _ONE, _NO_FLAGS)
             found = buffer.memory.value
             if len(found) < length:
                 self.texts[address] = text = found.decode(_ENCODING, "surrogateescape")
@@ -106,7 +107,7 @@ class Call:
             raise seccomp.failure(errno.EFAULT)
 
     def _fill(self, buffer: Buffer, address: int, size: int, move: Callable[..., int] = _read_memory) -> int:
-        return move(self.thread, buffer.iovec, _ONE, _IOVEC.pack(address % 2**64, size), _ONE, _NO_FLAGS)
+        return move(self.thread, buffer.iovec, _ONE, _IOVEC.pack(address, size), _ONE, _NO_FLAGS)
 
     # Paths and descriptors
 
@@ -202,6 +203,15 @@ class Call:
             posix.umask(umask)
         return umask
 
+    def holds_up_own_work(self) -> bool | None:
+        """Whether fsshim is at work in other threads of its process, which are all waiting. None if one is running."""
+        states = set()
+        for thread in attempt(posix.listdir, f"/proc/{self.thread}/task") or ():
+            with contextlib.suppress(LeftToKernel):
+                if supervision.is_marked(int(_fields(f"/proc/{thread}/status")["SigBlk"][0], 16)):
+                    states.add((attempt(mounts.read_file, f"/proc/{thread}/syscall") or b"").partition(b" ")[0])
+        return None if b"running\n" in states else states == {b"%d" % seccomp.NUMBER["futex"]}
+
     def raise_if_signalled(self) -> None:
         """For a long wait. The kernel keeps signals from a thread that is being served, so we have to let it go."""
         self._require_waiting()
@@ -217,6 +227,26 @@ class Call:
     def _require_waiting(self) -> None:
         if not self.is_waiting():
             raise seccomp.failure(errno.EINTR)
+
+
+def next_call(listener: int, buffer: Buffer, paths: dict[int, int], local_until: dict[bytes, float]) -> Call:
+    """Wait for a call, and meanwhile give back those that name something other than a link in a local folder.
+
+    `paths` has the argument that holds the path, by call. This loop is most of what an import costs.
+    """
+    ioctl, unpack, memory, iovec = fcntl.ioctl, _NOTIFICATION.unpack, buffer.memory, buffer.iovec
+    while True:
+        notification = ioctl(listener, _RECEIVE, _NOTHING_YET)
+        fields = unpack(notification)
+        at = paths.get(fields[2])
+        if at is not None:
+            length = _read_memory(fields[1], iovec, _ONE, _IOVEC.pack(fields[3 + at], 256), _ONE, _NO_FLAGS)
+            path = memory.value
+            if len(path) < length and local_until.get(path.rpartition(b"/")[0], 0.0) > monotonic():
+                if _read_link(path, memory, _ONE) < 0:
+                    ioctl(listener, _SEND, notification[:8] + _GO_AHEAD)
+                    continue
+        return Call(listener, buffer, fields)
 
 
 def as_int(argument: int) -> int:

@@ -100,7 +100,7 @@ def map_shared(call: Call, number: int) -> None:
 def look(call: Call, name: str, folder: int, address: int, flags: int, *rest: int) -> int | None:
     target = subjects.path(call, folder, address, follow=not flags & AT_SYMLINK_NOFOLLOW)
     attempt(recovery.settle, target)
-    local = looking.present(target)
+    local = attempt(looking.present, target)
     if local is None:
         return None
     found = ctypes.create_string_buffer(_STATX_SIZE if name == "statx" else _STAT_SIZE)

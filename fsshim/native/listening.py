@@ -11,22 +11,25 @@ import threading
 import weakref
 from typing import Any, Callable
 
-from .. import report, runtime
+from .. import report, runtime, settings
 from ..errors import attempt
 from ..filesystem import mounts, supervision
+from ..pathnames import basename, dirname
 from . import seccomp
-from .caller import ERESTARTSYS, Buffer, Call, LeftToKernel, as_int
+from .caller import ERESTARTSYS, Buffer, Call, LeftToKernel, as_int, next_call
 from .seccomp import AT_FDCWD
 
 # It takes a while to import, and a job that stays on local disks never needs it.
 SERVING = "fsshim.native.serving"
 _SET_FLAGS, _WAKE_ON_THIS_CORE = 0x40082104, 1
 _STUCK_SECONDS = 0.01
+_DEADLOCKED_LOOKS = 100
 _REPEAT_SECONDS = 1.0
 _NAMES = {number: name for name, number in seccomp.NUMBER.items()}
 # Whether a folder's descriptor comes before the path; and which argument holds the flags, or the descriptor.
 _LOOKING = {"open": False, "stat": False, "lstat": False, "openat": True, "newfstatat": True, "statx": True}
 _OPEN_FLAGS = {"open": 1, "openat": 2}
+_PATHS = {seccomp.NUMBER[name]: int(has_folder) for name, has_folder in _LOOKING.items() if name in seccomp.NUMBER}
 _ON_DESCRIPTORS = {"getdents64": 0, "fcntl": 0, "flock": 0, "fgetxattr": 0, "flistxattr": 0, "mmap": 4}
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
@@ -41,6 +44,9 @@ class Listener:
         self._descriptor = descriptor
         self._post = threading.Lock()  # held by the thread that is waiting for a call, or is about to
         self._taken = 0
+        # Folders on local disks that hold no mount point, as the job spells them.
+        self._local_until: dict[bytes, float] = {}
+        self._in_hand = threading.local()
         self._loading = threading.Lock()
         self._serving: Any = None
         self._said: set[str] = set()
@@ -48,6 +54,7 @@ class Listener:
         attempt(fcntl.ioctl, descriptor, _SET_FLAGS, _WAKE_ON_THIS_CORE)  # Linux 6.6; much the quicker
 
     def start(self) -> None:
+        supervision.while_waiting = self._give_up_if_deadlocked
         self._relieve()
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -70,12 +77,13 @@ class Listener:
         buffer, post = Buffer(), self._post
         while True:
             try:
-                call = Call(self._descriptor, buffer)
+                call = next_call(self._descriptor, buffer, _PATHS, self._local_until)
             except (FileNotFoundError, InterruptedError):  # the caller was interrupted, or all have gone
                 if self._poll(select.POLLHUP, 0) & select.POLLHUP:
                     return
                 continue
             self._taken += 1
+            self._in_hand.call, self._in_hand.looks = call, 0
             post.release()
             try:
                 is_ordinary = self._is_ordinary(call)
@@ -101,11 +109,32 @@ class Listener:
             folder, address = arguments[:2] if _LOOKING[name] else (AT_FDCWD, arguments[0])
             if name in _OPEN_FLAGS and arguments[_OPEN_FLAGS[name]] & _WRITING:
                 return not mounts.locate(call.path(folder, address))
-            place = mounts.glance(call.absolute(folder, address))
+            path = call.absolute(folder, address)
+            place = mounts.glance(path)
+            if not place and path == call.texts[address]:
+                self._remember_if_local(path.rpartition("/")[0])
             return not place or bool((self._serving or self._load()).is_undisturbed(place))
         if name in _ON_DESCRIPTORS:
             return not _may_matter(call.name_of(arguments[_ON_DESCRIPTORS[name]]))
         return name == "execve" and not self._serving
+
+    def _remember_if_local(self, folder: str) -> None:
+        until, real = mounts.folders.get(folder + "/") or (0.0, None)
+        if folder and not real and not settings.current().assume:
+            if len(self._local_until) > 10_000:
+                self._local_until.clear()
+            names = {basename(dirname(mount.point)) for mount in mounts.table().values() if not mount.local}
+            if basename(folder) not in names:
+                self._local_until[os.fsencode(folder)] = until
+
+    def _give_up_if_deadlocked(self, waited: float) -> None:
+        """Native code may make a call with Python's GIL in hand, while a thread that needs that has fsshim's lock."""
+        call = getattr(self._in_hand, "call", None)
+        verdict = call.holds_up_own_work() if call and waited > 1 else False
+        if verdict is not None:
+            self._in_hand.looks = self._in_hand.looks + 1 if verdict else 0
+            if self._in_hand.looks > _DEADLOCKED_LOOKS:
+                raise report.error(errno.EDEADLK, "the call holds up another thread, which is working on the same file")
 
     def _serve(self, call: Call) -> int | None:
         name = _NAMES[call.number]

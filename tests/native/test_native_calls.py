@@ -2,6 +2,7 @@
 
 import errno
 import os
+import time
 
 import pytest
 
@@ -99,6 +100,27 @@ def test_a_slow_publish_and_a_blocked_lock_hold_up_no_other_call(mount, jobs):
     puppet("os.close(held)")
     puppet.job.finish()
     assert (m.backing / "slow").read_text() == "slow"
+
+
+def test_a_call_with_the_gil_in_hand_does_not_wait_for_ever_for_a_python_thread(mount, jobs):
+    m = mount("s3")
+    code = """
+        import ctypes, threading
+        file = open("file", "a+b")
+        file.write(b"data")
+        closer = threading.Thread(target=file.close)
+        closer.start()
+        input(), print("calling")
+        native = ctypes.PyDLL(None).open(b"file", 0)
+        closer.join()
+        print(open(native).read())
+    """
+    with m.pause(kinds="write", path="file") as pause:
+        job = supervised.start(jobs, "python", jobs.script(code), cwd=m.path)
+        pause.wait(120)
+        job.send(), job.expect("calling")
+        time.sleep(0.5)
+    assert job.finish().stdout == "calling\ndata\n"
 
 
 @pytest.mark.parametrize("claim", ["os.link(mine, name)", "rename_unless_taken(mine, name)"])
