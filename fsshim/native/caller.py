@@ -242,7 +242,7 @@ def next_call(listener: int, buffer: Buffer, paths: dict[int, int], local_until:
         if at is not None:
             length = _read_memory(fields[1], iovec, _ONE, _IOVEC.pack(fields[3 + at], 256), _ONE, _NO_FLAGS)
             path = memory.value
-            if len(path) < length and local_until.get(path.rpartition(b"/")[0], 0.0) > monotonic():
+            if len(path) < length and local_until.get(path[: path.rfind(b"/") + 1], 0.0) > monotonic():
                 if _read_link(path, memory, _ONE) < 0:
                     ioctl(listener, _SEND, notification[:8] + _GO_AHEAD)
                     continue

@@ -44,7 +44,7 @@ class Listener:
         self._descriptor = descriptor
         self._post = threading.Lock()  # held by the thread that is waiting for a call, or is about to
         self._taken = 0
-        # Folders on local disks that hold no mount point, as the job spells them.
+        # Folders on local disks, as the job spells them, but none in which a file may be mounted.
         self._local_until: dict[bytes, float] = {}
         self._in_hand = threading.local()
         self._loading = threading.Lock()
@@ -112,19 +112,19 @@ class Listener:
             path = call.absolute(folder, address)
             place = mounts.glance(path)
             if not place and path == call.texts[address]:
-                self._remember_if_local(path.rpartition("/")[0])
+                self._remember_if_local(path[: path.rfind("/") + 1])
             return not place or bool((self._serving or self._load()).is_undisturbed(place))
         if name in _ON_DESCRIPTORS:
             return not _may_matter(call.name_of(arguments[_ON_DESCRIPTORS[name]]))
         return name == "execve" and not self._serving
 
     def _remember_if_local(self, folder: str) -> None:
-        until, real = mounts.folders.get(folder + "/") or (0.0, None)
-        if folder and not real and not settings.current().assume:
+        until, real = mounts.folders.get(folder) or (0.0, None)
+        if until and not real and not settings.current().assume:
             if len(self._local_until) > 10_000:
                 self._local_until.clear()
-            names = {basename(dirname(mount.point)) for mount in mounts.table().values() if not mount.local}
-            if basename(folder) not in names:
+            bound = [mount.point for mount in mounts.table().values() if not mount.local and mount.root != "/"]
+            if basename(folder[:-1]) not in {basename(dirname(point)) for point in bound}:
                 self._local_until[os.fsencode(folder)] = until
 
     def _give_up_if_deadlocked(self, waited: float) -> None:

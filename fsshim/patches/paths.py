@@ -7,6 +7,7 @@ import posix
 from time import monotonic
 
 from .. import report
+from ..errors import attempt
 from ..filesystem import mounts
 from ..filesystem.mounts import EVERY_DEVICE, glance, locate, ordinary_until
 from . import calls_in_use, descriptor_of, load_calls, load_calls_to_read
@@ -127,15 +128,16 @@ def _make_fifo(original: Function) -> Function:
 
 def _stat(original: Function) -> Function:
     known = {"dir_fd", "follow_symlinks"} if original.__name__ == "stat" else {"dir_fd"}
+    on_disk = _past_the_supervisor(original) if os.environ.get("FSSHIM_NATIVE") else original
 
     def stat(path: Any, **options: Any) -> os.stat_result:
         if ordinary_until[EVERY_DEVICE] > monotonic() or type(path) is int or (options and options.keys() - known):
-            return original(path, **options)
+            return on_disk(path, **options)
         dir_fd, follow = options.get("dir_fd"), options.get("follow_symlinks", len(known) > 1)
         target = glance(path, dir_fd, follow=False)
         if not target:  # unless it is a link to a mount, which the answer's device tells
             try:
-                found = original(path, **options)
+                found = on_disk(path, **options)
                 if ordinary_until.get(found.st_dev, 0.0) > monotonic() or not (target := glance(path, dir_fd, follow)):
                     return found
             except FileNotFoundError:
@@ -159,6 +161,26 @@ def _access(original: Function) -> Function:
         return bool(calls and calls.looking.may_exist_after_all(target) and original(path, mode, **options))
 
     return access
+
+
+def _past_the_supervisor(original: Function) -> Function:
+    """Importing torch makes 16,000 of these calls. Three that are not trapped are much quicker than one that is."""
+    flags = os.O_PATH | (os.O_NOFOLLOW if original.__name__ == "lstat" else 0)
+
+    def stat(path: Any, **options: Any) -> os.stat_result:
+        descriptor = (
+            attempt(posix.open, path, flags) if type(path) is str and not options and "\0" not in path else None
+        )
+        if descriptor is not None:
+            try:
+                found = posix.fstat(descriptor)
+            finally:
+                posix.close(descriptor)
+            if ordinary_until.get(found.st_dev, 0.0) > monotonic():
+                return found
+        return original(path, **options)
+
+    return stat
 
 
 def _list(original: Function) -> Function:
