@@ -57,7 +57,7 @@ class Handle(_io.FileIO):
             opening.close(super().fileno(), super().close)
         except OSError as error:
             if self._abandoned and is_failed_call(error) and self._copy:  # nobody is there to catch it
-                pending.failures[str(error.filename)] = error
+                pending.fail(str(error.filename), error)
             raise
 
     def _dealloc_warn(self, source: object) -> None:
@@ -357,7 +357,7 @@ def _flush_open_files() -> None:
             except OSError as error:  # the other files still get their turn
                 if not is_failed_call(error):
                     raise
-                pending.failures[str(error.filename or file.name)] = error
+                pending.fail(str(error.filename or file.name), error)
 
 
 runtime.at_exit(runtime.FLUSH, _flush_open_files)

@@ -93,10 +93,12 @@ def is_busy(target: str) -> bool:
 def return_to_mount(descriptor: int) -> None:
     """mkstemp asks for read-write, whatever is to come. If the file is still untouched, stream it after all."""
     copy = copy_behind(descriptor)
-    if not copy or posix.fstat(descriptor).st_size:
+    if not copy or posix.fstat(descriptor).st_size or descriptors.appends(descriptor):
         return
     with copy.locked() as ledger:
-        if not ledger or not ledger.target or (ledger.base and ledger.base.size) or copy.is_shared(ledger, descriptor):
+        if not ledger or not ledger.target or (ledger.base and ledger.base.size):
+            return
+        if copy.is_shared(ledger, descriptor) or pending.may_be_inherited(copy):
             return
         attempt(transfer.clear_the_way, ledger.target)
         stream = attempt(posix.open, ledger.target, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, ledger.permissions)
@@ -246,6 +248,7 @@ def _open_stream(target: Place, flags: int, permissions: int) -> int:
                 posix.close(stale)
                 posix.truncate(target, 0)
                 descriptor = _open_as_given(target, flags, permissions)
+            streams.forget(descriptor)
             streams.add(descriptor)
         return descriptor
     except BaseException:

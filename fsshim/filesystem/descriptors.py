@@ -63,6 +63,22 @@ def own_on_file(path: str, writers: bool = True) -> list[int]:
     return own_users(path, writers).get(path, [])
 
 
+def own_on(local: str) -> list[int]:
+    """All this process's descriptors on a local file, even if it has been deleted."""
+    return [descriptor for descriptor in own() if attempt(mounts.descriptor_path, descriptor) == local]
+
+
+def hold_on_to(local: str) -> int | None:
+    """One more, which neither reads nor writes. Another thread may close one of them and reuse its number."""
+    for descriptor in own_on(local):
+        held = attempt(posix.open, f"/proc/self/fd/{descriptor}", _O_PATH)
+        if held is not None:
+            if mounts.descriptor_path(held) == local:
+                return held
+            posix.close(held)
+    return None
+
+
 def own_files_being_read(path: str) -> list[str]:
     return list(filter(os.path.isfile, own_users(path, writers=False)))
 

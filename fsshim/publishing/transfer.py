@@ -22,6 +22,10 @@ _WINDOW = 8 << 20
 _PROGRESS_AFTER_SECONDS = 3.0
 
 
+class Shrank(OSError):
+    """A file was cut short while it was being copied."""
+
+
 class Piece(NamedTuple):
     path: str
     start: int
@@ -104,15 +108,16 @@ def pour(piece: Piece, descriptor: int, progress: Progress) -> None:
         return
     with closing(posix.open(piece.path, os.O_RDONLY)) as source:
         can_map = piece.end - position > _CHUNK and mounts.mount_of(piece.path).local
-        for chunk in (_mapped if can_map else _read)(source, position, piece.end):
-            written = 0
-            while written < len(chunk):
-                written += posix.write(descriptor, chunk[written:])
-            position += written
-            progress.advance(written)
-            locks.renew_all()  # at exit there is no thread to do it
+        with ignoring(errno.EFAULT):  # the mapped pages are gone
+            for chunk in (_mapped if can_map else _read)(source, position, piece.end):
+                written = 0
+                while written < len(chunk):
+                    written += posix.write(descriptor, chunk[written:])
+                position += written
+                progress.advance(written)
+                locks.renew_all()  # at exit there is no thread to do it
     if position < piece.end:
-        raise report.error(errno.EIO, "it shrank while it was being copied", piece.path)
+        raise Shrank(*report.error(errno.EIO, "it shrank while it was being copied").args, piece.path)
 
 
 def _mapped(source: int, start: int, end: int) -> Iterator[memoryview]:

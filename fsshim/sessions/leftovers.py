@@ -9,7 +9,7 @@ from typing import Iterator
 from .. import report, runtime
 from ..errors import attempt, ignoring
 from ..filesystem import hidden, scratch
-from ..pathnames import join
+from ..pathnames import dirname, join
 from ..publishing import recovery
 from ..publishing.recovery import Outcome
 from ..staging import entries, keeping, sweeping, trees, writers
@@ -47,18 +47,25 @@ def finish_for_children() -> bool:
 def keep(post: str) -> None:
     """One round of the keeper."""
     for name in hidden.names_in(post):
-        copy = Copy(posix.readlink(join(post, name)))
-        ledger = copy.read()
-        if ledger and ledger.name == entries.REPLICA:  # for as long as it lives, its writer publishes it
-            if not copy.is_open(ledger):
-                outcome = _recover(copy, False, None)
-                if outcome and outcome.result == recovery.FAILED:
-                    copy.set_note(keeping.FAILURE, [errno.EIO, outcome.detail, outcome.path])
-                attempt(posix.unlink, join(post, name))
-            continue
+        copy = Copy(join(dirname(dirname(post)), entries.FOLDER, name))
+        try:
+            _keep(copy, join(post, name))
+        except Exception as error:  # the copy stays for its writer or for recovery, and the others get their turn
+            attempt(copy.set_note, keeping.FAILURE, [errno.EIO, f"fsshim could not publish {copy.data}: {error!r}"])
+            attempt(posix.unlink, join(post, name))
+
+
+def _keep(copy: Copy, listing: str) -> None:
+    ledger = copy.read()
+    if not ledger or ledger.name != entries.REPLICA:
         with ignoring(errno.EBUSY), copy.locked(seconds=0) as ledger:
             if not ledger or keeping.tend(copy, ledger):
-                posix.unlink(join(post, name))
+                posix.unlink(listing)
+    elif not copy.is_open(ledger):  # for as long as it lives, its writer publishes it
+        outcome = _recover(copy, False, None)
+        if outcome and outcome.result == recovery.FAILED:
+            copy.set_note(keeping.FAILURE, [errno.EIO, outcome.detail, outcome.path])
+        attempt(posix.unlink, listing)
 
 
 def _recover(copy: Copy, dry_run: bool, seconds: float | None) -> Outcome | None:

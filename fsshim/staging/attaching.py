@@ -36,7 +36,7 @@ def target_of(local: str) -> tuple[Copy, str | None] | None:
 
 
 @contextlib.contextmanager
-def existing(target: str, raise_failure: bool = True) -> Iterator[tuple[Copy, Ledger] | None]:
+def existing(target: str, raise_failure: bool = True, only_adds: bool = False) -> Iterator[tuple[Copy, Ledger] | None]:
     """Lock and yield the copy that is the present state of `target`, if there is one."""
     if raise_failure:
         pending.check_deferred(target)
@@ -48,7 +48,7 @@ def existing(target: str, raise_failure: bool = True) -> Iterator[tuple[Copy, Le
     if shared:
         copy = Copy(shared)
         with copy.locked() as ledger:
-            if ledger and ledger.target == target and _is_usable(copy, ledger):
+            if ledger and ledger.target == target and _is_usable(copy, ledger, only_adds):
                 yield copy, ledger
                 return
     yield None
@@ -63,7 +63,7 @@ def attach(target: str, flags: int, access: str, permissions: int = 0o666) -> It
     recovery.settle(target)
     sweeping.sweep_once()
     with host.exclusive(f"making a copy of {target} for {os.geteuid()}"):
-        with existing(target) as found:
+        with existing(target, only_adds=access == APPEND and not flags & os.O_RDWR) as found:
             if found:
                 if flags & os.O_CREAT and flags & os.O_EXCL:
                     raise OSError(errno.EEXIST, os.strerror(errno.EEXIST), target)
@@ -171,7 +171,7 @@ def finish_uploads(path: str) -> None:
                 take_over(path)
 
 
-def _is_usable(copy: Copy, ledger: Ledger) -> bool:
+def _is_usable(copy: Copy, ledger: Ledger, only_adds: bool) -> bool:
     """Deal with what a dead process left, and with a mount that has moved on."""
     if ledger.state or not ledger.is_mounted() or not posix.access(copy.local(ledger), os.F_OK):
         return False
@@ -182,10 +182,17 @@ def _is_usable(copy: Copy, ledger: Ledger) -> bool:
     if copy.is_dirty(ledger):
         if ledger.access != APPEND and copy.is_written(ledger):
             return True  # its writer hears of the conflict when it publishes
+        if only_adds and ledger.access == APPEND and _has_grown(ledger):
+            return True  # or loops on two hosts would set each other off at every row
         copy.publish(ledger)
     if not copy.retire(ledger):
         copy.unshare(str(ledger.target))
     return False
+
+
+def _has_grown(ledger: Ledger) -> bool:
+    now = versions.version_of(str(ledger.target))
+    return bool(now and ledger.base and now.size > ledger.base.size)
 
 
 def _create(copy: Copy, target: str, flags: int, access: str, permissions: int) -> Ledger:

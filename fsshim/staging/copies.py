@@ -16,10 +16,10 @@ from typing import ContextManager
 
 from .. import report, runtime
 from ..errors import attempt, ignoring
-from ..filesystem import hidden, host, scratch, versions
+from ..filesystem import descriptors, hidden, host, scratch, versions
 from ..pathnames import join
-from ..publishing.transfer import Piece
-from . import entries, pins, syncing, writers
+from ..publishing import transfer
+from . import entries, pins, streams, syncing, writers
 from .entries import APPEND, STREAM, UPDATE, Entry, Ledger
 
 CLEAN, CHANGING, WHOLE = "clean", "changing", "whole"
@@ -87,7 +87,8 @@ class Copy(Entry):
         return is_read or self.is_written_by_library()
 
     def is_shared(self, ledger: Ledger, descriptor: int) -> bool:
-        return pins.has_other_user(self.local(ledger), descriptor) or self.is_written_by_library()
+        has_duplicate = len(descriptors.own_on(self.local(ledger))) > 1
+        return has_duplicate or pins.has_other_user(self.local(ledger), descriptor) or self.is_written_by_library()
 
     def _has_user(self, ledger: Ledger, ability: int) -> bool:
         return pins.has_user(self.local(ledger), ability, ledger.checksum is not None)
@@ -98,6 +99,7 @@ class Copy(Entry):
         descriptor = posix.open(self.local(ledger), flags & ~(os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW))
         try:
             pins.pin(descriptor, flags)
+            streams.forget(descriptor)
             return descriptor
         except BaseException:
             posix.close(descriptor)
@@ -154,9 +156,12 @@ class Copy(Entry):
     def publish(self, ledger: Ledger, source: str | None = None) -> None:
         """Bring the mount up to date from the copy, or from another whole version of it."""
         if source or self.is_dirty(ledger):
+            local = source or self.local(ledger)
             try:
-                syncing.publish(self, ledger, source or self.local(ledger), self.is_open(ledger))
+                syncing.publish(self, ledger, local, self.is_open(ledger))
             except OSError as error:
+                if isinstance(error, transfer.Shrank) and error.filename == local:  # writers do not wait for the lock
+                    return self.publish(ledger, source)
                 if error.errno and not isinstance(error, syncing.Conflict):
                     self._keep(self.read() or ledger, error)
                 raise
@@ -201,6 +206,19 @@ class Copy(Entry):
         if not self.retire(ledger) and target:
             self.index(target) if was_shared else self.unshare(target)
 
+    def restore(self, ledger: Ledger, descriptor: int) -> None:
+        """Put back what a cleaner has removed. The keeper may have sent rows since `ledger` was read."""
+        self.make_folders()
+        with ignoring(errno.EEXIST):
+            posix.symlink(f"/proc/{posix.readlink('/proc/self')}/fd/{descriptor}", self.local(ledger))
+        if ledger.access == APPEND and ledger.base and not ledger.appending:
+            ledger.appending, ledger.synced = (
+                [ledger.base.size, posix.fstat(descriptor).st_size],
+                ledger.synced or [0, 0],
+            )
+        ledger.writers = [writers.own_token(self.table)]
+        self.save(ledger)
+
     def set_aside(self, ledger: Ledger, state: str) -> None:
         """Take the entry out of use and keep its data."""
         self.unindex(ledger)
@@ -237,7 +255,7 @@ class Copy(Entry):
         if entries.stamp(live) == stamp != attempt(entries.stamp, snapshot) and 2 * stamp[0] < scratch.free_bytes():
             try:
                 with ignoring(errno.ENOSPC, errno.EDQUOT, errno.EIO):
-                    entries.fetch({f"{snapshot}.new": Piece(live, 0, stamp[0])}, str(ledger.target))
+                    entries.fetch({f"{snapshot}.new": transfer.Piece(live, 0, stamp[0])}, str(ledger.target))
                     if entries.backdate(f"{snapshot}.new", stamp[1]) == entries.stamp(live):
                         posix.rename(f"{snapshot}.new", snapshot)
             finally:

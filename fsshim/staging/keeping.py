@@ -45,26 +45,26 @@ def entrust(copy: Copy, ledger: Ledger) -> str:
 
 
 def man(post: str) -> bool:
-    """Start a keeper unless the post has one, and return whether it has one now."""
+    """Return whether the post has a keeper. If not, try to start one, which may not last."""
     descriptor = attempt(posix.open, post, os.O_RDONLY | os.O_DIRECTORY)
     if descriptor is None:
         return True
     try:
         _flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         program = join(_PACKAGE, "cli", "keeper.py")
-        if not posix.access(program, os.R_OK) or launching.would_end_an_upload():
-            return False
-        # For redis-py. The script's own folder, which comes first, is not to be trusted.
-        folders = [folder for folder in sys.path[1:] if isinstance(folder, str) and folder.startswith("/")]
-        arguments = ["-I", "-S", program, post, dirname(_PACKAGE), *folders]
-        return launching.start_detached(arguments, {3: descriptor}, {**os.environ, **settings.current().as_variables()})
+        if posix.access(program, os.R_OK) and not launching.would_end_an_upload():
+            # For redis-py. The script's own folder, which comes first, is not to be trusted.
+            folders = [folder for folder in sys.path[1:] if isinstance(folder, str) and folder.startswith("/")]
+            arguments = ["-I", "-S", program, post, dirname(_PACKAGE), *folders]
+            launching.start_detached(arguments, {3: descriptor}, {**os.environ, **settings.current().as_variables()})
+        return False
     except BlockingIOError:
         return True
     finally:
         posix.close(descriptor)
 
 
-def tend(copy: Copy, ledger: Ledger, force: bool = False) -> bool:
+def tend(copy: Copy, ledger: Ledger) -> bool:
     """Publish what is due. Return whether the copy needs no more looking after. The caller holds the entry's lock."""
     if ledger.state or (ledger.target and not ledger.is_mounted()):
         return True
@@ -73,7 +73,7 @@ def tend(copy: Copy, ledger: Ledger, force: bool = False) -> bool:
     # A log that a live process has closed is either published, or put off because a loop reopens it.
     is_finished = not is_written and not (is_attended and ledger.access == APPEND)
     try:
-        if not (force or is_finished or copy.is_due(ledger)):
+        if not (is_finished or copy.is_due(ledger)):
             return False
         if not is_finished:
             copy.publish_flushed(ledger)
@@ -81,8 +81,9 @@ def tend(copy: Copy, ledger: Ledger, force: bool = False) -> bool:
         if state == WHOLE:
             copy.publish(ledger)
             copy.set_note(FAILURE, None)
-        elif state == CLEAN and ledger.checksum is not None and is_written:
-            ledger.published_at = runtime.now()  # looking for changes to a mapping reads the whole file
+        elif state == CLEAN and ledger.checksum is not None:
+            # Looking for changes to a mapping reads the whole file, so that waits, or ends with the last writer.
+            ledger.published_at, ledger.checksum = runtime.now(), ledger.checksum if is_written else None
             copy.save(ledger)
         return state != CHANGING and not (is_attended and copy.note(FAILURE)) and copy.retire(ledger)
     except OSError as error:

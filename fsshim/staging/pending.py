@@ -7,18 +7,22 @@ import errno
 import functools
 import os
 import posix
+import sys
 from typing import Callable, Iterator
 
 from .. import report, runtime
 from ..errors import attempt, ignoring, is_failed_call
-from ..filesystem import descriptors, host, mounts, probe, versions
-from . import keeping, writers
-from .copies import WHOLE, Copy
+from ..filesystem import descriptors, host, mounts, probe, scratch, versions
+from ..pathnames import dirname
+from . import keeping, pins
+from .copies import CLEAN, WHOLE, Copy
 from .entries import APPEND, LEDGER, UPDATE, Ledger
 
 # A larger file that is mapped is not searched for changes each time that a child starts.
 _LARGE_MAPPING = 64 << 20
 _HANDOVER_SECONDS = 60.0
+# A log that is closed again within this time is in a loop.
+_LOOP_SECONDS = 5.0
 
 
 class Watch:
@@ -28,6 +32,7 @@ class Watch:
         self.copy, self.ledger = copy, ledger  # as it was last seen
         self.target = str(ledger.target)
         self.user = posix.geteuid()
+        self.children = runtime.process.children_started
         self.post: str | None = None
         # Rows were left unpublished at the last close.
         self.has_deferred = False
@@ -40,6 +45,8 @@ class Watch:
 watches: dict[str, Watch] = {}
 # target -> a failure that no caller has been told of
 failures: dict[str, OSError] = {}
+# target -> when a close last published it, beyond the time for that
+_overspent_at: dict[str, float] = {}
 
 
 def watch(copy: Copy, ledger: Ledger) -> Watch:
@@ -55,6 +62,19 @@ def entrust(copy: Copy, ledger: Ledger) -> None:
     """The copy may be whole and unpublished while the job runs on, so somebody must outlive the job."""
     found = watch(copy, ledger)
     found.post = found.post or keeping.entrust(copy, ledger)
+
+
+def may_be_inherited(copy: Copy) -> bool:
+    """Whether a parent or a child may share this process's descriptors on it."""
+    found = watches.get(copy.folder)
+    return not found or found.children != runtime.process.children_started
+
+
+def fail(target: str, error: OSError) -> None:
+    """No caller is there to be told. It is said now, and raised at the file's next use or reported at exit."""
+    if target not in failures and (not runtime.process.exiting or sys.is_finalizing()):
+        report.alarm(str(error))
+    failures[target] = error
 
 
 def raise_failure(target: str | None) -> None:
@@ -93,9 +113,9 @@ def closed(copy: Copy, may_defer: bool = False) -> None:
             if found:  # a forked child that closes what it inherited does not speak for the writer
                 copy.mark_whole(ledger)
             # A log's copy stays for a while, so that a loop does not fetch it for every row.
-            stays = may_defer and ledger.access == APPEND and not runtime.process.exiting and found is not None
-            if copy.state(ledger) == WHOLE:
-                _add_rows(copy, ledger) if stays else _publish(copy, ledger)
+            stays = may_defer and ledger.access == APPEND and not runtime.process.exiting
+            stays = stays and found is not None and found.lifeline is None
+            _publish_if_whole(copy, ledger, _add_rows if stays else _publish)
             if not stays and copy.retire(ledger):
                 _forget(copy)
             elif found:
@@ -121,7 +141,7 @@ def sync(copy: Copy, rows_too: bool = True) -> None:
 
 def publish_all() -> bool:
     """As at exit, but only what nobody is in the middle of. Return whether all of that reached its mount."""
-    _each(lambda found, ledger: _publish(found.copy, ledger) if found.copy.state(ledger) == WHOLE else None)
+    _each(lambda found, ledger: _publish_if_whole(found.copy, ledger))
     return _report_at_exit()
 
 
@@ -140,6 +160,19 @@ def check_deferred(target: str) -> None:
 
 def _publish(copy: Copy, ledger: Ledger) -> None:
     copy.publish(ledger)
+    _note_published(copy, ledger)
+
+
+def _publish_if_whole(copy: Copy, ledger: Ledger, publish: Callable[[Copy, Ledger], None] = _publish) -> bool:
+    state = copy.state(ledger)
+    if state == WHOLE:
+        publish(copy, ledger)
+    elif state == CLEAN:  # the keeper may have done it, after failing once
+        _note_published(copy, ledger)
+    return state == WHOLE
+
+
+def _note_published(copy: Copy, ledger: Ledger) -> None:
     found = watches.get(copy.folder)
     if found:
         found.has_deferred = False
@@ -150,9 +183,13 @@ def _publish(copy: Copy, ledger: Ledger) -> None:
 def _add_rows(copy: Copy, ledger: Ledger) -> None:
     """A close publishes, unless it is one of a loop that has used up the time for that."""
     target, started = str(ledger.target), runtime.now()
-    if runtime.can_afford_publishing() or not ledger.publish_seconds or not probe.missing(target, "append"):
+    is_loop = ledger.publish_seconds or started < _overspent_at.get(target, 0) + _LOOP_SECONDS
+    if runtime.can_afford_publishing() or not is_loop or not probe.missing(target, "append"):
         _publish(copy, ledger)
-        return runtime.count_publishing(started)
+        runtime.count_publishing(started)
+        if not runtime.can_afford_publishing():
+            _overspent_at[target] = runtime.now()
+        return
     watches[copy.folder].has_deferred = True
     remark = "cannot append, and a file is reopened too often to send it at each close; its rows arrive seconds late"
     report.fallback(mounts.label(target), "deferred closes", remark)
@@ -167,7 +204,7 @@ def _unless_interrupting() -> ignoring:
 def in_hand(copy: Copy) -> Iterator[Ledger | None]:
     """Lock a copy, and put it back first if scratch was cleaned."""
     found = watches.get(copy.folder)
-    if found and not all(posix.access(path, os.F_OK) for path in (copy.local(found.ledger), f"{copy.folder}/{LEDGER}")):
+    if found and _was_cleaned(found):
         _restore(found)
     if not posix.access(copy.folder, os.F_OK):
         yield None
@@ -179,19 +216,26 @@ def in_hand(copy: Copy) -> Iterator[Ledger | None]:
         yield ledger
 
 
-def _restore(found: Watch) -> None:
+def _was_cleaned(found: Watch) -> bool:
+    paths = found.copy.local(found.ledger), f"{found.copy.folder}/{LEDGER}"
+    return not all(posix.access(path, os.F_OK) for path in paths)
+
+
+def _restore(found: Watch, seconds: float | None = None) -> None:
     """What a descriptor still holds can still be published."""
     copy, local = found.copy, found.copy.local(found.ledger)
-    for descriptor in descriptors.own() if found.lifeline is None else ():
-        if attempt(mounts.descriptor_path, descriptor) == local:
-            found.lifeline = posix.open(f"/proc/self/fd/{descriptor}", os.O_PATH)
-            break
-    if found.lifeline is not None:
-        copy.make_folders()
-        with copy.locked() as ledger, ignoring(errno.EEXIST):
-            found.ledger.writers = [writers.own_token(copy.table)]
-            copy.save(ledger or found.ledger)
-            posix.symlink(f"/proc/{posix.readlink('/proc/self')}/fd/{found.lifeline}", local)
+    if found.lifeline is None and not descriptors.own_on(local):
+        return
+    scratch.make_folders(dirname(copy.root))
+    scratch.make_folder(copy.root)
+    with copy.locked(seconds) as ledger:
+        if watches.get(copy.folder) is not found:
+            return
+        if found.lifeline is None:
+            found.lifeline = descriptors.hold_on_to(local)
+        if found.lifeline is not None:
+            copy.restore(ledger or found.ledger, found.lifeline)
+            found.post = found.post and keeping.entrust(copy, ledger or found.ledger)
 
 
 def _look_in_on(found: Watch) -> None:
@@ -199,23 +243,17 @@ def _look_in_on(found: Watch) -> None:
     local = found.copy.local(found.ledger)
     _take_failure(found)
     if found.user == posix.geteuid() and found.lifeline is None and not posix.access(local, os.F_OK):
-        if not any(attempt(mounts.descriptor_path, descriptor) == local for descriptor in descriptors.own()):
+        if not descriptors.own_on(local):
             _forget(found.copy)
             if found.has_deferred and found.ledger.base and versions.matches(found.target, found.ledger.base):
-                _fail(found, report.error(errno.ENOENT, f"its last rows were deleted with {local}", found.target))
+                fail(found.target, report.error(errno.ENOENT, f"its last rows were deleted with {local}", found.target))
 
 
 def _take_failure(found: Watch) -> None:
     note = attempt(found.copy.note, keeping.FAILURE)
     if note:
         found.copy.set_note(keeping.FAILURE, None)
-        _fail(found, OSError(*note))
-
-
-def _fail(found: Watch, error: OSError) -> None:
-    if found.target not in failures and not runtime.process.exiting:
-        report.alarm(str(error))
-    failures[found.target] = error
+        fail(found.target, OSError(*note))
 
 
 def _forget(copy: Copy) -> None:
@@ -226,6 +264,8 @@ def _forget(copy: Copy) -> None:
 
 def _await_keeper(found: Watch) -> None:
     """The job has changed its user, so only the keeper can still reach the copy. It removes it once it is published."""
+    if attempt(pins.has_user, f"/proc/self/fd/{found.lifeline}", pins.READS):
+        return  # a duplicate or a child still has it, and so the copy will stay
     deadline = runtime.now() + _HANDOVER_SECONDS
     while found.lifeline is not None and posix.fstat(found.lifeline).st_nlink:
         if runtime.now() > deadline:
@@ -238,10 +278,17 @@ def _await_keeper(found: Watch) -> None:
 def _tick() -> None:
     unmanned = {post for post in {found.post for found in list(watches.values())} if post and not keeping.man(post)}
     for found in list(watches.values()):
-        if found.post in unmanned:  # no process can be started, so this one is its own keeper
-            with ignoring(errno.EBUSY), found.copy.locked(seconds=0) as ledger:
-                if ledger:
-                    keeping.tend(found.copy, ledger)
+        with ignoring(errno.EBUSY):
+            latest = attempt(found.copy.read)
+            if latest and latest.published_at > found.ledger.published_at:
+                found.ledger = latest
+            if found.ledger.access != UPDATE and found.user == posix.geteuid() and _was_cleaned(found):
+                if set(descriptors.own_on(found.copy.local(found.ledger))) - {found.lifeline}:
+                    _restore(found, seconds=0)
+            if found.post in unmanned:  # perhaps none can run, so this process is its own keeper
+                with found.copy.locked(seconds=0) as ledger:
+                    if ledger:
+                        keeping.tend(found.copy, ledger)
         _look_in_on(found)
 
 
@@ -257,24 +304,22 @@ def _each(action: Callable[[Watch, Ledger], None]) -> None:
         except OSError as error:
             if not is_failed_call(error):
                 raise
-            _fail(found, error)
+            fail(found.target, error)
 
 
 def _before_child(found: Watch, ledger: Ledger) -> None:
     copy, started = found.copy, runtime.now()
     is_large = ledger.checksum is not None and posix.stat(copy.local(ledger)).st_size > _LARGE_MAPPING
     is_cheap = found.has_deferred or not copy.is_written(ledger) or (runtime.can_afford_publishing() and not is_large)
-    if is_cheap and copy.state(ledger) == WHOLE:
-        _publish(copy, ledger)
+    if is_cheap:
+        _publish_if_whole(copy, ledger)
         runtime.count_publishing(started)
 
 
 def _finish(found: Watch, ledger: Ledger) -> None:
     copy = found.copy
     copy.mark_whole(ledger)
-    if copy.state(ledger) == WHOLE:
-        _publish(copy, ledger)
-    else:
+    if not _publish_if_whole(copy, ledger):
         copy.publish_flushed(ledger)
     if copy.retire(ledger):
         _forget(copy)
@@ -285,9 +330,7 @@ def _finish(found: Watch, ledger: Ledger) -> None:
 def _publish_at_exit() -> None:
     _each(_finish)
     for found in [found for found in list(watches.values()) if found.user != posix.geteuid()]:
-        local = found.copy.local(found.ledger)
-        held = [number for number in descriptors.own() if attempt(mounts.descriptor_path, number) == local]
-        for descriptor in [number for number in held if number != found.lifeline]:
+        for descriptor in set(descriptors.own_on(found.copy.local(found.ledger))) - {found.lifeline}:
             closing(found.copy, descriptor)
             descriptors.disable([descriptor])
         _await_keeper(found)

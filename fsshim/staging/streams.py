@@ -42,6 +42,12 @@ def _let_go(guard: Any) -> None:
         guard.release()
 
 
+def forget(descriptor: int) -> None:
+    """The number has just been given out. Its last user may have closed it from C, or still be in a slow close."""
+    names.pop(descriptor, None)
+    guards.pop(descriptor, None)
+
+
 def add(descriptor: int) -> None:
     names[descriptor] = mounts.descriptor_path(descriptor)
     ends.pop(descriptor, None)

@@ -7,7 +7,7 @@ import posix
 import stat
 
 from .. import locks, report, runtime
-from ..errors import is_failed_call
+from ..errors import attempt, is_failed_call
 from ..filesystem import probe, versions
 from ..filesystem.versions import Version
 from ..publishing import recovery, transfer, uploads
@@ -50,7 +50,8 @@ def publish(entry: Entry, ledger: Ledger, local: str, stays_open: bool) -> None:
     started, target = runtime.now(), str(ledger.target)
     ledger.require_mounted()
     with recovery.guard(target):
-        if ledger.access == APPEND and _has_only_grown(ledger, local, target):
+        was_cut = posix.stat(local).st_size < (ledger.synced or [0])[0]
+        if ledger.access == APPEND and not was_cut and _has_only_grown(ledger, local, target):
             _add_rows(entry, ledger, local, target)
         else:
             _replace(entry, ledger, local, target, stays_open)
@@ -91,11 +92,16 @@ def _replace(entry: Entry, ledger: Ledger, local: str, target: str, stays_open: 
             uploads.publish([upload._replace(target=conflict)])
         entry.unindex(ledger)
         ledger.target = conflict
-    # If it was written to meanwhile, the checksum may not be of what was sent.
-    checksum = sent.checksum if entries.stamp(local) == stamp else None
-    ledger.base = versions.once_finished(str(ledger.target), size)._replace(checksum=checksum)
-    ledger.synced, ledger.diverged = stamp, False
-    ledger.checksum = None if ledger.checksum is None else sent.checksum
+    base = versions.once_finished(str(ledger.target), size)._replace(checksum=sent.checksum)
+    # If it was written to meanwhile, which a mapping does not show, only the mount knows what was sent.
+    if entries.stamp(local) != stamp or (ledger.checksum is not None and stays_open):
+        if size <= versions.CHECKSUM_LIMIT:
+            base = base._replace(checksum=attempt(versions.checksum, str(ledger.target), size))
+        elif entries.stamp(local) != stamp or versions.checksum(local, size) != sent.checksum:
+            base = base._replace(checksum=None)
+    ledger.base, ledger.synced, ledger.diverged = base, stamp, False
+    if ledger.checksum is not None:
+        ledger.checksum = -1 if base.checksum is None else base.checksum
 
 
 def _is_interrupted_upload(ledger: Ledger, target: str) -> bool:

@@ -1,0 +1,122 @@
+"""The keeper publishes behind a running job's back, and neither fails it nor gets in its way."""
+
+import json
+import shutil
+
+from support import logs
+from support.logs import rows
+from support.trees import contents, copies_in
+from support.waiting import eventually
+
+OPEN_LOG = logs.APPEND + "    log = open('log', 'a', buffering=1)\n"
+
+
+def test_a_mapping_that_changes_during_an_upload_is_no_conflict(mount, jobs):
+    m = mount("s3")
+    code = """
+    import mmap
+    with open("log", "w+b") as file:
+        file.truncate(4)
+        with mmap.mmap(file.fileno(), 0) as mapped:
+            mapped[:] = b"AAAA"
+            print("mapped"); input()
+            mapped[:] = b"BBBB"
+            print("changed"); input()
+            mapped[:] = b"CCCC"
+    """
+    with m.pause(kinds="create", path=".fsshim/*.json") as publishing:
+        job = jobs.start(logs.APPEND + code, m.path)
+        job.expect("mapped")
+        publishing.wait()
+        job.send()
+        job.expect("changed")
+    assert eventually(lambda: rows(m) == ["BBBB"])
+    job.send()
+    job.finish()
+    assert contents(m.backing) == {"log": b"CCCC"}
+
+
+def test_a_file_that_shrinks_during_an_upload_is_no_failure(mount, jobs):
+    m = mount("s3")
+    code = """
+    import posix
+    descriptor = os.open("log", os.O_RDWR | os.O_CREAT)
+    os.write(descriptor, b"long")
+    input()
+    posix.ftruncate(descriptor, 2)  # as C code does
+    print("shrunk")
+    os.close(descriptor)
+    """
+    with m.pause(kinds="create", path=".fsshim/*.json") as publishing:
+        job = jobs.start(logs.APPEND + code, m.path)
+        publishing.wait()
+        job.send()
+        job.expect("shrunk")
+    assert "not published" not in job.finish().stderr
+    assert contents(m.backing) == {"log": b"lo"}
+
+
+def test_a_failure_that_the_keeper_has_put_right_does_not_fail_the_job(mount, jobs):
+    m = mount("s3")
+    (m.backing / "run").mkdir()
+    job = jobs.start(OPEN_LOG + "    print('open'); input(); print(1, file=log); input(); log.close()", m.path / "run")
+    job.expect("open")
+    shutil.rmtree(m.backing / "run")
+    job.send()
+    assert eventually(lambda: "was not published" in job.stderr)
+    (m.backing / "run").mkdir()
+    assert eventually(lambda: contents(m.backing / "run") == {"log": b"1\n"})
+    job.send()
+    job.finish()
+
+
+def test_one_damaged_copy_does_not_strand_the_others(mount, jobs):
+    m = mount("s3")
+    code = """
+    files = [open(f"other{n}", "a") for n in range(6)]
+    print("open"); input()
+    print(1, file=log); os.kill(os.getpid(), 15)
+    """
+    job = jobs.start(OPEN_LOG + code, m.path)
+    job.expect("open")
+    for copy in copies_in(jobs.scratch):
+        if copy.name != "log":
+            ledger = copy.parents[1] / "record.json"
+            ledger.write_text(json.dumps({**json.loads(ledger.read_text()), "writers": 0}))
+    assert eventually(lambda: len(list(jobs.scratch.glob("*/keepers/*/*"))) == 1)
+    job.send()
+    assert eventually(lambda: rows(m) == ["1"] and not jobs.keepers())
+
+
+def test_rows_arrive_while_the_job_runs_if_no_keeper_can(mount, jobs, tmp_path):
+    m = mount("s3")
+    broken = tmp_path / "python"
+    broken.write_text("#!/bin/sh\nexit 1\n")
+    broken.chmod(0o755)
+    jobs.run(logs.APPEND + "    append(0)", m.path)  # which probes the mount
+    assert eventually(lambda: not jobs.keepers())
+    code = """
+    sys.executable = sys.argv[2]
+    log = open("log", "a", buffering=1)
+    print(1, file=log); input()
+    """
+    jobs.start(logs.APPEND + code, m.path, broken)
+    assert eventually(lambda: rows(m) == ["0", "1"])
+
+
+def test_rows_go_on_arriving_once_each_after_scratch_is_cleaned(mount, jobs):
+    m = mount("s3")
+    code = """
+    with open("log", "a") as log:
+        for row in b"1\\n", b"2\\n":
+            os.write(log.fileno(), row)
+            input()
+    """
+    job = jobs.start(logs.APPEND + code, m.path)
+    assert eventually(lambda: rows(m) == ["1"] and not (m.backing / ".fsshim").exists())
+    shutil.rmtree(jobs.scratch, ignore_errors=True)
+    job.send()
+    assert eventually(lambda: "2" in rows(m))
+    job.send()
+    job.finish()
+    assert contents(m.backing) == {"log": b"1\n2\n"}
