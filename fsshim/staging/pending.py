@@ -292,7 +292,7 @@ def _tick() -> None:
         _look_in_on(found)
 
 
-def _each(action: Callable[[Watch, Ledger], None]) -> None:
+def _each(action: Callable[[Watch, Ledger], object]) -> None:
     """No caller is there to be told of a failure, so it waits for the next use of the file, or the exit."""
     for found in list(watches.values()):
         try:
