@@ -71,5 +71,6 @@ def test_gvisor_reads_its_9p_root_in_silence(jobs, tmp_path):
 
 def test_gvisor(mount, jobs, tmp_path):
     # gVisor reads a file through the handle that wrote it, so under it nothing can read back on S3 or HDFS.
-    mounts = [mount("databricks", rename=errno.EROFS)]
+    # It also maps a file only at the first access, too late for a mount's refusal to be an error.
+    mounts = [mount("databricks", rename=errno.EROFS, shared_mmap=None)]
     assert_everyday_jobs_work(mounts, jobs, prefix=in_gvisor(jobs, tmp_path, mounts))
