@@ -117,3 +117,19 @@ def test_a_reader_in_place_follows_a_writer_that_replaces_the_file(mount, jobs):
     jobs.run("import sqlite3; sqlite3.connect('db').executescript('INSERT INTO t VALUES (4)')", cwd=m.path, host="b")
     reader.send()
     assert reader.expect("sum") == "sum 7"
+
+
+def test_a_name_that_was_just_renamed_is_found_on_a_mount_that_lags(mount, jobs):
+    m = with_database(mount("rename-lag"))
+    with h5py.File(m.backing / "file.h5", "w") as file:
+        file["x"] = 7
+    code = """
+        import os, sqlite3
+        import h5py
+
+        os.rename("file.h5", "moved.h5")
+        assert h5py.File("moved.h5")["x"][()] == 7
+        os.rename("db", "moved.db")
+        assert sqlite3.connect("moved.db").execute("SELECT sum(x) FROM t").fetchall() == [(3,)]
+    """
+    jobs.run(code, cwd=m.path)

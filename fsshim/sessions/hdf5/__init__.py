@@ -12,6 +12,7 @@ import posix
 from typing import Any, Callable
 
 from ... import report, runtime
+from ...filesystem import lagging
 from ...staging import entries
 from ...staging.transactions import FileTransaction, needs_staging
 from .. import unattended
@@ -47,6 +48,7 @@ class Library:
 
     def open(self, target: str, name: Any, flags: int, call: Callable[[OpenFile], Result], **options: Any) -> Result:
         """`call` opens the file, and adds to its `handles`. For `options`, see OpenFile.prepare."""
+        lagging.await_own(target)
         with self.mutex:
             with report.naming(name):
                 file = self._already_open(target, flags)

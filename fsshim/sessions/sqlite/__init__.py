@@ -13,6 +13,7 @@ from stat import S_ISREG
 from typing import Any, Callable
 
 from ...errors import attempt
+from ...filesystem import lagging
 from ...pathnames import dirname
 from ...staging import attaching
 from . import connections, files, routes, sessions
@@ -27,6 +28,7 @@ def connect(
     if mode not in ("ro", "rw", "rwc"):
         return None
     with files.as_sqlite_errors():
+        lagging.await_own(target)
         # SQLite's own descriptors must not be taken for those of an upload that is under way.
         if target not in routes.readers.values() and not sessions.exists(target):
             attaching.bring_mount_up_to_date(target)
