@@ -71,7 +71,7 @@ _CALLS: dict[str, Callable[..., int | None]] = {
     "fchownat": names.chown,
     "utime": lambda call, path, times, *_: names.utime(call, _HERE, path, times, unit=0),
     "utimes": lambda call, path, times, *_: names.utime(call, _HERE, path, times, unit=1000),
-    "futimesat": lambda call, *rest: names.utime(call, *rest[:3], 0, 1000),
+    "futimesat": lambda call, folder, path, times, *_: names.utime(call, folder, path, times, unit=1000),
     "utimensat": lambda call, *rest: names.utime(call, *rest[:4]),
     "setxattr": lambda call, path, *rest: names.attribute(call, (_HERE, path), *rest),
     "lsetxattr": lambda call, path, *rest: names.attribute(call, (_HERE, path, _NO_FOLLOW), *rest),

@@ -75,6 +75,12 @@ def test_when_a_copy_is_published(mount, jobs):
     assert contents(m.backing) == {"moved": b"7ld"}
 
 
+def test_an_open_file_is_published_although_scratch_was_cleaned(mount, jobs):
+    m = mount("s3")
+    supervised.shell(jobs, f"exec 3<> file; echo a >&3; rm -r {jobs.scratch}/*; echo b >&3", cwd=m.path)
+    assert contents(m.backing) == {"file": b"a\nb\n"}
+
+
 def test_a_failed_publish_is_an_error_of_close(mount, jobs):
     m = mount("s3")
     puppet = Puppet(jobs, cwd=m.path)
