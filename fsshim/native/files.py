@@ -48,8 +48,7 @@ def _open(call: Call, folder: int, address: int, flags: int, permissions: int) -
         return None
     writes = flags & os.O_ACCMODE
     # Writes are not trapped, so a writer needs all that it might use. It may be renamed while it is open, too.
-    needs = ["append", "write-after-fsync"] if flags & os.O_APPEND else [*probe.LIKE_A_DISK]
-    needs += ["rename", "mmap"] if writes == os.O_RDWR else ["rename"]
+    needs = [*probe.LIKE_A_DISK, "rename"] + (["mmap"] if writes == os.O_RDWR else [])
     if writes or flags & os.O_CREAT:
         closing.catch_up()
         permissions &= 0o7777 & ~call.take_umask()

@@ -108,11 +108,13 @@ def _subject(call: Call, folder: int, address: int | None, flags: int = 0) -> st
     return target
 
 
-def _change(capability: str, target: str, action: Callable[[str], None], is_touch: bool = False) -> int | None:
+def _change(
+    capability: str, target: str, action: Callable[[str], None], *what: Any, is_touch: bool = False
+) -> int | None:
     found = attempt(posix.lstat, target)
     if found and stat.S_ISLNK(found.st_mode):
         return None
-    metadata.change(capability, target, lambda path: action(path or target), is_touch)
+    metadata.change(capability, target, lambda path: action(path or target), is_touch, what)
     return 0
 
 
@@ -121,8 +123,8 @@ def chmod(call: Call, folder: int, address: int | None, mode: int, flags: int = 
 
 
 def chown(call: Call, folder: int, address: int | None, user: int, group: int, flags: int = 0, *_: int) -> int | None:
-    target = _subject(call, folder, address, flags)
-    return _change("chown", target, lambda path: posix.chown(path, as_int(user), as_int(group)))
+    target, owners = _subject(call, folder, address, flags), (as_int(user), as_int(group))
+    return _change("chown", target, lambda path: posix.chown(path, *owners), *owners)
 
 
 def utime(call: Call, folder: int, address: int, times: int, flags: int = 0, unit: int = 1) -> int | None:
@@ -143,11 +145,11 @@ def utime(call: Call, folder: int, address: int, times: int, flags: int = 0, uni
 def attribute(call: Call, subject: tuple[Any, ...], name: int, *setting: int) -> int | None:
     target, attribute = _subject(call, *subject), call.text(name)
     if not setting:
-        return _change("xattr", target, lambda path: posix.removexattr(path, attribute))
+        return _change("xattr", target, lambda path: posix.removexattr(path, attribute), attribute)
     if not 0 <= setting[1] <= 1 << 16:
         return None
     value = call.read(*setting[:2])
-    return _change("xattr", target, lambda path: posix.setxattr(path, attribute, value, as_int(setting[2])))
+    return _change("xattr", target, lambda path: posix.setxattr(path, attribute, value, as_int(setting[2])), attribute)
 
 
 def read_attributes(call: Call, number: int, instead: int) -> int | None:

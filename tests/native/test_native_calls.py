@@ -53,6 +53,14 @@ def test_a_new_file_has_the_callers_umask(mount, jobs):
     assert [(m.backing / name).stat().st_mode & 0o777 for name in ("private", "public")] == [0o600, 0o666]
 
 
+def test_appenders_lose_no_row_where_sizes_are_cached(mount, jobs):
+    m = mount("hdfs-defaults")
+    supervised.shell(
+        jobs, "for a in 1 2 3 4; do for b in 1 2 3 4 5; do echo $a$b >> log; done & done; wait", cwd=m.path
+    )
+    assert len(set((m.backing / "log").read_text().split())) == 20
+
+
 def test_when_a_copy_is_published(mount, jobs):
     m = mount("s3")
     stored = m.backing / "file"

@@ -62,7 +62,7 @@ def test_libraries_fail_without_the_supervisor(mount, jobs):
     assert len(failures(done)) == 6
 
 
-@pytest.mark.parametrize("profile", MOUNTS)
+@pytest.mark.parametrize("profile", ["s3-defaults", *MOUNTS[1:]])
 def test_command_line_tools(profile, mount, jobs):
     supervised.require("git", "rsync", "sqlite3", "gcc")
     m = mount(profile)
@@ -107,3 +107,16 @@ def test_torch_compile_with_its_cache_on_the_mount(mount, jobs):
     for m in mounts:
         built = list(m.backing.rglob("*.main.so"))
         assert built and all(path.read_bytes().startswith(b"\x7fELF") for path in built)
+
+
+def test_tensorflow_keeps_its_routing(mount, jobs):
+    m = mount("s3")
+    code = """
+        import tensorflow as tf
+        manager = tf.train.CheckpointManager(tf.train.Checkpoint(v=tf.Variable(7)), "saved", max_to_keep=1)
+        manager.save(), manager.save()
+        print(tf.train.load_variable(manager.latest_checkpoint, "v/.ATTRIBUTES/VARIABLE_VALUE"))
+    """
+    assert supervised.run(jobs, "python", jobs.script(code), cwd=m.path).stdout == "7\n"
+    assert sorted(os.listdir(m.backing / "saved")) == ["checkpoint", "ckpt-2.data-00000-of-00001", "ckpt-2.index"]
+    assert copies_in(jobs.scratch) == []

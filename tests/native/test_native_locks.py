@@ -129,3 +129,18 @@ def test_two_hosts_lose_no_update(profile, kind, mount, jobs, tmp_path):
     for job in hosts:
         job.finish(240)
     assert {name: int(data) for name, data in contents(m.backing).items() if name != "lock"} == {"counter": 24}
+
+
+def test_a_lock_follows_a_python_file_that_moves_to_a_copy(mount, jobs):
+    code = """
+        import fcntl, subprocess, time
+        with open("file", "wb", 0) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.write(b"streamed"), file.seek(0), file.write(b"S")
+            time.sleep(0.2)
+            print(subprocess.call(["flock", "-n", "file", "true"]))
+        print(subprocess.call(["flock", "-n", "file", "true"]))
+    """
+    m = mount("hdfs")
+    assert supervised.run(jobs, "python", jobs.script(code), cwd=m.path).stdout == "1\n0\n"
+    assert contents(m.backing) == {"file": b"Streamed"}
