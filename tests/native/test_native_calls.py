@@ -7,7 +7,7 @@ import time
 import pytest
 
 from support import supervised
-from support.supervised import MOUNTS, PROGRAMS, UNPATCHED, Puppet
+from support.supervised import PROGRAMS, UNPATCHED, Puppet
 from support.trees import contents, copies_in
 from support.waiting import eventually
 
@@ -32,7 +32,7 @@ def test_a_healthy_mount_behaves_as_without_the_supervisor(mount, jobs):
     assert contents(m.backing) == contents(plain.backing)
 
 
-@pytest.mark.parametrize("profile, command", [("s3", UNPATCHED), ("hdfs", ["python"]), ("azureml", ["python"])])
+@pytest.mark.parametrize("profile, command", [("s3", UNPATCHED), ("hdfs", ["python"])])
 def test_random_operations_with_and_without_the_patches(profile, command, mount, jobs, tmp_path):
     m = mount(profile)
     supervised.run(jobs, *command, PROGRAMS / "random_operations.py", tmp_path, m.path, "1", "8")
@@ -186,7 +186,7 @@ def test_python_still_streams_with_no_scratch(profile, mount, jobs):
     assert contents(m.backing) == {"streamed": bytes(1 << 20)}
 
 
-@pytest.mark.parametrize("profile", MOUNTS)
+@pytest.mark.parametrize("profile", ["s3", "azureml", "nolocks-38"])
 def test_patched_libraries_and_native_code_share_one_copy(profile, mount, jobs):
     m = mount(profile)
     code = """

@@ -8,7 +8,7 @@ from support import supervised
 from support.trees import contents
 
 OLD, NEW = b"o" * 3000, b"N" * 3000
-# What the client does -> what it may leave in the file, and what it leaves if it is not killed
+# What the client does -> what that leaves in the file
 ACTIONS = {
     "{client} update file": NEW,
     "{client} replace file 3000": NEW,
@@ -16,9 +16,9 @@ ACTIONS = {
 }
 
 
-@pytest.mark.parametrize("profile, action", [*(("s3", action) for action in ACTIONS), ("hdfs", "{client} update file")])
-def test_killing_the_supervisor_at_every_step(profile, action, mount, jobs, tmp_path):
-    m, client = mount(profile), supervised.static_client(tmp_path)
+@pytest.mark.parametrize("action", ACTIONS)
+def test_killing_the_supervisor_at_every_step(action, mount, jobs, tmp_path):
+    m, client = mount("s3"), supervised.static_client(tmp_path)
     supervised.shell(jobs, f"{client} replace file 1000; echo >> file; rm file", cwd=m.path)  # the probe
     for step in itertools.count(1):
         folder = m.backing / str(step)

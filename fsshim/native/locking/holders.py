@@ -11,7 +11,7 @@ from typing import Iterator, NamedTuple
 
 from ...errors import attempt
 from ...filesystem import descriptors, mounts
-from ...staging import attaching
+from ...staging import attaching, entries
 from .. import seccomp
 
 END = 1 << 63
@@ -82,7 +82,7 @@ class Holder:
 
     def _follow(self, ours: int, process: int, number: int) -> bool:
         """fsshim may have moved the descriptor to a copy, or to a newer file. If so, its tag went along."""
-        if _real_name(f"/proc/{process}/fd/{number}") != name_of(ours):
+        if _real_name(f"/proc/{process}/fd/{number}") not in (None, name_of(ours)):
             return False
         newer = seccomp.duplicate(process, number)
         if descriptors.tag_of(newer) != descriptors.tag_of(ours):
@@ -120,14 +120,16 @@ def _descendants() -> Iterator[int]:
             family += map(int, (attempt(mounts.read_file, f"/proc/{process}/task/{thread}/children") or b"").split())
 
 
-def name_of(descriptor: int) -> str:
-    """The real path. A deleted copy has none, and gets a name that does not start with a slash."""
+def name_of(descriptor: int) -> str | None:
+    """The real path. None for a copy that is still being made; for a deleted one, a name with no slash in front."""
     return _real_name(f"/proc/self/fd/{descriptor}")
 
 
-def _real_name(link: str) -> str:
+def _real_name(link: str) -> str | None:
     # Publishing may replace the file that a reader has open, which is still the same file to the job.
     path = posix.readlink(link)
     path = path[: -len(mounts.DELETED)] if path.endswith(mounts.DELETED) else path
     staged = attaching.target_of(path)
-    return path if not staged else staged[1] or f"deleted {path}"
+    if staged:
+        return staged[1] or f"deleted {path}"
+    return None if entries.folder_holding(path) else path

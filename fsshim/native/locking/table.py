@@ -41,7 +41,7 @@ class LockedFile:
     def name(self) -> str:
         with mutex:
             for holder in self.holders[:1]:
-                self._name = name_of(next(iter(holder.descriptors)))
+                self._name = name_of(next(iter(holder.descriptors))) or self._name
             return self._name
 
     def lock(self, call: Call, holder: Holder, wanted: Span, wait: bool) -> None:
@@ -205,7 +205,7 @@ def _find(process: int, number: int, family: str, by_process: bool) -> tuple[Loc
 
 def _add(call: Call, number: int, family: str, by_process: bool) -> tuple[LockedFile, Holder]:
     ours = seccomp.duplicate(call.process, number)
-    name = name_of(ours)
+    name = name_of(ours) or f"unknown {ours}"
     file = next((file for file in _files if file.family == family and file.name() == name), None)
     if file is None:
         _files.append(file := LockedFile(name, family))
