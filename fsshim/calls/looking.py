@@ -19,7 +19,7 @@ def stat(target: str, follow: bool = True) -> os.stat_result:
 
 
 def may_exist_after_all(target: str) -> bool:
-    """access(2) has said no, and not why."""
+    """Whether to repeat a call that did not find it."""
     return lagging.has_appeared(target)
 
 

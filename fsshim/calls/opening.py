@@ -200,8 +200,10 @@ def _open_for_writing(
                 may_be_refused = error.errno in probe.UNSUPPORTED and flags & os.O_TRUNC and not flags & os.O_EXCL
                 if error.errno != errno.ELOOP and not (may_be_refused and probe.missing(glanced, "overwrite")):
                     raise
+    lagging.await_own(glanced)
     target = glanced.exact(follow=not flags & (os.O_NOFOLLOW | os.O_EXCL))
     if not target:
+        posix.stat(dirname(glanced))  # raises if it is missing, which it may be only for now
         return None
     recovery.settle(target)
     found = attempt(posix.lstat, target)

@@ -86,6 +86,7 @@ def set_aside(path: str, successor: str | None = None) -> None:
         if not attempt(posix.lstat, aside):
             _forget(aside)
         raise
+    follow(path, aside)
     _note(aside)  # another process may have swept before the rename
     report.fallback(mounts.label(path), "open file", "keeps the name of an open file; hiding it until it is closed")
     clear(aside)
@@ -95,11 +96,15 @@ def move_up(path: str) -> None:
     """Out of a folder that is to go. SMB does not rename a folder with an open file in it."""
     higher = join(dirname(dirname(path)), basename(path))
     posix.rename(path, higher)
+    follow(path, higher)
     _forget(path)
     _note(higher)
 
 
 def follow(source: str, target: str) -> None:
+    """`source` was renamed."""
+    names = _last_search.names if _last_search else set()
+    names.update([target + name[len(source) :] for name in list(names) if is_within(name, source)])
     for path in [path for path in list(_own) if is_within(path, source)]:
         _forget(path)
         _note(target + path[len(source) :])

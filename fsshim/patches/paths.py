@@ -29,6 +29,7 @@ def apply(module: Any, patcher: Patcher) -> None:
         (_make_fifo, "mkfifo"),
         (_stat, "stat lstat"),
         (_access, "access"),
+        (_enter, "chdir"),
         (_list, "listdir scandir"),
         (_change, "chmod fchmod chown fchown lchown utime setxattr removexattr"),
         (_list_attributes, "listxattr"),
@@ -181,6 +182,19 @@ def _past_the_supervisor(original: Function) -> Function:
         return original(path, **options)
 
     return stat
+
+
+def _enter(original: Function) -> Function:
+    def chdir(path: Any) -> None:
+        try:
+            return original(path)
+        except FileNotFoundError:
+            target = _entry(path, None)
+            if not target or not load_calls().looking.may_exist_after_all(target):
+                raise
+        original(path)
+
+    return chdir
 
 
 def _list(original: Function) -> Function:

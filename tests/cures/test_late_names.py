@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.real_jobs import PROGRAMS
 from support.trees import contents
 
 RENAMED = """
@@ -26,44 +27,16 @@ RENAMED = """
     assert subprocess.check_output(["cat", renamed("child")]) == b"code"
     os.rename("open", "folder")
     pathlib.Path("folder/more").write_text("more")
-    os.rename("folder", "last")
+    os.rename("folder", "third")
+    with open("third/more", "a") as file:
+        file.write("more")
+    os.rename("third", "last")
+    os.chdir("last")
+    os.chdir("..")
     assert sorted(os.listdir("last")) == ["kernel.bin", "more", "writer-1"]
     renamed("tree")
     shutil.rmtree("tree")
     assert not os.path.exists("unlink/kernel.bin") and not os.path.exists("rename/kernel.bin")
-"""
-POLLING = """
-    import os, pathlib, sys, time
-
-    def opens(path):
-        try:
-            open(path).close()
-        except FileNotFoundError:
-            return False
-        return True
-
-    def lists(path):
-        try:
-            return os.listdir(os.path.dirname(path))
-        except FileNotFoundError:
-            return False
-
-    ways = {
-        "exists/batch": os.path.exists,
-        "isfile/batch": lambda path: pathlib.Path(path).is_file(),
-        "access/batch": lambda path: os.access(path, os.F_OK),
-        "open/batch": opens,
-        "below/new/batch": os.path.exists,
-        "listdir/new/batch": lists,
-    }
-    here, there = sys.argv[1:]
-    assert not any(way(f"{here}/{name}") for name, way in ways.items())
-    for name in ways:
-        os.system(f"mkdir -p {there}/{os.path.dirname(name)} && echo x > {there}/new && mv {there}/new {there}/{name}")
-    for _ in range(8):
-        time.sleep(0.25)
-        ways = {name: way for name, way in ways.items() if not way(f"{here}/{name}")}
-    print(len(ways))
 """
 POLLED = ["exists", "isfile", "access", "open", "below", "listdir"]
 
@@ -99,7 +72,7 @@ def test_polling_sees_another_hosts_name_and_writes_nothing(profile, options, mo
         m = mount(profile, **options)
         for name in POLLED:
             (m.backing / name).mkdir()
-        assert int(jobs.run(POLLING, m.path, m.backing, shim=shim).stdout) == unseen
+        assert int(jobs.python(PROGRAMS / "polling.py", m.path, m.backing, shim=shim).stdout) == unseen
         assert m.log == []
 
 
@@ -119,6 +92,10 @@ def test_a_folder_that_goes_with_its_last_object_stays_for_the_job(mount, jobs):
         write("deleted/deep/first")
         os.unlink("deleted/deep/first")
         pathlib.Path("deleted/deep/second").write_text("x")
+        write("logs/first")
+        os.unlink("logs/first")
+        with open("logs/second", "a") as log:
+            log.write("x")
         write("from/file")
         os.mkdir("to")
         os.rename("from/file", "to/file")
@@ -132,6 +109,6 @@ def test_a_folder_that_goes_with_its_last_object_stays_for_the_job(mount, jobs):
     assert "FileNotFoundError" in jobs.run(code, mount("s3-defaults").path, shim=False, check=False).stderr
     m = mount("s3-defaults")
     jobs.run(code, m.path)
-    folders = "run deleted deleted/deep from to trees moved moved/sub".split()
-    files = ["deleted/deep/second", "to/file", "moved/sub/file"]
+    folders = "run logs deleted deleted/deep from to trees moved moved/sub".split()
+    files = ["deleted/deep/second", "logs/second", "to/file", "moved/sub/file"]
     assert contents(m.backing) == {**dict.fromkeys(folders), **dict.fromkeys(files, b"x")}

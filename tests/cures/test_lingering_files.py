@@ -49,7 +49,17 @@ def test_real_clients(real, kind):
     share = real(kind)
     done = run(share)
     assert not failures(done), done.stderr
+    # The other host's SMB client puts off its close for a second.
+    assert eventually(lambda: "still open" not in share.jobs.cli("recover", timeout=PATIENCE).stdout, PATIENCE)
     assert_clean(share.stored())
+
+
+@pytest.mark.timeout(2 * PATIENCE)
+def test_polling_on_real_nfs(real):  # here, to share the guest
+    for shim in False, True:
+        share = real("nfs4")
+        done = share.jobs.python(PROGRAMS / "polling.py", share.path, share.other, shim=shim, timeout=PATIENCE)
+        assert bool(int(done.stdout)) != shim
 
 
 @pytest.mark.parametrize(
