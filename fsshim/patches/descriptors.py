@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import posix
 import sys
@@ -83,7 +82,7 @@ def _to_the_end(native: Callable[[], int], source: int, target: int, count: int,
     try:
         done = native()
     except OSError as error:
-        may_be_cured = is_failed_call(error) and (error.errno != errno.EAGAIN or _is_file(target))
+        may_be_cured = is_failed_call(error) and (not isinstance(error, BlockingIOError) or _is_file(target))
         if not may_be_cured or (copied := rest(0, error)) is None:
             raise
         return copied

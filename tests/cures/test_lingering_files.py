@@ -42,16 +42,17 @@ def assert_clean(folder):
 @pytest.mark.parametrize("kind", ["nfs4", "smb"])
 def test_real_clients(real, kind):
     def run(share, **options):
-        return share.jobs.python(PROGRAM, share.path, share.other, timeout=PATIENCE, **options)
+        return share.jobs.python(PROGRAM, share.path, timeout=PATIENCE, **options)
 
     plain = failures(run(real(kind), shim=False))
     assert "fresh_run-another_program" in plain and ("replace-the_caller" in plain or kind != "smb")
     share = real(kind)
     done = run(share)
     assert not failures(done), done.stderr
-    # The other host's SMB client puts off its close for a second.
-    assert eventually(lambda: "still open" not in share.jobs.cli("recover", timeout=PATIENCE).stdout, PATIENCE)
     assert_clean(share.stored())
+    # Last, because the other host's SMB client can keep a deleted file open until it is unmounted.
+    done = share.jobs.python(PROGRAM, share.path, share.other, timeout=PATIENCE)
+    assert done.stdout.split()[1] == "ok", done.stderr
 
 
 @pytest.mark.timeout(2 * PATIENCE)

@@ -1,6 +1,6 @@
 """Deletes and replaces files that are open: `open_files.py FOLDER [THE SAME FOLDER ON ANOTHER HOST]`.
 
-Prints each case with "ok" or its errno. It is light on imports, since it also runs in a slow guest.
+With a second folder, that host is the only reader. Prints each case with "ok" or its errno.
 """
 
 import os
@@ -94,7 +94,7 @@ CASES = [fresh_run, replace, reuse_the_name, temporary_folder, parents, onto_an_
 
 if __name__ == "__main__":
     runs = [(case, reading) for case in CASES for reading in (the_caller, another_program)]
-    for case, reading in runs + [(read_on_another_host, the_caller)] * len(sys.argv[2:]):
+    for case, reading in [(read_on_another_host, the_caller)] if sys.argv[2:] else runs:
         name = f"{case.__name__}-{reading.__name__}"
         os.mkdir(os.path.join(sys.argv[1], name))
         os.chdir(os.path.join(sys.argv[1], name))
