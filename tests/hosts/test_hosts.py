@@ -26,7 +26,7 @@ def assert_everyday_jobs_work(mounts, jobs, **options):
     jobs.python(PROGRAM, "run", *(m.path for m in mounts), timeout=280, **options)
     assert eventually(lambda: not copies_in(jobs.scratch))
     assert [name for m in mounts for name in contents(m.backing) if ".fsshim" in name] == []
-    jobs.python(PROGRAM, "check", *(m.backing for m in mounts), shim=False)
+    jobs.python(PROGRAM, "check", *(m.backing for m in mounts), shim=False, env=options.get("env"))
 
 
 def test_the_jobs_fail_without_fsshim(mount, jobs):
@@ -72,5 +72,8 @@ def test_gvisor_reads_its_9p_root_in_silence(jobs, tmp_path):
 def test_gvisor(mount, jobs, tmp_path):
     # gVisor reads a file through the handle that wrote it, so under it nothing can read back on S3 or HDFS.
     # It also maps a file only at the first access, too late for a mount's refusal to be an error.
-    mounts = [mount("databricks", rename=errno.EROFS, shared_mmap=None)]
-    assert_everyday_jobs_work(mounts, jobs, prefix=in_gvisor(jobs, tmp_path, mounts))
+    sequential, unlocked = mount("databricks", rename=errno.EROFS, shared_mmap=None), mount("azureml", locks=38)
+    prefix = in_gvisor(jobs, tmp_path, [sequential, unlocked])
+    writing = "overwrite,append,update,replace,archives,trees,hdf5,sqlite,sqlite_wal"
+    assert_everyday_jobs_work([sequential], jobs, prefix=prefix, env={"CASES": writing})
+    assert_everyday_jobs_work([unlocked], jobs, prefix=prefix, env={"CASES": "kernel_locks,lock_libraries"})

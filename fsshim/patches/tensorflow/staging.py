@@ -65,7 +65,7 @@ class StagedSave:
             self._folder.commit()
 
     def abandon(self) -> None:
-        self._folder.discard(keep=False)
+        self._folder.discard()
 
 
 @contextlib.contextmanager
