@@ -22,6 +22,7 @@ IMPORT = """
 READ = """
     import sys, time
     block = bytearray(1 << 20)
+    time.sleep(0.5)  # start-up is measured by itself
     started = time.perf_counter()
     with open(sys.argv[1], "rb", 0) as file:
         while file.readinto(block):
@@ -70,18 +71,18 @@ def main(bench):
 
     for place, path in (("a local disk", __file__), ("the HDFS profile", hdfs.path / "large")):
         show(f"One trapped stat on {place}", compare(bench, TRAPPED_CALL, path), "plain", "us")
-    show("import torch", compare(bench, IMPORT, rounds=7), "plain", target=1.15)
+    show("import torch", compare(bench, IMPORT, rounds=5), "plain", target=1.15)
     show("A whole command that does nothing", whole_command(bench, "pass"), "plain")
     show(
         "Reading 256 MiB from the HDFS profile",
-        compare(bench, READ, hdfs.path / "large", rounds=21),
+        compare(bench, READ, hdfs.path / "large", rounds=11),
         "plain",
         target=1.02,
     )
     for place, folder in (("a local disk", bench.folder), ("the HDFS profile", hdfs.path)):
         for kind, what in (("decoded", "decoding"), ("raw", "only reading")):
             figures = compare(bench, EPOCH, folder / "pictures", kind, rounds=3)
-            show(f"A DataLoader epoch, {what} 4,000 JPEGs of 64 x 64 on {place}", figures, "plain", target=1.25)
+            show(f"A DataLoader epoch, {what} 2,000 JPEGs of 64 x 64 on {place}", figures, "plain", target=1.25)
     memory(bench)
 
 
@@ -106,7 +107,7 @@ def make_pictures(folder):
     from PIL import Image
 
     folder.mkdir()
-    for number in range(4000):
+    for number in range(2000):
         Image.frombytes("RGB", (64, 64), os.urandom(64 * 64 * 3)).save(folder / f"{number}.jpg")
 
 

@@ -23,6 +23,7 @@ _NOTIFICATION, _RESPONSE, _IOVEC = struct.Struct("QI4xi12x6q"), struct.Struct("Q
 _NOTHING_YET = bytes(_NOTIFICATION.size)
 _CONTINUE = _AT_THIS_NUMBER = 1
 _GO_AHEAD = _RESPONSE.pack(0, 0, 0, _CONTINUE)[8:]
+_SET_FLAGS, _WAKE_ON_THIS_CORE, _ALONE_AFTER = 0x40082104, 1, 16
 _PATH_MAX = 4096
 _ENCODING = sys.getfilesystemencoding()
 ERESTARTSYS = 512
@@ -229,7 +230,22 @@ class Call:
             raise seccomp.failure(errno.EINTR)
 
 
-def next_call(listener: int, buffer: Buffer, paths: dict[int, int], local_until: dict[bytes, float]) -> Call:
+class Waking:
+    """From Linux 6.6 we can share a core with the caller, which is much the quicker for one, but queues up several."""
+
+    def __init__(self, listener: int) -> None:
+        self._listener, self._thread, self._in_a_row = listener, 0, 0
+
+    def note(self, thread: int) -> None:
+        was_alone = self._in_a_row >= _ALONE_AFTER
+        self._thread, self._in_a_row = thread, self._in_a_row + 1 if thread == self._thread else 0
+        if was_alone != (self._in_a_row >= _ALONE_AFTER):
+            attempt(fcntl.ioctl, self._listener, _SET_FLAGS, 0 if was_alone else _WAKE_ON_THIS_CORE)
+
+
+def next_call(
+    listener: int, buffer: Buffer, waking: Waking, paths: dict[int, int], local_until: dict[bytes, float]
+) -> Call:
     """Wait for a call, and meanwhile give back those that name something other than a link in a local folder.
 
     `paths` has the argument that holds the path, by call. This loop is most of what an import costs.
@@ -238,6 +254,7 @@ def next_call(listener: int, buffer: Buffer, paths: dict[int, int], local_until:
     while True:
         notification = ioctl(listener, _RECEIVE, _NOTHING_YET)
         fields = unpack(notification)
+        waking.note(fields[1])
         at = paths.get(fields[2])
         if at is not None:
             length = _read_memory(fields[1], iovec, _ONE, _IOVEC.pack(fields[3 + at], 256), _ONE, _NO_FLAGS)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import _thread
+import contextlib
 import errno
-import fcntl
 import os
 import select
 import threading
@@ -12,16 +12,14 @@ import weakref
 from typing import Any, Callable
 
 from .. import report, runtime, settings
-from ..errors import attempt
 from ..filesystem import mounts, supervision
 from ..pathnames import basename, dirname
 from . import seccomp
-from .caller import ERESTARTSYS, Buffer, Call, LeftToKernel, as_int, next_call
+from .caller import ERESTARTSYS, Buffer, Call, LeftToKernel, Waking, as_int, next_call
 from .seccomp import AT_FDCWD
 
 # It takes a while to import, and a job that stays on local disks never needs it.
 SERVING = "fsshim.native.serving"
-_SET_FLAGS, _WAKE_ON_THIS_CORE = 0x40082104, 1
 _STUCK_SECONDS = 0.01
 _DEADLOCKED_LOOKS = 100
 _REPEAT_SECONDS = 1.0
@@ -51,12 +49,15 @@ class Listener:
         self._serving: Any = None
         self._said: set[str] = set()
         self._repeats = Repeats() if seccomp.signals_interrupt_serving() else None
-        attempt(fcntl.ioctl, descriptor, _SET_FLAGS, _WAKE_ON_THIS_CORE)  # Linux 6.6; much the quicker
+        self._waking = Waking(descriptor)
 
     def start(self) -> None:
         supervision.while_waiting = self._give_up_if_deadlocked
         self._relieve()
         threading.Thread(target=self._watch, daemon=True).start()
+        if not all(mount.complete for mount in mounts.table().values()):
+            with contextlib.suppress(LeftToKernel):
+                self._load()  # while the command starts, and not at its first call on a mount
 
     def _relieve(self) -> None:
         if self._post.acquire(blocking=False):
@@ -77,7 +78,7 @@ class Listener:
         buffer, post = Buffer(), self._post
         while True:
             try:
-                call = next_call(self._descriptor, buffer, _PATHS, self._local_until)
+                call = next_call(self._descriptor, buffer, self._waking, _PATHS, self._local_until)
             except (FileNotFoundError, InterruptedError):  # the caller was interrupted, or all have gone
                 if self._poll(select.POLLHUP, 0) & select.POLLHUP:
                     return

@@ -34,7 +34,7 @@ def test_killing_the_supervisor_at_every_step(action, mount, jobs, tmp_path):
         if not was_killed:
             break
         assert done.returncode == 74 and "the supervisor has died" in done.stderr
-        jobs.cli("recover", check=False)
+        jobs.cli("recover", m.path / str(step), check=False)  # `fsshim run` has seen to scratch
         left = contents(folder)
         left.pop("file.tmp", None)  # a disk would have it too
         assert left in ({"file": OLD}, {"file": ACTIONS[action]}), (was_killed, done.stderr)
