@@ -192,7 +192,8 @@ def set_tag(descriptor: int, tag: int) -> None:
 
 def _open_on(point: str) -> list[tuple[str, str, str]]:
     """A process that had nothing open on the mount, and has not run since, is not searched again."""
-    before, idle, found = _idle.get(point, {}), {}, []
+    before, idle = _idle.get(point, {}), {}
+    found: list[tuple[str, str, str]] = []
     has_clocks = attempt(posix.readlink, "/proc/self") == str(posix.getpid())
     for process in _processes():
         used = (has_clocks and attempt(time.clock_gettime_ns, ~int(process) << 3 | _CPU_CLOCK)) or 0
