@@ -269,26 +269,27 @@ def open_file(native: Callable[..., Any], target: str | None, file: Any, mode: s
         return native(file, mode, buffering, encoding, errors, newline, closefd, opener)
 
     # Let io check the arguments and choose the layers, on a file where that has no effect.
-    with native("", mode, buffering, encoding, errors, newline, closefd or isinstance(file, int), _null) as model:
-        raw_mode = "".join(letter for letter in mode if letter in "rwxa+")
-        raw = Stream(file if isinstance(file, int) else os.fspath(file), raw_mode, closefd, opener)
-        try:
-            is_fresh = not set(mode).isdisjoint("wx")
-            if not is_own_open:
-                _adopt(raw, is_fresh and raw.closefd and (opener is not None or "+" not in mode))
-            raw._process, raw._children = runtime.process.id, runtime.process.children_started
-            raw._is_expendable, raw._is_buffered = is_fresh and not isinstance(file, int), buffering != 0
-            if raw._is_streaming():
-                _streams[raw._number()] = raw
-            elif raw._copy and raw.closefd:
-                descriptors.on_copies.add(_io.FileIO.fileno(raw))
-            outer = _layers(raw, model, buffering, newline)
-            _outer_files.add(outer)
-            raw._is_built = True
-            return outer
-        except BaseException:
-            raw.close()
-            raise
+    model = native("", mode, buffering, encoding, errors, newline, closefd or isinstance(file, int), _null)
+    model.close()  # the job may count on getting the lowest number that is free
+    raw_mode = "".join(letter for letter in mode if letter in "rwxa+")
+    raw = Stream(file if isinstance(file, int) else os.fspath(file), raw_mode, closefd, opener)
+    try:
+        is_fresh = not set(mode).isdisjoint("wx")
+        if not is_own_open:
+            _adopt(raw, is_fresh and raw.closefd and (opener is not None or "+" not in mode))
+        raw._process, raw._children = runtime.process.id, runtime.process.children_started
+        raw._is_expendable, raw._is_buffered = is_fresh and not isinstance(file, int), buffering != 0
+        if raw._is_streaming():
+            _streams[raw._number()] = raw
+        elif raw._copy and raw.closefd:
+            descriptors.on_copies.add(_io.FileIO.fileno(raw))
+        outer = _layers(raw, model, buffering, newline)
+        _outer_files.add(outer)
+        raw._is_built = True
+        return outer
+    except BaseException:
+        raw.close()
+        raise
 
 
 def descriptor_of(file: Any) -> Any:

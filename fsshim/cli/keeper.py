@@ -18,7 +18,7 @@ _COPIES_PER_SECOND = 200
 def main(post: str, home: str, *folders: str) -> None:
     idle = 0
     seen: set[str] = set()
-    while os.path.isdir(post):
+    while os.path.isdir(post) and os.path.samestat(os.stat(post), os.fstat(3)):  # or scratch has been cleaned
         time.sleep(max(_ROUND_SECONDS, len(seen) / _COPIES_PER_SECOND))
         names = set(os.listdir(post))
         for name in names:

@@ -60,7 +60,7 @@ def _keep(copy: Copy, listing: str) -> None:
     if not ledger or ledger.name != entries.REPLICA:
         with ignoring(errno.EBUSY), copy.locked(seconds=0) as ledger:
             if not ledger or keeping.tend(copy, ledger):
-                posix.unlink(listing)
+                attempt(posix.unlink, listing)
     elif not copy.is_open(ledger):  # for as long as it lives, its writer publishes it
         outcome = _recover(copy, False, None)
         if outcome and outcome.result == recovery.FAILED:

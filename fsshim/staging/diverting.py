@@ -48,6 +48,12 @@ def writers(copy: Copy, ledger: Ledger) -> bool:
                 if any(mounts.descriptor_path(writer) == target for writer in alike):
                     sizes.append(_move_writers(copy, ledger, alike, appends, position))
             _fetch_when_finished(copy, ledger, max(sizes))
+            # An appender's position falls short where the mount hid the size. It shows now.
+            local, shown = copy.local(ledger), posix.stat(target).st_size
+            if all(appends for appends, _ in groups) and shown > max(sizes) == posix.stat(local).st_size:
+                sizes.append(shown)
+                posix.truncate(local, shown)
+                _fetch_when_finished(copy, ledger, shown)
             _mappings(copy, ledger, target)
             copy.index(target)
             pending.entrust(copy, ledger)

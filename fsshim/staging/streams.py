@@ -30,9 +30,10 @@ def held_still(target: str) -> Iterator[list[int]]:
     with contextlib.ExitStack() as stack:
         found = descriptors.own_on_file(target)
         for descriptor in found:
-            stack.callback(_let_go, guards[descriptor])
+            guard = guards[descriptor]
+            stack.callback(_let_go, guard)
             # Its holder may be in a signal handler that waits for us.
-            if not guards[descriptor].acquire(timeout=runtime.PATIENCE_SECONDS):
+            if not guard.acquire(timeout=runtime.PATIENCE_SECONDS):
                 raise report.error(errno.EBUSY, "another thread is in the middle of writing it", target)
         yield [descriptor for descriptor in found if descriptors.file_used_by(descriptor) == target]
 
@@ -84,7 +85,9 @@ def follow(source: str, target: str | None) -> None:
     """`source` was renamed or deleted."""
     size = _closed_with.pop(source, None)
     if target:
-        _closed_with[target] = size or 0
+        _closed_with.pop(target, None)
+        if size:
+            _closed_with[target] = size
         for descriptor, name in list(names.items()):
             if is_within(name, source):
                 names[descriptor] = target + name[len(source) :]

@@ -99,3 +99,15 @@ def test_loops_on_two_hosts_do_not_set_each_other_off(mount, jobs):
         loop.finish()
     assert sorted(map(int, rows(first))) == list(range(100))
     assert sum(m.bytes_written for m in mounts.values()) <= 30 * 100_000
+
+
+def test_a_log_whose_size_is_hidden_reads_back_whole(mount, jobs):
+    code = """
+    with open("log", "a+", buffering=1) as log:
+        for row in range(3):
+            log.write(f"{row}\\n")
+            os.stat("log")
+        log.seek(0)
+        print(*log.read().split())
+    """
+    assert jobs.run(logs.APPEND + code, mount("hdfs-defaults").path).stdout == "0 1 2\n"
