@@ -40,7 +40,7 @@ class _StandIn:
         return getattr(self.__wrapped__, name)
 
     def __eq__(self, other: object) -> bool:
-        return other is self or other is self.__wrapped__
+        return other is self or bool(self.__wrapped__ == other)  # two patches may wrap one function
 
     def __hash__(self) -> int:
         return hash(self.__wrapped__)

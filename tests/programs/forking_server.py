@@ -4,16 +4,19 @@ It prints the child's pid, waits for an empty line, and then prints the child's 
 """
 
 import fcntl  # noqa: F401
+import importlib.util
 import os
 import sys
 import traceback
 
-import fsshim.calls
 import fsshim.cli
-import fsshim.cli.rescue
-import fsshim.staging.keeping
 
-fsshim.staging.keeping.man = lambda post: True  # a kill here stands for one that takes the keeper too
+if importlib.util.find_spec("fsshim.staging"):  # the first release runs here too, and has no keeper
+    import fsshim.calls
+    import fsshim.cli.rescue
+    import fsshim.staging.keeping
+
+    fsshim.staging.keeping.man = lambda post: True  # a kill here stands for one that takes the keeper too
 
 for statement in sys.stdin:
     go, ready = os.pipe()
