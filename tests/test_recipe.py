@@ -34,7 +34,7 @@ def extended(tmp_path):
     package = Path(shutil.copytree(PROJECT / "fsshim", tmp_path / "fsshim"))
     (package / "patches" / "plotter.py").write_text(module)
     table = package / "activation" / "libraries.py"
-    table.write_text(table.read_text().replace("\nPATCHED = (\n", f"\nPATCHED = (\n{row}"))
+    table.write_text(table.read_text().replace("\nPATCHED = (\n", f"\nPATCHED = (\n{row},"))
     (tmp_path / "plotter.py").write_text(PLOTTER)
     return {"PYTHONPATH": tmp_path}
 

@@ -13,7 +13,7 @@ from ..errors import is_failed_call
 from ..filesystem import descriptors, host, mounts, probe, scratch
 from ..pathnames import join
 from ..publishing import transfer
-from ..staging import attaching, entries, pending
+from ..staging import attaching, entries, pending, watching
 from ..staging.copies import Copy
 from ..staging.entries import UPDATE
 
@@ -72,7 +72,7 @@ def closed(copy: Copy, is_dropped: bool) -> None:
         pending.closed(copy)
     except OSError as error:
         if is_dropped and is_failed_call(error):  # nobody is there to catch it
-            pending.failures[str(error.filename)] = error
+            watching.failures[str(error.filename)] = error
         raise
 
 

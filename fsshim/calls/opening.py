@@ -14,7 +14,7 @@ from ..filesystem import descriptors, kinds, lagging, mounts, probe, versions
 from ..filesystem.mounts import Place
 from ..pathnames import dirname
 from ..publishing import records, recovery, transfer
-from ..staging import attaching, diverting, entries, pending, streams, syncing
+from ..staging import attaching, diverting, entries, pending, streams, syncing, watching
 from ..staging.attaching import copy_behind as copy_behind
 from ..staging.copies import Copy
 from ..staging.entries import APPEND, STREAM, UPDATE
@@ -57,7 +57,7 @@ def close(descriptor: int, native: Callable[[], None]) -> None:
         copy = copy_behind(descriptor)
         writes = copy is not None and bool(descriptors.flags_of(descriptor) & os.O_ACCMODE)
         if copy and writes:
-            pending.closing(copy, descriptor)
+            watching.closing(copy, descriptor)
         streams.drop(descriptor)
         descriptors.on_copies.discard(descriptor)
         descriptors.close_hooks.pop(descriptor, None)
@@ -82,12 +82,12 @@ def target_of(descriptor: int) -> str | None:
 
 def is_followed(descriptor: int) -> bool:
     """Whether its close may have to come here."""
-    return bool(pending.watches) or descriptor in descriptors.close_hooks or descriptor in streams.names
+    return bool(watching.watches) or descriptor in descriptors.close_hooks or descriptor in streams.names
 
 
 def is_busy(target: str) -> bool:
     """Whether this host has bytes for the file that the mount may not show. It costs the mount nothing."""
-    return bool(streams.of(target) or entries.indexed_folder(target) or pending.concerns(target))
+    return bool(streams.of(target) or entries.indexed_folder(target) or watching.concerns(target))
 
 
 def return_to_mount(descriptor: int) -> None:
@@ -98,7 +98,7 @@ def return_to_mount(descriptor: int) -> None:
     with copy.locked() as ledger:
         if not ledger or not ledger.target or (ledger.base and ledger.base.size):
             return
-        if copy.is_shared(ledger, descriptor) or pending.may_be_inherited(copy):
+        if copy.is_shared(ledger, descriptor) or watching.may_be_inherited(copy):
             return
         attempt(transfer.clear_the_way, ledger.target)
         stream = attempt(posix.open, ledger.target, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, ledger.permissions)
@@ -225,7 +225,7 @@ def _open_for_writing(
             copy.start_changing(ledger, UPDATE)
         if flags & os.O_RDWR and access != APPEND and not supervised:
             copy.note_mapping(ledger)  # C code may do anything with it
-        pending.entrust(copy, ledger)
+        watching.entrust(copy, ledger)
         return copy.open(ledger, flags)
 
 

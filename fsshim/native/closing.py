@@ -17,7 +17,7 @@ from typing import Iterator
 
 from .. import report, runtime
 from ..errors import attempt, ignoring
-from ..staging import entries, pending, pins
+from ..staging import entries, pending, pins, watching
 from ..staging.copies import CLEAN, Copy
 from . import seccomp
 from .caller import Call
@@ -80,7 +80,7 @@ def closed(copy: Copy, may_defer: bool = True) -> None:
         is_written = _is_written(copy)
         guard = None if is_written else _guards.pop(copy.folder, None)
         if guard is not None:
-            pending.closing(copy, guard)
+            watching.closing(copy, guard)
             posix.close(guard)
     with remembering_failure(copy):
         ledger = copy.read() if is_written else None
@@ -111,7 +111,7 @@ def catch_up(to_the_end: bool = False) -> None:
 
 def sync_all() -> None:
     catch_up(to_the_end=True)
-    for watch in list(pending.watches.values()):
+    for watch in list(watching.watches.values()):
         with ignoring(), remembering_failure(watch.copy):
             pending.sync(watch.copy)
 
@@ -119,7 +119,7 @@ def sync_all() -> None:
 def publish_everything() -> bool:
     """Return whether all that was written so far is on its mount."""
     catch_up(to_the_end=True)
-    for watch in list(pending.watches.values()):
+    for watch in list(watching.watches.values()):
         attempt(closed, watch.copy, may_defer=False)
     succeeded = pending.publish_all()
     for folder in list(_failures):

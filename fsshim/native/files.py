@@ -13,7 +13,7 @@ from ..calls import looking, metadata, opening
 from ..errors import attempt
 from ..filesystem import descriptors, mounts, probe
 from ..publishing import recovery
-from ..staging import attaching, entries, pending
+from ..staging import attaching, entries, pending, watching
 from ..staging.copies import Copy
 from . import closing, locking, seccomp, subjects
 from .caller import Call, as_int
@@ -83,7 +83,7 @@ def map_shared(call: Call, number: int) -> None:
                 if getattr(error, "errno", None) != errno.ENODEV:
                     return None
             with attaching.attach(target, os.O_WRONLY, entries.STREAM) as (copy, ledger):
-                pending.entrust(copy, ledger)
+                watching.entrust(copy, ledger)
                 newer = copy.open(ledger, os.O_RDONLY)
             try:
                 posix.lseek(newer, posix.lseek(ours, 0, os.SEEK_CUR), os.SEEK_SET)
@@ -177,7 +177,9 @@ def sync(call: Call, number: int, *_: int) -> int | None:
 
 
 def sync_mapping(call: Call, address: int, *_: int) -> None:
-    for line in (attempt(mounts.read_file, f"/proc/{call.thread}/maps") or b"").split(b"\n") if pending.watches else ():
+    for line in (
+        (attempt(mounts.read_file, f"/proc/{call.thread}/maps") or b"").split(b"\n") if watching.watches else ()
+    ):
         fields = line.split(None, 5)
         folder = entries.folder_holding(os.fsdecode(fields[-1])) if fields else None
         if folder and int(fields[0].partition(b"-")[0], 16) <= address < int(fields[0].partition(b"-")[2], 16):

@@ -47,6 +47,6 @@ def descriptor_of(file: Any) -> Any:
     """The descriptor that fsync or flock would use, or `file` itself if they would reject it."""
     calls = calls_in_use()
     try:
-        return file if isinstance(file, int) else calls.handles.descriptor_of(file) if calls else file.fileno()
+        return file if isinstance(file, int) else calls.files.descriptor_of(file) if calls else file.fileno()
     except (AttributeError, ValueError):
         return file

@@ -87,9 +87,7 @@ def _open(original: Function) -> Function:
                 return native(file, mode, buffering, encoding, errors, newline, closefd, _watched(opener))
             except _OnAMount as found:
                 calls, target, opener = load_calls(), None, found.opener
-        return calls.handles.open_file(
-            native, target, file, mode, buffering, encoding, errors, newline, closefd, opener
-        )
+        return calls.files.open_file(native, target, file, mode, buffering, encoding, errors, newline, closefd, opener)
 
     return open
 

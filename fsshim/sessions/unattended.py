@@ -8,7 +8,7 @@ from typing import Any, Callable
 from .. import report, runtime
 from ..errors import is_failed_call
 from ..publishing.transfer import Progress
-from ..staging import pending
+from ..staging import watching
 
 
 def run(mutex: Any, target: str, work: Callable[[], object], wait: bool = False) -> None:
@@ -28,9 +28,9 @@ def run(mutex: Any, target: str, work: Callable[[], object], wait: bool = False)
 
 def fail(target: str, error: OSError) -> None:
     """Say it now. The next use of the file raises it, or else it sets the exit status."""
-    if target not in pending.failures and not runtime.process.exiting:
+    if target not in watching.failures and not runtime.process.exiting:
         report.alarm(str(error))
-    pending.failures[target] = error
+    watching.failures[target] = error
 
 
 def await_mutex(mutex: Any) -> bool:

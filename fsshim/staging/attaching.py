@@ -14,7 +14,7 @@ from ..errors import attempt, ignoring
 from ..filesystem import deleting, descriptors, host, lagging, mounts, probe, scratch, versions
 from ..pathnames import dirname, is_within
 from ..publishing import recovery, uploads
-from . import diverting, entries, pending, streams, sweeping, syncing
+from . import diverting, entries, pending, streams, sweeping, syncing, watching
 from .copies import WHOLE, Copy
 from .entries import APPEND, STREAM, Ledger
 
@@ -30,7 +30,7 @@ def target_of(local: str) -> tuple[Copy, str | None] | None:
     folder = entries.folder_holding(local)
     if not folder:
         return None
-    watch = pending.watches.get(folder)
+    watch = watching.watches.get(folder)
     ledger = attempt(Copy(folder).read) or (watch.ledger if watch else None)
     return (Copy(folder), ledger.target) if ledger and not ledger.is_tree else None
 
@@ -39,11 +39,11 @@ def target_of(local: str) -> tuple[Copy, str | None] | None:
 def existing(target: str, raise_failure: bool = True, only_adds: bool = False) -> Iterator[tuple[Copy, Ledger] | None]:
     """Lock and yield the copy that is the present state of `target`, if there is one."""
     if raise_failure:
-        pending.check_deferred(target)
+        watching.check_deferred(target)
     shared = entries.indexed_folder(target)
-    for folder in entries.folders_for(target) if pending.watches else ():
+    for folder in entries.folders_for(target) if watching.watches else ():
         # A log that another host has added to, while handles here still append to the older copy.
-        if folder != shared and folder in pending.watches and pending.watches[folder].ledger.access == APPEND:
+        if folder != shared and folder in watching.watches and watching.watches[folder].ledger.access == APPEND:
             pending.sync(Copy(folder))
     if shared:
         copy = Copy(shared)
@@ -67,7 +67,7 @@ def attach(target: str, flags: int, access: str, permissions: int = 0o666) -> It
             if found:
                 if flags & os.O_CREAT and flags & os.O_EXCL:
                     raise OSError(errno.EEXIST, os.strerror(errno.EEXIST), target)
-                pending.watch(*found)
+                watching.watch(*found)
                 yield found
                 return
         copy = Copy(entries.new_folder())
@@ -100,7 +100,7 @@ def all_of(*paths: str, below: bool = True) -> Iterator[list[tuple[Copy, Ledger]
 def publish_all(copies: list[tuple[Copy, Ledger]]) -> None:
     """As they are now, unless a library is in the middle of one or its writer died there."""
     for copy, ledger in copies:
-        pending.raise_failure(ledger.target)
+        watching.raise_failure(ledger.target)
         if not copy.is_written_by_library() and (copy.is_open(ledger) or copy.state(ledger) == WHOLE):
             copy.publish(ledger)
 
@@ -116,8 +116,8 @@ def bring_mount_up_to_date(path: str) -> None:
 
 
 def retarget(copy: Copy, ledger: Ledger, target: str | None) -> None:
-    pending.failures.pop(str(ledger.target), None)
-    watch = pending.watches.get(copy.folder)
+    watching.failures.pop(str(ledger.target), None)
+    watch = watching.watches.get(copy.folder)
     if watch:
         watch.ledger, watch.target, watch.has_deferred = ledger, target or watch.target, False
     copy.retarget(ledger, target)
@@ -135,7 +135,7 @@ def mapping(copy: Copy) -> None:
     with copy.locked() as ledger:
         if ledger:
             copy.note_mapping(ledger)
-            pending.entrust(copy, ledger)
+            watching.entrust(copy, ledger)
 
 
 def take_over(path: str, access: str = STREAM, expendable: bool = False) -> None:
@@ -160,7 +160,7 @@ def take_over_readers(path: str, always: bool = False) -> None:
         # If there is no room or no right, the delete fails and says why.
         with ignoring(), attach(target, os.O_WRONLY, STREAM) as (copy, ledger):
             diverting.readers(copy, ledger)
-            pending.entrust(copy, ledger)
+            watching.entrust(copy, ledger)
 
 
 def finish_uploads(path: str) -> None:
@@ -207,7 +207,7 @@ def _create(copy: Copy, target: str, flags: int, access: str, permissions: int) 
             else:
                 copy.save(ledger)
             copy.index(target)
-        pending.watch(copy, ledger)
+        watching.watch(copy, ledger)
         if not created:
             diverting.readers(copy, ledger)
     except BaseException as error:

@@ -11,7 +11,7 @@ from .. import report, runtime
 from ..errors import attempt, is_failed_call, to_the_end
 from ..filesystem import descriptors, mounts
 from ..publishing import transfer
-from . import entries, pending, streams, syncing
+from . import entries, streams, syncing, watching
 from .copies import Copy
 from .entries import STREAM, Ledger
 
@@ -56,7 +56,7 @@ def writers(copy: Copy, ledger: Ledger) -> bool:
                 _fetch_when_finished(copy, ledger, shown)
             _mappings(copy, ledger, target)
             copy.index(target)
-            pending.entrust(copy, ledger)
+            watching.entrust(copy, ledger)
             for writer in found:
                 streams.names.pop(writer, None)
 
@@ -73,7 +73,7 @@ def appenders(copy: Copy, ledger: Ledger) -> None:
     """Having no place of their own to write at, they can join a copy that another process has made."""
     with streams.held_still(str(ledger.target)) as found:
         for appender in found:
-            pending.entrust(copy, ledger)
+            watching.entrust(copy, ledger)
             _redirect(copy, ledger, [appender], os.O_RDWR | os.O_APPEND, posix.lseek(appender, 0, os.SEEK_CUR))
             streams.names.pop(appender, None)
 

@@ -10,7 +10,7 @@ from .. import report, runtime
 from ..errors import attempt
 from ..filesystem import deleting, host, mounts, probe
 from ..publishing import recovery
-from . import attaching, entries, pending
+from . import attaching, entries, pending, watching
 from .copies import TORN, Copy
 from .entries import Ledger
 from .trees import FolderTransaction as FolderTransaction
@@ -36,7 +36,7 @@ class CopyReader:
     def commit(self) -> None:
         self._let_go()
         if self._process == runtime.process.id:
-            with pending.in_hand(self._copy) as ledger:
+            with watching.in_hand(self._copy) as ledger:
                 if ledger and ledger.access != entries.APPEND:
                     self._copy.retire(ledger)
 
@@ -46,7 +46,7 @@ class CopyReader:
     def _let_go(self) -> None:
         descriptor = self._descriptor
         if descriptor is not None and attempt(mounts.descriptor_path, descriptor) == self.local:  # or the job closed it
-            pending.closing(self._copy, descriptor)
+            watching.closing(self._copy, descriptor)
             self._descriptor = None
             posix.close(descriptor)
 
@@ -93,9 +93,9 @@ class FileTransaction(CopyReader):
         """
         if not self.adopt():
             return
-        with pending.in_hand(self._copy) as ledger:
+        with watching.in_hand(self._copy) as ledger:
             if ledger:
-                pending.raise_failure(ledger.target)
+                watching.raise_failure(ledger.target)
                 size = posix.stat(self.local).st_size
                 if not ledger.publish_seconds and size > _SMALL_FILE:
                     ledger.publish_seconds = size / _GUESSED_BYTES_PER_SECOND
@@ -104,8 +104,8 @@ class FileTransaction(CopyReader):
                     self._copy.publish(ledger)
                 else:
                     self._copy.mark_flushed(ledger)
-                    pending.entrust(self._copy, ledger)
-                    pending.watches[self.folder].flush = again
+                    watching.entrust(self._copy, ledger)
+                    watching.watches[self.folder].flush = again
 
     def is_flush_due(self) -> bool:
         """Whether a flush that was put off has waited long enough."""
@@ -131,7 +131,7 @@ class FileTransaction(CopyReader):
     def discard(self, keep: bool = True) -> None:
         """The library failed, and `local` may be half written. With `keep`, what it holds is kept, and named."""
         if self.is_own() and self._pin and not self._is_shared:
-            with pending.in_hand(self._copy) as ledger:
+            with watching.in_hand(self._copy) as ledger:
                 if ledger and ledger.target:
                     self._give_up(ledger, keep)
         self._unpin()
@@ -140,10 +140,10 @@ class FileTransaction(CopyReader):
     def adopt(self, is_leaving: bool = False) -> bool:
         """Return whether it is this process that publishes the file."""
         if self._process != runtime.process.id and not self._is_ended:
-            with pending.in_hand(self._copy) as ledger:
+            with watching.in_hand(self._copy) as ledger:
                 if ledger and ledger.writers == [_HEIR]:
                     ledger.writers, self._process, self._children = [], runtime.process.id, -1
-                    pending.watch(self._copy, ledger)
+                    watching.watch(self._copy, ledger)
                 elif ledger and ledger.target and is_leaving and not self._copy.live_writers(ledger):
                     self._give_up(ledger, keep=True)  # the parent was killed, perhaps in the middle of an update
                 if is_leaving and self._process != runtime.process.id:
@@ -157,18 +157,18 @@ class FileTransaction(CopyReader):
         """Leave the copy to a forked child that has it open, such as a daemon. Return whether there is one."""
         if not self._pin or self._is_shared or self._children == runtime.process.children_started:
             return False
-        with pending.in_hand(self._copy) as ledger:
+        with watching.in_hand(self._copy) as ledger:
             self._pin.close(unlock=False)
             if not ledger or not ledger.target or not self._copy.is_written_by_library():
                 self._take_pin()
                 return False
             self._copy.unshare(ledger.target)
             self._copy.publish(ledger) if is_whole else self._copy.publish_flushed(ledger)
-            pending.entrust(self._copy, ledger)
+            watching.entrust(self._copy, ledger)
             ledger.writers = [_HEIR]
             self._copy.save(ledger)
             self._let_go()
-            pending.watches.pop(self.folder, None)
+            watching.watches.pop(self.folder, None)
             self._is_ended = True
         return True
 
@@ -183,7 +183,7 @@ class FileTransaction(CopyReader):
             if not (copy.read() or ledger).state:
                 self._pin = None  # scratch is full, and only a pin that stays shows that the copy is not whole
         else:
-            pending.watches.pop(self.folder, None)  # or it would be put back, like a copy that a cleaner took
+            watching.watches.pop(self.folder, None)  # or it would be put back, like a copy that a cleaner took
             copy.remove(ledger)
         if self._is_placeholder and ledger.base and not ledger.base.size and copy.is_current(ledger):
             attempt(deleting.delete, target)
@@ -194,7 +194,7 @@ class FileTransaction(CopyReader):
         self._copy.library_pin(self._pin)
 
     def _unpin(self) -> None:
-        if self._descriptor is not None and (watch := pending.watches.get(self.folder)):
+        if self._descriptor is not None and (watch := watching.watches.get(self.folder)):
             watch.flush = None
         self._let_go()
         if self._pin:

@@ -1,6 +1,7 @@
 """Logs on mounts that cannot append: no row is lost, the cost is not quadratic, and the rows arrive."""
 
 import errno
+import time
 
 import pytest
 
@@ -47,9 +48,11 @@ def test_a_loop_that_reopens_its_log_is_put_off_in_the_end_and_told_so(mount, jo
 
 def test_appends_that_are_put_off_do_not_send_the_file_for_each_row(mount, jobs):
     m = mount("s3")
+    started = time.monotonic()
     jobs.run(SPENT + APPEND + "    for row in range(4000): append(f'{row:999}')", m.path, timeout=280)
     assert rows(m) == [str(row) for row in range(4000)]
-    assert m.bytes_written <= 20 * 4_000_000
+    publishes = (time.monotonic() - started) / 5 + 2  # on the timer and at exit, each by way of a spare
+    assert m.bytes_written <= publishes * 2 * 4_000_000
 
 
 @pytest.mark.parametrize("profile, own_scratch", [("s3", False), ("s3", True), ("rclone", False), ("hdfs", False)])

@@ -120,3 +120,25 @@ def test_rows_go_on_arriving_once_each_after_scratch_is_cleaned(mount, jobs):
     job.send()
     job.finish()
     assert contents(m.backing) == {"log": b"1\n2\n"}
+
+
+def test_a_forked_child_that_alone_holds_a_cleaned_copy_publishes_it(mount, jobs):
+    m = mount("s3")
+    (m.backing / "log").write_text("old\n")
+    code = """
+        import glob, os, shutil
+
+        log, (closed, tell) = open("log", "a"), os.pipe()
+        if not os.fork():
+            os.read(closed, 1)
+            for folder in glob.glob(os.environ["FSSHIM_SCRATCH"] + "/*/copies/*/"):
+                shutil.rmtree(folder, ignore_errors=True)
+            log.write("child\\n")
+            log.close()
+            os._exit(0)
+        log.close()
+        os.write(tell, b"!")
+        assert os.wait()[1] == 0
+    """
+    jobs.run(code, cwd=m.path)
+    assert (m.backing / "log").read_text() == "old\nchild\n"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 
 from ...filesystem import mounts
-from ...staging import attaching, pending
+from ...staging import attaching, pending, watching
 from ...staging.copies import Copy as Copy
 from .. import opening
 
@@ -31,4 +31,4 @@ def publish(copy: Copy, for_other_hosts: bool) -> None:
 def keep_failure(path: str, error: OSError) -> None:
     """With no caller to tell, it waits for the next use of the file, or the exit."""
     if error.errno != errno.EDEADLK:  # else a finalizer closed it in the middle of its publish
-        pending.failures[path] = error
+        watching.failures[path] = error

@@ -12,7 +12,7 @@ import weakref
 from typing import Any, Iterator
 
 from ... import report
-from ...calls import handles, looking, opening, removing, renaming
+from ...calls import files, looking, opening, removing, renaming
 from ...filesystem import hidden, mounts, probe, versions
 from ...patcher import Patcher
 from ...publishing import recovery, transfer
@@ -44,7 +44,7 @@ class _WritableFile:
     def __init__(self, name: Any, target: str, mode: str) -> None:
         self._name = name
         with errors_about(name):
-            self._file = handles.open_file(_io.open, target, target, mode, -1, None, None, None, True, None)
+            self._file = files.open_file(_io.open, target, target, mode, -1, None, None, None, True, None)
 
     def append(self, data: bytes) -> None:
         self._call(self._file.write, data)

@@ -14,7 +14,7 @@ from typing import Any, Callable, TypeVar
 from ... import locks, report, runtime, settings
 from ...errors import ignoring, is_failed_call
 from ...filesystem import descriptors, host, kinds, probe
-from ...staging import pending
+from ...staging import watching
 from ...staging.syncing import Conflict
 from .. import unattended
 from . import files, replicas
@@ -53,7 +53,7 @@ class Session:
             self.users.discard(user)
             if self in _sessions:
                 self.tend(force=True)
-        pending.raise_failure(self.target)
+        watching.raise_failure(self.target)
 
     def tend(self, force: bool = False) -> None:
         """Publish and unlock what is due, and end the session after its last connection."""
@@ -113,7 +113,7 @@ class ReplicaSession(Session):
         return self.replica.target == target and posix.access(target, posix.F_OK)
 
     def enter(self, connection: sqlite3.Connection, call: object, writes: bool, ends: bool) -> None:
-        pending.raise_failure(self.target)
+        watching.raise_failure(self.target)
         deadline = None
         while True:
             with self.mutex:
