@@ -48,7 +48,7 @@ def _in_another_process(path: str, names: list[str], known: str) -> dict[str, Fi
     finally:
         posix.close(reading)
     if text is None:
-        report.fallback(mounts.mount_of(path).point, "probe", "did not answer the probe in time; calls stay native")
+        report.fallback(mounts.label(path), "probe", "did not answer the probe in time; calls stay native")
         return dict.fromkeys(names, (None, "no answer in time"))
     return marshal.loads(text) if text else None
 

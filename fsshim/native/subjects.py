@@ -45,6 +45,6 @@ def _admit(call: Call, target: str | None) -> str:
         raise LeftToKernel
     if not call.is_like_us():
         remark = "is used by a process with another user, root or mounts, whose calls stay native"
-        report.fallback(mounts.mount_of(target).point, "strangers", remark)
+        report.fallback(mounts.label(target), "strangers", remark)
         raise LeftToKernel
     return target
