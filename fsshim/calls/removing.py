@@ -9,7 +9,7 @@ from typing import Callable
 
 from .. import report, runtime
 from ..errors import attempt, is_failed_call, repeating
-from ..filesystem import deleting, descriptors, hidden, kinds, lagging, lingering, mounts, probe
+from ..filesystem import deleting, descriptors, hidden, kinds, lagging, lingering, mounts, probe, versions
 from ..pathnames import basename, join
 from ..publishing import records, recovery
 from ..staging import attaching, entries, streams
@@ -98,6 +98,8 @@ def _unlink(target: str, native: Callable[[], None], is_tree: bool) -> None:
 
 def _with_copies(target: str, native: Callable[[], None], is_tree: bool) -> None:
     with attaching.all_of(target, below=is_tree) as copies:
+        for _, ledger in copies:
+            versions.await_empty(str(ledger.target), ledger.base)
         try:
             native()
         except FileNotFoundError:

@@ -8,7 +8,8 @@ import zlib
 from typing import NamedTuple
 
 from .. import runtime
-from . import mounts
+from ..errors import ignoring
+from . import kinds, mounts
 
 # Up to this size the bytes decide. Beyond it, reading them again would cost as much as the publish.
 CHECKSUM_LIMIT = 4 << 20
@@ -41,6 +42,13 @@ def once_finished(path: str, size: int) -> Version:
         runtime.sleep(0.002 + waited / 4)
         mounts.refresh(path)
     return now if now and now.size == size else Version(size, None)
+
+
+def await_empty(path: str, version: Version | None) -> None:
+    """rclone stores an empty file after close has returned, undoing what was done meanwhile. It makes a reader wait."""
+    if version and not version.size and kinds.kind_of(mounts.mount_of(path)).any_close_ends_upload:
+        with ignoring():
+            posix.close(posix.open(path, posix.O_RDONLY))
 
 
 def with_checksum(version: Version, same_bytes_at: str) -> Version:

@@ -47,12 +47,20 @@ def _open(call: Call, folder: int, address: int, flags: int, permissions: int) -
     if call.texts[address].endswith("/"):
         return None
     writes = flags & os.O_ACCMODE
-    # Writes are not trapped, so a writer needs all that it might use. It may be renamed while it is open, too.
-    needs = [*probe.LIKE_A_DISK, "rename"] + (["mmap"] if writes == os.O_RDWR else [])
     if writes or flags & os.O_CREAT:
         closing.catch_up()
         permissions &= 0o7777 & ~call.take_umask()
-    return opening.open_descriptor(target, flags, permissions, needs=needs if writes else ())
+    return opening.open_descriptor(target, flags, permissions, needs=_needs(target, writes) if writes else ())
+
+
+def _needs(target: str, access: int) -> list[str]:
+    """Writes are not trapped, so a writer needs all that it might use. It may be renamed while it is open, too."""
+    extras = ["rename", "mmap"] if access == os.O_RDWR else ["rename"]
+    if not probe.missing(target, *probe.LIKE_A_DISK) and probe.missing(target, *extras):
+        # A patched Python writes in place on such a mount, and would not see a copy.
+        if posix.access(target, os.F_OK) and any(writes for _, writes in descriptors.other_users(target)):
+            return []
+    return [*probe.LIKE_A_DISK, *extras]
 
 
 def open_how(call: Call, folder: int, address: int, how: int, *_: int) -> int | None:

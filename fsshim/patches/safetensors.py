@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _io
 import errno
 import functools
 import os
@@ -11,7 +10,7 @@ import re
 from typing import TYPE_CHECKING, Any, Callable
 
 from .. import report, runtime
-from ..errors import attempt, ignoring, is_failed_call
+from ..errors import attempt
 from ..filesystem import mounts
 from ..pathnames import dirname, join, split
 
@@ -77,7 +76,7 @@ def _safe_open(original: Function, _: None, args: tuple[Any, ...], options: dict
         return original(*args, **options)
     except OSError as error:
         # Recent releases map privately, which most mounts without shared mmap allow.
-        if _errno(error) is None or not _is_unmappable(target):
+        if not _is_unmappable(target, error):
             raise
     _announce(target, "safetensors load", f"{report.lacking(['mmap'])}; safetensors loads from a local copy")
     folder, name = split(target)
@@ -89,17 +88,10 @@ def _safe_open(original: Function, _: None, args: tuple[Any, ...], options: dict
         staged.discard(keep=False)  # the mapping keeps the bytes
 
 
-def _is_unmappable(target: str) -> bool:
-    """Tried on the file itself, since a probe would write."""
-    mmap, unsupported = runtime.load("mmap"), runtime.load("fsshim.filesystem.probe").UNSUPPORTED
-    with ignoring(), _io.FileIO(target) as file:
-        try:
-            mmap.mmap(file.fileno(), 1, mmap.MAP_SHARED, mmap.PROT_READ).close() if file.read(1) else None
-        except OSError as error:
-            if is_failed_call(error, errno.ENODEV, *unsupported):
-                return bool(file.tell())
-            raise
-    return False
+def _is_unmappable(target: str, error: OSError) -> bool:
+    """A folder or an empty file cannot be mapped on a disk either."""
+    refusals = (errno.ENODEV, *runtime.load("fsshim.filesystem.probe").UNSUPPORTED)
+    return _errno(error) in refusals and not mounts.is_folder(target) and posix.stat(target).st_size > 0
 
 
 def _locate(

@@ -49,6 +49,7 @@ def fetch(entry: Entry, ledger: Ledger, local: str, size: int | None = None) -> 
 def publish(entry: Entry, ledger: Ledger, local: str, stays_open: bool) -> None:
     started, target = runtime.now(), str(ledger.target)
     ledger.require_mounted()
+    versions.await_empty(target, ledger.base)
     with recovery.guard(target):
         was_cut = posix.stat(local).st_size < (ledger.synced or [0])[0]
         if ledger.access == APPEND and not was_cut and _has_only_grown(ledger, local, target):

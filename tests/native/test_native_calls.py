@@ -186,7 +186,7 @@ def test_python_still_streams_with_no_scratch(profile, mount, jobs):
     assert contents(m.backing) == {"streamed": bytes(1 << 20)}
 
 
-@pytest.mark.parametrize("profile", ["s3", "azureml", "nolocks-38"])
+@pytest.mark.parametrize("profile", ["s3", "azureml", "nolocks-38", "healthy"])
 def test_patched_libraries_and_native_code_share_one_copy(profile, mount, jobs):
     m = mount(profile)
     code = """

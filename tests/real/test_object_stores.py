@@ -8,6 +8,7 @@ import pytest
 from support.clients import STORES
 from support.real_jobs import HELD, PATIENCE, litter, lock_trial, run_cases
 from support.redis_server import redis_server
+from support.trees import contents
 
 pytestmark = pytest.mark.timeout(2 * PATIENCE)
 
@@ -136,3 +137,21 @@ def test_no_claim_stays_in_rclones_bucket(real, kind, locks):
     stored = bucket.stored()
     assert [path.name for path in stored.rglob("*")] == ["log"]
     assert (stored / "log").read_text() == "first\nsecond\n"
+
+
+def test_an_empty_file_that_rclone_uploads_late_does_not_return(real):
+    code = """
+        import os, sys, tempfile
+
+        os.chdir(sys.argv[1])
+        for number in range(5):
+            tempfile.TemporaryFile(dir=".").close()
+            with open(f"gone{number}", "wb"):
+                os.unlink(f"gone{number}")
+            with open(f"kept{number}", "wb") as file:
+                file.seek(2)
+                file.write(b"data")
+    """
+    bucket = real("rclone")
+    bucket.jobs.run(code, bucket.path)
+    assert contents(bucket.stored()) == {f"kept{number}": b"\0\0data" for number in range(5)}

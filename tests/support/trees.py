@@ -1,5 +1,6 @@
 """Looking at what a job left in a folder."""
 
+import glob
 import os
 from pathlib import Path
 
@@ -20,4 +21,7 @@ def contents(folder):
 
 def copies_in(scratch):
     """The local copies that fsshim still has in a scratch folder."""
-    return sorted({path.resolve() for path in Path(scratch).glob("fsshim-*/copies/*/data/**/*") if path.is_file()})
+    # Unlike Path.glob, this passes over a folder that the keeper removes meanwhile.
+    found = map(Path, glob.glob(glob.escape(str(scratch)) + "/fsshim-*/copies/*/data"))
+    files = (Path(parent, name) for data in found for parent, _, names in os.walk(data) for name in names)
+    return sorted({path.resolve() for path in files if path.is_file()})

@@ -14,7 +14,7 @@ from typing import Callable, NamedTuple
 
 from ... import locks, report, settings
 from ...errors import attempt, is_failed_call
-from ...filesystem import deleting, descriptors, kinds, mounts, probe, scratch
+from ...filesystem import deleting, descriptors, kinds, mounts, probe, scratch, supervision
 from ...locks import claims
 from ...publishing import recovery, transfer
 from . import files, sessions
@@ -55,6 +55,8 @@ def choose(target: str, query: dict[str, str], user: object, writing: bool, time
         probe.missing(target, *_NEEDED, "fcntl", "rename", "replace")  # in one go
         # Another process may have the journal open just as it is to be deleted.
         lacks = _known_lacks(target) or (["rename"] if deleting.needs_closing(target) else [])
+    if not lacks and supervision.is_supervised():
+        lacks = probe.missing(target, "rename", "replace")  # or the supervisor would make a copy of its own
     if _locks_itself(query) and lacks in ([], ["fcntl"]):
         return Route()
     if lacks and found and is_reader and _is_too_large_to_copy(target, found):
@@ -70,7 +72,7 @@ def choose(target: str, query: dict[str, str], user: object, writing: bool, time
     if not plan.backend and settings.current().locks == "auto" and probe.missing(target, "rename", "replace"):
         # A mount that gets lock files for its renames gets them here too: two hosts would ruin the database.
         plan = plan._replace(own=True, backend=locks.plan(target, locks.PUBLISH).backend)
-    if not plan.backend:
+    if not plan.backend or supervision.is_supervised():  # which takes the same lock for SQLite's own
         return Route()
     session = sessions.join(sessions.HostSession, target, user, plan)
     if not (session.turn.take(0) or session.turn.take(max(timeout(), sessions.HANDOVER_SECONDS))):
