@@ -10,7 +10,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, ContextManager
 
-    from .settings import AnyPath
+    from .base.settings import AnyPath
 
 __all__ = ["install", "probe", "stage", "status", "uninstall"]
 
@@ -18,7 +18,7 @@ __all__ = ["install", "probe", "stage", "status", "uninstall"]
 def __getattr__(name: str) -> Any:
     if name != "__version__":
         raise AttributeError(f"module 'fsshim' has no attribute {name!r}")
-    from .settings import VERSION
+    from .base.settings import VERSION
 
     return VERSION
 

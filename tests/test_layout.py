@@ -1,20 +1,24 @@
 """Imports run downward only, with no cycle."""
 
+import ast
 from pathlib import Path
 
 import pytest
 from graphlib import TopologicalSorter
 
+from fsshim.base import lifecycle
 from support.imports import import_graph
 
-GRAPH = import_graph(Path(__file__).resolve().parents[1] / "fsshim")
+PACKAGE = Path(__file__).resolve().parents[1] / "fsshim"
+GRAPH = import_graph(PACKAGE)
 # From the bottom up. The parts on one line are side by side.
 LAYERS = [
-    "capabilities libraries settings errors pathnames report runtime patcher",
+    "base",
     "filesystem",
     "locks",
-    "publishing",
-    "staging",
+    "publish",
+    "files",
+    "copies",
     "calls",
     "sessions",
     "patches native",
@@ -52,4 +56,16 @@ def test_no_patch_needs_another():
 
 def test_imports_have_no_cycle():
     order = list(TopologicalSorter(GRAPH).static_order())  # its CycleError names the modules
-    assert order.index("fsshim.runtime") < order.index("fsshim.cli")
+    assert order.index("fsshim.base.runtime") < order.index("fsshim.cli")
+
+
+def test_every_step_of_exit_and_fork_exists():
+    steps = {step for name, steps in vars(lifecycle).items() if name.isupper() and steps for step in steps}
+    for module, _, function in (step.partition(":") for step in steps):
+        tree = ast.parse(path_of(f"fsshim.{module}").read_text())
+        assert function in [node.name for node in tree.body if isinstance(node, ast.FunctionDef)], module
+
+
+def path_of(module):
+    base = PACKAGE.parent.joinpath(*module.split("."))
+    return base / "__init__.py" if base.is_dir() else base.with_suffix(".py")

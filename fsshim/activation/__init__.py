@@ -6,12 +6,12 @@ import io  # noqa: F401 - Python 3.14 starts without it, and `open` is patched b
 import os
 import sys
 
-from .. import report, settings
+from ..base import report, settings
 from .libraries import PATCHED
 
 if os.name == "posix":  # elsewhere nothing is patched
-    from .. import runtime
-    from ..patcher import Patcher, rebind_copies
+    from ..base import runtime, system
+    from ..base.patcher import Patcher, rebind_copies
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -175,7 +175,7 @@ def _names() -> list[str]:
     return [library.name for library in PATCHED]
 
 
-def _hint_at_exit() -> None:
+def hint_at_exit() -> None:
     if _way and hasattr(sys, "last_value"):  # where the interpreter leaves an error that nothing caught
         try:
             runtime.load("fsshim.activation.hint").suggest_native()
@@ -214,7 +214,7 @@ class _ImportWatcher:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in _WATCHED:
             return None
-        search = (runtime.thread_id(), name)
+        search = (system.thread_id(), name)
         if search in self._searching:  # another import hook is asking every finder, as this one does
             return None
         self._searching.add(search)
@@ -247,5 +247,3 @@ class _NotifyingLoader:
 
 
 _watcher = _ImportWatcher()
-if os.name == "posix":
-    runtime.at_exit(runtime.REPORT, _hint_at_exit)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import errno
 import os
-import posix
 import sys
 from typing import Any, Iterator
 
-from .. import report
-from ..errors import attempt
+from ..base import report, system
+from ..base.errors import attempt
+from ..base.pathnames import dirname, join
 from ..filesystem import mounts, probe, supervision
-from ..pathnames import dirname, join
 from .libraries import UNPATCHED
 
 # Native libraries have their own exceptions, but quote the system's words or its number.
@@ -64,8 +63,8 @@ def _places(text: str, traceback: Any) -> Iterator[str]:
     """A real path on each doubtful mount that the job was given or has used, the likeliest first."""
     seen = set()
     for name in dict.fromkeys(_names(text, traceback)):
-        path = os.path.normpath(join(attempt(posix.getcwd) or "/", name.replace("file://", "", 1)))
-        while "\0" not in path and path != "/" and not posix.access(dirname(path), os.F_OK):
+        path = os.path.normpath(join(attempt(system.getcwd) or "/", name.replace("file://", "", 1)))
+        while "\0" not in path and path != "/" and not system.access(dirname(path), os.F_OK):
             path = dirname(path)
         found = mounts.locate(path, for_locks=True)
         if found and mounts.mount_of(found).point not in seen:
@@ -81,7 +80,7 @@ def _names(text: str, traceback: Any) -> Iterator[str]:
     while traceback:
         values += [*traceback.tb_frame.f_locals.values(), *traceback.tb_frame.f_code.co_consts]
         traceback = traceback.tb_next
-    values += [attempt(mounts.descriptor_path, int(fd)) for fd in attempt(posix.listdir, "/proc/self/fd") or ()]
+    values += [attempt(mounts.descriptor_path, int(fd)) for fd in attempt(system.listdir, "/proc/self/fd") or ()]
     values += [real for _, real in list(mounts.folders.values())]
     for value in values:
         name = str(value) if type(value).__name__.endswith("Path") else value

@@ -5,7 +5,7 @@ Each takes real paths, and usually `native`, which makes the same call in the ca
 
 from . import copying as copying
 from . import endpoints as endpoints
-from . import files as files
+from . import file_objects as file_objects
 from . import links as links
 from . import locking as locking
 from . import looking as looking

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import errno
 import os
-import posix
 from stat import S_ISREG
 from typing import Callable
 
-from .. import report
-from ..errors import attempt
+from ..base import report, system
+from ..base.errors import attempt
+from ..copies import takeover
+from ..copies.entries import UPDATE
+from ..files import streams
 from ..filesystem import descriptors, mounts, probe
-from ..staging import attaching, streams
-from ..staging.entries import UPDATE
 
 _CHUNK = 1 << 20
 # The most that Linux moves in one call.
@@ -25,7 +25,7 @@ def seek(descriptor: int, offset: int, whence: int, native: Callable[[int, int, 
     """The write that follows goes unseen, so a descriptor that streams moves to a copy now if it leaves the end."""
     if (offset, whence) != (0, os.SEEK_CUR) and whence in (0, 1, 2) and _is_streaming(descriptor, offset):
         size = _size(descriptor)
-        position = offset + (0, posix.lseek(descriptor, 0, os.SEEK_CUR), size)[whence]
+        position = offset + (0, system.lseek(descriptor, 0, os.SEEK_CUR), size)[whence]
         if position >= 0:
             _prepare(descriptor, position, size)
             streams.ends.pop(descriptor, None)
@@ -54,11 +54,11 @@ def finish(
         if refusal.errno != errno.EIO or not probe.missing(places[0], "sendfile"):
             return None
     done, count = 0, min(count, _LIMIT)
-    position = posix.lseek(source, 0, os.SEEK_CUR) if start is None else start
-    while done < count and (data := posix.pread(source, min(_CHUNK, count - done), position + done)):
-        done += posix.write(target, data) if at is None else posix.pwrite(target, data, at + done)
+    position = system.lseek(source, 0, os.SEEK_CUR) if start is None else start
+    while done < count and (data := system.pread(source, min(_CHUNK, count - done), position + done)):
+        done += system.write(target, data) if at is None else system.pwrite(target, data, at + done)
         if start is None:
-            posix.lseek(source, position + done, os.SEEK_SET)
+            system.lseek(source, position + done, os.SEEK_SET)
     if done:
         report.fallback(mounts.label(places[0]), "sendfile", f"{report.lacking(['sendfile'])}; reading and writing")
     return done
@@ -72,19 +72,19 @@ def _is_streaming(descriptor: int, offset: int) -> bool:
 
 
 def _size(descriptor: int) -> int:
-    return max(streams.written_size(descriptor), posix.lseek(descriptor, 0, os.SEEK_CUR))
+    return max(streams.written_size(descriptor), system.lseek(descriptor, 0, os.SEEK_CUR))
 
 
 def _prepare(descriptor: int, offset: int, size: int) -> None:
     if offset != size and probe.missing(streams.names[descriptor], "random-write"):
         streams.ends[descriptor] = size
-        attaching.take_over(streams.names[descriptor], UPDATE)
+        takeover.take_over(streams.names[descriptor], UPDATE)
 
 
 def _would_a_disk_do_it(
     source: int, target: int, count: int, start: int | None, at: int | None, refusal: OSError | None
 ) -> bool:
-    one, other = attempt(posix.fstat, source), attempt(posix.fstat, target)
+    one, other = attempt(system.fstat, source), attempt(system.fstat, target)
     if not one or not other or not S_ISREG(one.st_mode) or not S_ISREG(other.st_mode) or descriptors.appends(target):
         return False
     if refusal and refusal.errno == errno.EXDEV and one.st_dev != other.st_dev:

@@ -7,13 +7,12 @@ from __future__ import annotations
 
 import errno
 import os
-import posix
 from typing import Any, Callable
 
-from .. import report, runtime
-from ..errors import attempt, is_failed_call
+from ..base import report, system
+from ..base.errors import attempt, is_failed_call
+from ..base.pathnames import basename, join, split
 from ..filesystem import host, mounts, probe, scratch
-from ..pathnames import basename, join, split
 
 _FOLDER = "endpoints"
 
@@ -29,7 +28,7 @@ def bind(target: str, refusal: OSError, native: Callable[[str], object]) -> str 
     try:
         return _through_short_address(local, lambda address: native(address) or address)
     except OSError:
-        attempt(posix.unlink, target)
+        attempt(system.unlink, target)
         raise
 
 
@@ -37,7 +36,7 @@ def connect(target: str, native: Callable[[str], Any]) -> bool:
     """Whether the name stands for a socket in scratch. A link needs no help."""
     for root in scratch.existing_roots():
         local = join(root, _FOLDER, host.digest(target))
-        if posix.access(local, os.F_OK):
+        if system.access(local, os.F_OK):
             _through_short_address(local, native)
             return True
     return False
@@ -46,7 +45,7 @@ def connect(target: str, native: Callable[[str], Any]) -> bool:
 def make_fifo(target: str, refusal: OSError, mode: int) -> bool:
     local = _name_stand_in(target, "fifo", refusal)
     if local:
-        posix.mkfifo(local, mode)
+        system.mkfifo(local, mode)
     return bool(local)
 
 
@@ -55,22 +54,22 @@ def _name_stand_in(target: str, capability: str, refusal: OSError) -> str | None
     leaf = host.digest(target)
     if refusal.errno in (errno.EADDRINUSE, errno.EEXIST):
         # Our link, after its host was restarted: a job that clears a stale socket away does not see it.
-        if basename(attempt(posix.readlink, target) or "") != leaf or posix.access(target, os.F_OK):
+        if basename(attempt(system.readlink, target) or "") != leaf or system.access(target, os.F_OK):
             return None
-        posix.unlink(target)
+        system.unlink(target)
     elif refusal.errno not in (*probe.UNSUPPORTED, errno.EACCES) or not probe.missing(target, capability):
         return None
     local = join(scratch.folder(_FOLDER), leaf)
     try:
-        posix.symlink(local, target)
+        system.symlink(local, target)
     except OSError as error:
         if not is_failed_call(error):
             raise
         if capability == "fifo":
             raise report.explained(refusal, "this mount has no named pipes and no links; use a local folder") from None
-        posix.close(posix.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+        system.close(system.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
     _made[local] = target
-    attempt(posix.unlink, local)
+    attempt(system.unlink, local)
     remark = f"{report.lacking([capability])}; using a local disk"
     report.fallback(mounts.label(target), capability, remark)
     return local
@@ -81,18 +80,15 @@ def _through_short_address(local: str, use: Callable[[str], Any]) -> Any:
     if len(os.fsencode(local)) < 100:
         return use(local)
     folder, leaf = split(local)
-    descriptor = posix.open(folder, os.O_RDONLY)
+    descriptor = system.open(folder, os.O_RDONLY)
     try:
         return use(f"/proc/self/fd/{descriptor}/{leaf}")
     finally:
-        posix.close(descriptor)
+        system.close(descriptor)
 
 
-def _remove_nameless() -> None:
+def remove_nameless() -> None:
     """One that still has its name may be served by a child that lives on."""
     for local, target in list(_made.items()):
-        if not attempt(posix.lstat, target):
-            attempt(posix.unlink, local)
-
-
-runtime.at_exit(runtime.RELEASE, _remove_nameless)
+        if not attempt(system.lstat, target):
+            attempt(system.unlink, local)

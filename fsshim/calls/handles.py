@@ -9,16 +9,16 @@ from __future__ import annotations
 import _io
 import errno
 import os
-import posix
 import weakref
 from typing import Any, Callable
 
-from .. import report, runtime
-from ..errors import is_failed_call
+from ..base import report, runtime, system
+from ..base.errors import is_failed_call
+from ..copies import attaching, entries, takeover, writeback, writing
+from ..copies.copy import Copy
+from ..copies.entries import STREAM, UPDATE
+from ..files import streams
 from ..filesystem import descriptors, kinds, mounts, probe
-from ..staging import attaching, entries, pending, streams, watching
-from ..staging.copies import Copy
-from ..staging.entries import STREAM, UPDATE
 from . import opening
 
 open_streams: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
@@ -53,7 +53,7 @@ class Handle(_io.FileIO):
             opening.close(super().fileno(), super().close)
         except OSError as error:
             if self._abandoned and is_failed_call(error) and self._copy:  # nobody is there to catch it
-                watching.fail(str(error.filename), error)
+                writing.fail(str(error.filename), error)
             raise
 
     def _dealloc_warn(self, source: object) -> None:
@@ -70,7 +70,7 @@ class Handle(_io.FileIO):
 
     def _flushed(self) -> None:
         if self._copy:
-            pending.flushed(self._copy) if self._process == runtime.process.id else watching.adopt_if_cleaned(
+            writeback.flushed(self._copy) if self._process == runtime.process.id else writing.adopt_if_cleaned(
                 self._copy
             )
 
@@ -135,7 +135,7 @@ class Stream(Handle):
         position = super().seek(*((size + offset, os.SEEK_SET) if whence == os.SEEK_END else (offset, whence)))
         if self._lent:
             # numpy writes through a duplicate, closes it, and seeks to where it stopped. The mount may show no size.
-            if not posix.fstat(self._number()).st_size:
+            if not system.fstat(self._number()).st_size:
                 streams.ends[self._number()] = max(size, position)
             self._has_ended = bool(position) and self._ends_at_any_close(by_this_process=True)
         if not self._is_buffered and position != size:  # whoever has no buffer may have kept `write`
@@ -190,7 +190,7 @@ class Stream(Handle):
         return False
 
     def _stage(self, access: str = STREAM) -> None:
-        attaching.take_over(mounts.descriptor_path(self._number()), access, self._is_expendable)
+        takeover.take_over(mounts.descriptor_path(self._number()), access, self._is_expendable)
         if self._is_streaming():
             raise report.error(errno.ESTALE, "the file was deleted or replaced while it was being written", self.name)
 

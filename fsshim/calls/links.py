@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import errno
 import os
-import posix
 import stat
 from typing import Callable
 
-from .. import report, settings
-from ..filesystem import hidden, lagging, mounts, probe, versions
-from ..pathnames import dirname, is_within, join
-from ..publishing import recovery, transfer
-from ..publishing import uploads as publishing
-from ..staging import attaching, entries, streams
+from ..base import report, settings, system
+from ..base.pathnames import dirname, is_within, join
+from ..copies import entries, takeover
+from ..files import streams
+from ..filesystem import hidden, late_names, mounts, probe, versions
+from ..publish import recovery, transfer
+from ..publish import uploads as publishing
 
 TREE_LIMIT = 1 << 30
 
@@ -21,10 +21,10 @@ TREE_LIMIT = 1 << 30
 def link(capability: str, source: str, name: str, native: Callable[[], None]) -> None:
     """Make a "hard-link" or "symlink" called `name`, a real path, to `source`."""
     if capability == "hard-link" and (entries.folders_for(source) or streams.of(source)):
-        attaching.bring_mount_up_to_date(source)
+        takeover.bring_mount_up_to_date(source)
     try:
         probe.refuse_if_assumed_missing(name, capability)
-        return lagging.retrying(native, name, *[source] * (capability == "hard-link"))
+        return late_names.retrying(native, name, *[source] * (capability == "hard-link"))
     except OSError as error:
         exact = mounts.place(name).exact(follow=False) if error.errno in probe.UNSUPPORTED else None
         if not exact or not probe.missing(exact, capability):
@@ -40,8 +40,8 @@ def link(capability: str, source: str, name: str, native: Callable[[], None]) ->
             raise
     report.fallback(mount, capability, f"{lack}; making copies, which do not follow later changes")
     source = mounts.real_path(source)
-    attaching.bring_mount_up_to_date(source)
-    with recovery.guard(name):
+    takeover.bring_mount_up_to_date(source)
+    with recovery.publish_lock(name):
         if versions.version_of(name):
             raise OSError(errno.EEXIST, os.strerror(errno.EEXIST), name)
         _copy(source, name)
@@ -50,9 +50,9 @@ def link(capability: str, source: str, name: str, native: Callable[[], None]) ->
 def obstacle_to_copying(capability: str, source: str, name: str) -> str | None:
     if settings.current().links != "copy":
         return "set FSSHIM_LINKS=copy to get a copy in place of each link"
-    if not posix.access(source, os.F_OK):
+    if not system.access(source, os.F_OK):
         return f"no copy can stand in, because {source} does not exist"
-    if stat.S_ISDIR(posix.stat(source).st_mode):
+    if stat.S_ISDIR(system.stat(source).st_mode):
         if capability == "hard-link" or is_within(name, mounts.real_path(source)):
             return f"no copy can stand in for this link to the folder {source}"
         size = 0
@@ -68,7 +68,7 @@ def _copy(source: str, name: str) -> None:
     for path, found in hidden.visible_below(source):
         destination = name + path[len(source) :]
         if stat.S_ISDIR(found.st_mode):
-            posix.mkdir(destination)
+            system.mkdir(destination)
         else:
             uploads.append(publishing.Upload([transfer.whole(path)], destination, stat.S_IMODE(found.st_mode)))
     if uploads:

@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 import os
-import posix
 from stat import S_ISLNK, S_ISREG, ST_SIZE
 from typing import Any, Callable
 
-from ..errors import attempt, ignoring
-from ..filesystem import hidden, lagging, mounts
-from ..pathnames import basename, join
-from ..publishing import records, recovery
-from ..staging import attaching, entries, streams
+from ..base import system
+from ..base.errors import attempt, ignoring
+from ..base.pathnames import basename, join
+from ..copies import attaching, entries
+from ..files import streams
+from ..filesystem import hidden, late_names, mounts
+from ..publish import records, recovery
 
 
 def stat(target: str, follow: bool = True) -> os.stat_result:
-    return lagging.retrying(lambda: _stat(mounts.place(target), follow), target)
+    return late_names.retrying(lambda: _stat(mounts.place(target), follow), target)
 
 
 def may_exist_after_all(target: str) -> bool:
     """Whether to repeat a call that did not find it."""
-    return lagging.has_appeared(target)
+    return late_names.has_appeared(target)
 
 
 def _stat(target: mounts.Place, follow: bool) -> os.stat_result:
     name, dir_fd = target.given or (target, None)
     try:
-        found = posix.lstat(name, dir_fd=dir_fd)  # which also tells whether it is a link, for no more requests
+        found = system.lstat(name, dir_fd=dir_fd)  # which also tells whether it is a link, for no more requests
     except FileNotFoundError:
         if not entries.indexed_folder(target) and not records.may_be_hiding(target):
             raise
@@ -39,8 +40,8 @@ def _stat(target: mounts.Place, follow: bool) -> os.stat_result:
         attempt(recovery.settle, exact)  # a question is answered even if interrupted work cannot be finished
         with ignoring(), attaching.existing(exact, raise_failure=False) as staged:
             if staged:
-                return posix.stat(staged[0].local(staged[1]))
-    return _with_streamed_size(exact or target, posix.stat(name, dir_fd=dir_fd, follow_symlinks=follow))
+                return system.stat(staged[0].local(staged[1]))
+    return _with_streamed_size(exact or target, system.stat(name, dir_fd=dir_fd, follow_symlinks=follow))
 
 
 def present(target: str) -> str | None:
@@ -53,7 +54,7 @@ def listdir(folder: str, native: Callable[[], list[Any]]) -> list[Any]:
     try:
         names = native()
     except FileNotFoundError:
-        if not attempt(recovery.settle, folder) and not lagging.has_appeared(folder):
+        if not attempt(recovery.settle, folder) and not late_names.has_appeared(folder):
             raise
         names = native()
     if _await_unlisted(folder, names):
@@ -72,8 +73,8 @@ class Listing:
 
     def __init__(self, folder: str, native: Callable[[], Any]) -> None:
         attempt(recovery.settle, folder, inside=True)
-        self._folder, self._native, self._entries = folder, native, lagging.retrying(native, folder)
-        self._unseen = set(map(basename, lagging.arrivals(folder)))
+        self._folder, self._native, self._entries = folder, native, late_names.retrying(native, folder)
+        self._unseen = set(map(basename, late_names.arrivals(folder)))
         self._is_repeat = False
         self._may_be_pending = bool(streams.names) or entries.are_any()
 
@@ -89,7 +90,7 @@ class Listing:
                 target = join(self._folder, name)
                 is_pending = self._may_be_pending and (streams.of(target) or entries.indexed_folder(target))
                 return _PendingEntry(entry, target) if is_pending else entry
-        if not self._is_repeat and any(lagging.await_own(join(self._folder, name)) for name in self._unseen):
+        if not self._is_repeat and any(late_names.await_own(join(self._folder, name)) for name in self._unseen):
             self._entries, self._is_repeat = self._native(), True
             return next(self)
         raise StopIteration
@@ -120,9 +121,9 @@ class _PendingEntry:
 
 
 def _await_unlisted(folder: str, names: list[Any]) -> bool:
-    expected = lagging.arrivals(folder)
+    expected = late_names.arrivals(folder)
     listed = set(map(os.fsdecode, names)) if expected else ()
-    return any(lagging.await_own(path) for path in expected if basename(path) not in listed)
+    return any(late_names.await_own(path) for path in expected if basename(path) not in listed)
 
 
 def _with_streamed_size(target: str, found: os.stat_result) -> os.stat_result:

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import errno
 import os
-import posix
 from stat import S_ISREG
 from typing import Callable, TypeVar
 
-from .. import report
-from ..errors import is_failed_call
+from ..base import report, system
+from ..base.errors import is_failed_call
+from ..base.pathnames import join
+from ..copies import attaching, entries, takeover, writeback, writing
+from ..copies.copy import Copy
+from ..copies.entries import UPDATE
 from ..filesystem import descriptors, host, mounts, probe, scratch
-from ..pathnames import join
-from ..publishing import transfer
-from ..staging import attaching, entries, pending, watching
-from ..staging.copies import Copy
-from ..staging.entries import UPDATE
+from ..publish import transfer
 
 Mapping = TypeVar("Mapping")
 
@@ -32,7 +31,7 @@ def before_writing(descriptor: int) -> Copy | None:
 
 def refuse_if_assumed_missing(descriptor: int) -> None:
     target = mounts.locate(descriptor)
-    if target and mounts.assumptions(target).get("mmap") is False and S_ISREG(posix.fstat(descriptor).st_mode):
+    if target and mounts.assumptions(target).get("mmap") is False and S_ISREG(system.fstat(descriptor).st_mode):
         raise OSError(errno.ENODEV, os.strerror(errno.ENODEV))
 
 
@@ -43,7 +42,7 @@ def move_to_copy(error: OSError, descriptor: int) -> bool:
         return False
     if error.errno not in _CANNOT_MAP and not probe.missing(target, "mmap"):
         return False
-    attaching.take_over(target, UPDATE)
+    takeover.take_over(target, UPDATE)
     report.fallback(mounts.label(target), "mmap", f"{report.lacking(['mmap'])}; mapping a local copy")
     return attaching.copy_behind(descriptor) is not None
 
@@ -64,30 +63,30 @@ def map_privately(error: OSError, descriptor: int, private: Callable[[int], Mapp
 
 
 def flushed(copy: Copy) -> None:
-    pending.flushed(copy)
+    writeback.flushed(copy)
 
 
 def closed(copy: Copy, is_dropped: bool) -> None:
     try:
-        pending.closed(copy)
+        writeback.closed(copy)
     except OSError as error:
         if is_dropped and is_failed_call(error):  # nobody is there to catch it
-            watching.failures[str(error.filename)] = error
+            writing.failures[str(error.filename)] = error
         raise
 
 
 def _refused_by(error: OSError, descriptor: int) -> str | None:
     target = mounts.locate(descriptor, for_locks=True) if error.errno in (*_CANNOT_MAP, errno.EINVAL) else None
-    return target if target and S_ISREG(posix.fstat(descriptor).st_mode) else None
+    return target if target and S_ISREG(system.fstat(descriptor).st_mode) else None
 
 
 def _map_snapshot(descriptor: int, target: str, private: Callable[[int], Mapping]) -> Mapping:
     """It has no name, so it goes with the mapping."""
-    entries.require_room(posix.fstat(descriptor).st_size, target)
+    entries.require_room(system.fstat(descriptor).st_size, target)
     path = join(scratch.root(), f"mapped-{host.new_token()}")
-    with transfer.closing(posix.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)) as snapshot:
-        posix.unlink(path)
+    with transfer.closing(system.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)) as snapshot:
+        system.unlink(path)
         done = 0
-        while data := posix.pread(descriptor, 1 << 20, done):
-            done += posix.write(snapshot, data)
+        while data := system.pread(descriptor, 1 << 20, done):
+            done += system.write(snapshot, data)
         return private(snapshot)

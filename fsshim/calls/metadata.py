@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import errno
 import os
-import posix
 import stat
 from typing import Any, Callable, Sequence
 
-from .. import report
-from ..errors import attempt, ignoring
-from ..filesystem import descriptors, lagging, mounts, probe, versions
-from ..staging import attaching, entries, pending, streams
+from ..base import report, system
+from ..base.errors import attempt, ignoring
+from ..copies import attaching, entries, takeover, writeback
+from ..files import streams
+from ..filesystem import descriptors, late_names, mounts, probe, versions
 from . import handles, opening
 
 _REFUSALS = probe.UNSUPPORTED | {errno.EACCES}
@@ -38,8 +38,8 @@ def change(
         unless_unsupported(capability, target, lambda: on(target if copies else None), what, follow)
         for (copy, ledger), was_current in zip(copies, current):
             with ignoring(errno.ENOENT):
-                found = posix.stat(target)
-                posix.chmod(copy.local(ledger), stat.S_IMODE(found.st_mode) | 0o600)
+                found = system.stat(target)
+                system.chmod(copy.local(ledger), stat.S_IMODE(found.st_mode) | 0o600)
                 if capability == "utime" and was_current and ledger.base and not copy.is_dirty(ledger):
                     ledger.base = ledger.base._replace(mtime_ns=found.st_mtime_ns)
                     ledger.synced = entries.backdate(copy.local(ledger), found.st_mtime_ns)
@@ -49,10 +49,10 @@ def change(
 def fsync(descriptor: int, target: str | None, native: Callable[[], None]) -> None:
     copy = attaching.copy_behind(descriptor)
     if copy:
-        return pending.sync(copy)
+        return writeback.sync(copy)
     if target is None:
         return native()
-    is_folder = descriptor not in streams.names and stat.S_ISDIR(posix.fstat(descriptor).st_mode)
+    is_folder = descriptor not in streams.names and stat.S_ISDIR(system.fstat(descriptor).st_mode)
     handles.after_fsync(descriptor)
     unless_unsupported("directory-fsync" if is_folder else "fsync", target, native)
 
@@ -65,18 +65,18 @@ def truncate(file: int | None, target: str, length: int, native: Callable[[], No
         if not attaching.copy_behind(file) and descriptors.file_used_by(file) and probe.missing(target, *needed):
             if streams.written_size(file) == length:
                 return
-            attaching.take_over(target)
+            takeover.take_over(target)
         copy = attaching.copy_behind(file)
         if copy:
             attaching.changing(copy, entries.STREAM)
         return native()
-    lagging.await_own(target)
+    late_names.await_own(target)
     if length < 0 or not versions.version_of(target) or not (opening.is_busy(target) or probe.missing(target, *needed)):
         return native()
     with attaching.attach(target, os.O_WRONLY | (0 if length else os.O_TRUNC), entries.STREAM) as (copy, ledger):
         copy.start_changing(ledger, entries.STREAM)
-        posix.truncate(copy.local(ledger), length)
-    pending.closed(copy)
+        system.truncate(copy.local(ledger), length)
+    writeback.closed(copy)
 
 
 def unless_unsupported(
@@ -85,7 +85,7 @@ def unless_unsupported(
     try:
         if mounts.assumptions(target) and versions.version_of(target) and _would_a_disk_allow(capability, what):
             probe.refuse_if_assumed_missing(target, capability)
-        return lagging.retrying(native, target)
+        return late_names.retrying(native, target)
     except OSError as error:
         if not is_skipped(error, capability, mounts.place(target).exact(follow) if error.errno else None, what):
             raise
@@ -99,7 +99,7 @@ def is_skipped(error: OSError, capability: str, exact: str | None, what: Sequenc
         return False
     if capability == "xattr" and what and _is_the_mounts_own(exact, os.fsdecode(what[0])):
         capability = "copy-xattr"
-    elif error.errno == errno.EACCES and capability != "chown" and not posix.access(exact, os.W_OK):
+    elif error.errno == errno.EACCES and capability != "chown" and not system.access(exact, os.W_OK):
         return False
     elif not probe.missing(exact, capability):
         return False
@@ -111,22 +111,22 @@ def _would_a_disk_allow(capability: str, what: Sequence[Any]) -> bool:
     """The kernel has the same rules for giving away a pipe."""
     if capability != "chown":
         return True
-    ends = posix.pipe()
+    ends = system.pipe()
     try:
         with ignoring():
-            posix.fchown(ends[0], *what)
+            system.fchown(ends[0], *what)
             return True
         return False
     finally:
         for end in ends:
-            posix.close(end)
+            system.close(end)
 
 
 def _is_the_mounts_own(target: str, name: str) -> bool:
     """Lustre lists its layout on every file, and NFS its ACL. Whether they can be set depends on the file."""
     if name.startswith(_PROTECTED):
         return False
-    is_listed = name in (attempt(posix.listxattr, target) or ())
+    is_listed = name in (attempt(system.listxattr, target) or ())
     if name.startswith(("user.", "trusted.")):
-        return is_listed and posix.access(target, os.W_OK) and bool(probe.missing(target, "copy-xattr"))
+        return is_listed and system.access(target, os.W_OK) and bool(probe.missing(target, "copy-xattr"))
     return is_listed or bool(probe.missing(target, "copy-xattr"))

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import errno
 import os
-import posix
 import stat
 from typing import Callable, Sequence
 
-from .. import runtime
-from ..errors import attempt, ignoring
-from ..filesystem import descriptors, kinds, lagging, mounts, probe, versions
+from ..base import system
+from ..base.errors import attempt, ignoring
+from ..base.pathnames import dirname
+from ..copies import attaching, diverting, entries, merging, takeover, writeback, writing
+from ..copies.attaching import copy_behind as copy_behind
+from ..copies.copy import Copy
+from ..copies.entries import APPEND, STREAM, UPDATE
+from ..files import streams
+from ..filesystem import descriptors, kinds, late_names, mounts, probe, versions
 from ..filesystem.mounts import Place
-from ..pathnames import dirname
-from ..publishing import records, recovery, transfer
-from ..staging import attaching, diverting, entries, pending, streams, syncing, watching
-from ..staging.attaching import copy_behind as copy_behind
-from ..staging.copies import Copy
-from ..staging.entries import APPEND, STREAM, UPDATE
+from ..publish import records, recovery, transfer
 
 _SPECIAL = os.O_DIRECTORY | getattr(os, "O_PATH", 0)  # O_TMPFILE includes O_DIRECTORY
 
@@ -37,8 +37,8 @@ def open_descriptor(
     try:
         if is_reader:
             flags = _create_for_reader(place, flags, permissions)
-            return lagging.retrying(lambda: _open_for_reading(place, flags), place)
-        return lagging.retrying(lambda: _open_for_writing(place, flags, permissions, needs, supervised), place)
+            return late_names.retrying(lambda: _open_for_reading(place, flags), place)
+        return late_names.retrying(lambda: _open_for_writing(place, flags, permissions, needs, supervised), place)
     except OSError as error:
         # A signal handler has interrupted our own work on this file. Reading and appending need no lock.
         only_adds = flags & os.O_APPEND and not flags & (os.O_TRUNC | os.O_EXCL)
@@ -57,7 +57,7 @@ def close(descriptor: int, native: Callable[[], None]) -> None:
         copy = copy_behind(descriptor)
         writes = copy is not None and bool(descriptors.flags_of(descriptor) & os.O_ACCMODE)
         if copy and writes:
-            watching.closing(copy, descriptor)
+            writing.closing(copy, descriptor)
         streams.drop(descriptor)
         descriptors.on_copies.discard(descriptor)
         descriptors.close_hooks.pop(descriptor, None)
@@ -68,7 +68,7 @@ def close(descriptor: int, native: Callable[[], None]) -> None:
             raise
     try:
         if copy and writes:
-            pending.closed(copy, may_defer=True)
+            writeback.closed(copy, may_defer=True)
     finally:
         descriptors.run_close_hooks(hooks or set())
 
@@ -82,29 +82,29 @@ def target_of(descriptor: int) -> str | None:
 
 def is_followed(descriptor: int) -> bool:
     """Whether its close may have to come here."""
-    return bool(watching.watches) or descriptor in descriptors.close_hooks or descriptor in streams.names
+    return bool(writing.watches) or descriptor in descriptors.close_hooks or descriptor in streams.names
 
 
 def is_busy(target: str) -> bool:
     """Whether this host has bytes for the file that the mount may not show. It costs the mount nothing."""
-    return bool(streams.of(target) or entries.indexed_folder(target) or watching.concerns(target))
+    return bool(streams.of(target) or entries.indexed_folder(target) or writing.concerns(target))
 
 
 def return_to_mount(descriptor: int) -> None:
     """mkstemp asks for read-write, whatever is to come. If the file is still untouched, stream it after all."""
     copy = copy_behind(descriptor)
-    if not copy or posix.fstat(descriptor).st_size or descriptors.appends(descriptor):
+    if not copy or system.fstat(descriptor).st_size or descriptors.appends(descriptor):
         return
     with copy.locked() as ledger:
         if not ledger or not ledger.target or (ledger.base and ledger.base.size):
             return
-        if copy.is_shared(ledger, descriptor) or watching.may_be_inherited(copy):
+        if copy.is_shared(ledger, descriptor) or writing.may_be_inherited(copy):
             return
         attempt(transfer.clear_the_way, ledger.target)
-        stream = attempt(posix.open, ledger.target, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, ledger.permissions)
+        stream = attempt(system.open, ledger.target, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, ledger.permissions)
         if stream is not None:
             descriptors.redirect(descriptor, stream)
-            attempt(posix.close, stream)  # rclone answers the close of an empty file's duplicate with an error
+            attempt(system.close, stream)  # rclone answers the close of an empty file's duplicate with an error
             streams.add(descriptor)
             copy.remove(ledger)
 
@@ -118,7 +118,7 @@ def catch_up(descriptor: int, target: str) -> None:
                 if ledger.access == APPEND:
                     copy.publish(ledger)
                 if versions.version_of(target) and not copy.is_dirty(ledger):
-                    syncing.fetch(copy, ledger, copy.local(ledger))
+                    merging.fetch(copy, ledger, copy.local(ledger))
     elif not descriptors.flags_of(descriptor) & os.O_ACCMODE:
         is_behind = descriptors.is_deleted(descriptor) or entries.indexed_folder(target)
         with ignoring(errno.ENOENT):
@@ -126,43 +126,43 @@ def catch_up(descriptor: int, target: str) -> None:
                 newer = _open_for_reading(mounts.place(target), os.O_RDONLY)
                 if newer is not None:
                     with transfer.closing(newer):
-                        posix.lseek(newer, posix.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+                        system.lseek(newer, system.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
                         descriptors.redirect(descriptor, newer)
 
 
 def _open_as_given(target: Place, flags: int, permissions: int = 0) -> int:
     name, dir_fd = target.given or (target, None)
     with ignoring(errno.ESTALE):
-        return posix.open(name, flags, permissions, dir_fd=dir_fd)
+        return system.open(name, flags, permissions, dir_fd=dir_fd)
     # gcsfuse remembers a file that another host has replaced, until its folder is listed.
-    attempt(posix.listdir, dirname(target))
-    return posix.open(name, flags, permissions, dir_fd=dir_fd)
+    attempt(system.listdir, dirname(target))
+    return system.open(name, flags, permissions, dir_fd=dir_fd)
 
 
 def _create_for_reader(target: Place, flags: int, permissions: int) -> int:
     """flock(1) makes its file so. On some mounts only a writer can. Return the flags that are left."""
     if flags & os.O_CREAT and not versions.version_of(target) and probe.missing(target, "read-while-writing"):
         with ignoring(errno.EEXIST):
-            posix.close(_open_as_given(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, permissions))
+            system.close(_open_as_given(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, permissions))
             return flags & ~(os.O_CREAT | os.O_EXCL)
     return flags
 
 
-def _open_for_reading(glanced: Place, flags: int) -> int | None:
-    descriptor = None if flags & os.O_CREAT or is_busy(glanced) else _open_if_undisturbed(glanced, flags)
+def _open_for_reading(place: Place, flags: int) -> int | None:
+    descriptor = None if flags & os.O_CREAT or is_busy(place) else _open_if_undisturbed(place, flags)
     if descriptor is None:
-        target = glanced.exact(follow=not flags & os.O_NOFOLLOW)
+        target = place.exact(follow=not flags & os.O_NOFOLLOW)
         if not target:
             return None
         if streams.of(target):
-            attaching.finish_uploads(target)
+            takeover.finish_uploads(target)
         with attaching.existing(target) as found:
             if found:
                 return found[0].open(found[1], flags)
         if flags & os.O_CREAT:
             return None
         descriptor = recovery.open_whole(target, flags)
-    diverting.reading_threads[descriptor] = runtime.thread_id()
+    diverting.reading_threads[descriptor] = system.thread_id()
     return descriptor
 
 
@@ -181,37 +181,35 @@ def _open_if_undisturbed(target: Place, flags: int) -> int | None:
             if not (records.may_touch(real, is_file=True) and records.touching(real)):
                 return descriptor
     except BaseException:
-        posix.close(descriptor)
+        system.close(descriptor)
         raise
-    posix.close(descriptor)
+    system.close(descriptor)
     return None
 
 
-def _open_for_writing(
-    glanced: Place, flags: int, permissions: int, needs: Sequence[str], supervised: bool
-) -> int | None:
-    certain = (*needs, *_needs_of(glanced, flags, bool(flags & (os.O_TRUNC | os.O_EXCL)), supervised))
-    is_doubtful = flags & os.O_APPEND and flags & os.O_RDWR and not probe.known_to_work(glanced, *probe.IN_PLACE)
-    if probe.known_to_work(glanced, *certain) and not is_doubtful and not is_busy(glanced):
-        if not (records.may_touch(glanced, is_file=True) and records.touching(glanced)):
+def _open_for_writing(place: Place, flags: int, permissions: int, needs: Sequence[str], supervised: bool) -> int | None:
+    certain = (*needs, *_needs_of(place, flags, bool(flags & (os.O_TRUNC | os.O_EXCL)), supervised))
+    is_doubtful = flags & os.O_APPEND and flags & os.O_RDWR and not probe.known_to_work(place, *probe.IN_PLACE)
+    if probe.known_to_work(place, *certain) and not is_doubtful and not is_busy(place):
+        if not (records.may_touch(place, is_file=True) and records.touching(place)):
             try:
-                return _open_stream(glanced, flags | os.O_NOFOLLOW, permissions)
+                return _open_stream(place, flags | os.O_NOFOLLOW, permissions)
             except OSError as error:
                 may_be_refused = error.errno in probe.UNSUPPORTED and flags & os.O_TRUNC and not flags & os.O_EXCL
-                if error.errno != errno.ELOOP and not (may_be_refused and probe.missing(glanced, "overwrite")):
+                if error.errno != errno.ELOOP and not (may_be_refused and probe.missing(place, "overwrite")):
                     raise
-    lagging.await_own(glanced)
-    target = glanced.exact(follow=not flags & (os.O_NOFOLLOW | os.O_EXCL))
+    late_names.await_own(place)
+    target = place.exact(follow=not flags & (os.O_NOFOLLOW | os.O_EXCL))
     if not target:
-        posix.stat(dirname(glanced))  # raises if it is missing, which it may be only for now
+        system.stat(dirname(place))  # raises if it is missing, which it may be only for now
         return None
     recovery.settle(target)
-    found = attempt(posix.lstat, target)
+    found = attempt(system.lstat, target)
     if found and not stat.S_ISREG(found.st_mode):
         return None
     starts_empty = bool(flags & os.O_TRUNC or (flags & os.O_CREAT and (flags & os.O_EXCL or not found)))
     if not found and not starts_empty and not is_busy(target):
-        posix.lstat(target)  # raises; some mounts would hide the reason behind their refusal to update
+        system.lstat(target)  # raises; some mounts would hide the reason behind their refusal to update
     needed = dict.fromkeys((*needs, *_needs_of(target, flags, starts_empty, supervised)))
     if not probe.missing(target, *needed) and not _has_copy(target):
         if flags & os.O_TRUNC and found:
@@ -225,7 +223,7 @@ def _open_for_writing(
             copy.start_changing(ledger, UPDATE)
         if flags & os.O_RDWR and access != APPEND and not supervised:
             copy.note_mapping(ledger)  # C code may do anything with it
-        watching.entrust(copy, ledger)
+        writing.register_with_keeper(copy, ledger)
         return copy.open(ledger, flags)
 
 
@@ -244,17 +242,17 @@ def _open_stream(target: Place, flags: int, permissions: int) -> int:
     try:
         if not probe.known_to_work(target, *probe.LIKE_A_DISK):
             is_rclone = kinds.kind_of(target.mount).any_close_ends_upload
-            if is_rclone and flags & os.O_TRUNC and posix.fstat(descriptor).st_size:
+            if is_rclone and flags & os.O_TRUNC and system.fstat(descriptor).st_size:
                 # It shows the old size until the first write, or until the handle is closed.
                 stale, descriptor = descriptor, -1
-                posix.close(stale)
-                posix.truncate(target, 0)
+                system.close(stale)
+                system.truncate(target, 0)
                 descriptor = _open_as_given(target, flags, permissions)
             streams.forget(descriptor)
             streams.add(descriptor)
         return descriptor
     except BaseException:
-        attempt(posix.close, descriptor)
+        attempt(system.close, descriptor)
         raise
 
 

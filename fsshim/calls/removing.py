@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import errno
 import functools
-import posix
 from typing import Callable
 
-from .. import report, runtime
-from ..errors import attempt, is_failed_call, repeating
-from ..filesystem import deleting, descriptors, hidden, kinds, lagging, lingering, mounts, probe, versions
-from ..pathnames import basename, join
-from ..publishing import records, recovery
-from ..staging import attaching, entries, streams
+from ..base import report, system
+from ..base.errors import attempt, is_failed_call, repeating
+from ..base.pathnames import basename, join
+from ..copies import attaching, entries, takeover
+from ..files import streams
+from ..filesystem import deleted_open, deleting, descriptors, hidden, kinds, late_names, mounts, probe, versions
+from ..publish import records, recovery
 from . import locking, opening
 
 _NOT_EMPTY = (errno.ENOTEMPTY, errno.EEXIST)
@@ -21,21 +21,21 @@ _BUSY_SECONDS = 5.0
 
 def unlink(target: str, native: Callable[[], None], is_tree: bool = False) -> None:
     """Handles that are open go on working, as they would on a deleted file."""
-    lingering.sweep(target)
-    lagging.retrying(lambda: _unlink(target, native, is_tree), target)
+    deleted_open.sweep(target)
+    late_names.retrying(lambda: _unlink(target, native, is_tree), target)
     streams.follow(target, None)
-    lagging.removed(target)
+    late_names.removed(target)
 
 
 def rmdir(folder: str, native: Callable[[], None]) -> None:
-    lingering.sweep(folder)
-    lagging.retrying(lambda: _rmdir(folder, native), folder)
-    lagging.removed(folder)
+    deleted_open.sweep(folder)
+    late_names.retrying(lambda: _rmdir(folder, native), folder)
+    late_names.removed(folder)
 
 
 def remove_tree(path: str, native: Callable[[], None]) -> None:
     """`native` is a library's own way of doing it, with errors of its own."""
-    if lingering.is_smb(path) and mounts.is_folder(path) and any(descriptors.users(path)):
+    if deleted_open.is_smb(path) and mounts.is_folder(path) and any(descriptors.users(path)):
         return _remove_one_by_one(path)
     try:
         unlink(path, native, is_tree=True)
@@ -56,29 +56,29 @@ def let_go(path: str) -> bool:
     """Move this process's descriptors off a file that the mount will not touch while it is open."""
     before = [descriptors.own_on_file(path, writers) for writers in (True, False)]
     if any(before):
-        attaching.take_over(path)
-        attaching.take_over_readers(path, always=True)
+        takeover.take_over(path)
+        takeover.take_over_readers(path, always=True)
     return before != [descriptors.own_on_file(path, writers) for writers in (True, False)]
 
 
 def _remove_one_by_one(path: str) -> None:
     if not mounts.is_folder(path):
-        return unlink(path, functools.partial(posix.unlink, path))
-    for name in posix.listdir(path):
+        return unlink(path, functools.partial(system.unlink, path))
+    for name in system.listdir(path):
         if not hidden.is_hidden(name):
             _remove_one_by_one(join(path, name))
-    rmdir(path, functools.partial(posix.rmdir, path))
+    rmdir(path, functools.partial(system.rmdir, path))
 
 
 def _unlink(target: str, native: Callable[[], None], is_tree: bool) -> None:
     is_ours = is_tree or opening.is_busy(target) or entries.folders_for(target) or records.touching(target)
-    if not is_ours and not lingering.must_step_aside(target, "unlink-open"):
+    if not is_ours and not deleted_open.must_step_aside(target, "unlink-open"):
         try:
             return native()
         except OSError as error:
-            if error.errno == errno.EBUSY and lingering.is_lingering(basename(target)):
+            if error.errno == errno.EBUSY and deleted_open.is_leftover_name(basename(target)):
                 return None  # it has been deleted already
-            if error.errno not in (*probe.UNSUPPORTED, *lingering.BUSY):
+            if error.errno not in (*probe.UNSUPPORTED, *deleted_open.BUSY):
                 raise
             native = repeating(error, native)
     exact = mounts.place(target).exact(follow=False)
@@ -86,7 +86,7 @@ def _unlink(target: str, native: Callable[[], None], is_tree: bool) -> None:
         return native()
     recovery.settle(exact)
     if streams.of(exact):
-        attempt(attaching.take_over, exact)  # deleting must work even when scratch is full
+        attempt(takeover.take_over, exact)  # deleting must work even when scratch is full
     try:
         _with_copies(exact, lambda: deleting.free_name(exact, native), is_tree)
     except OSError as error:
@@ -119,22 +119,22 @@ def _rmdir(folder: str, native: Callable[[], None]) -> None:
     try:
         return native()
     except OSError as error:
-        if error.errno == errno.ENOENT and lagging.was_emptied(folder) and "fuse" in mounts.mount_of(folder).type:
+        if error.errno == errno.ENOENT and late_names.was_emptied(folder) and "fuse" in mounts.mount_of(folder).type:
             return None  # in a bucket, it went with its last object
         exact = mounts.place(folder).exact(follow=False) if error.errno in (*_NOT_EMPTY, errno.EBUSY) else None
         if not exact or exact == exact.mount.point:
             raise
         locking.sweep()
         attempt(recovery.settle, exact, fresh=True, inside=True)
-        deadline = runtime.now() + _BUSY_SECONDS
+        deadline = system.now() + _BUSY_SECONDS
         while True:
             try:
                 return hidden.remove_folder(exact)
             except OSError as second:
                 if not is_failed_call(second):
                     raise
-                is_late = second.errno == errno.EBUSY or (second.errno in _NOT_EMPTY and lagging.was_emptied(exact))
-                if not is_late or runtime.now() > deadline or attempt(posix.listdir, exact) != []:
+                is_late = second.errno == errno.EBUSY or (second.errno in _NOT_EMPTY and late_names.was_emptied(exact))
+                if not is_late or system.now() > deadline or attempt(system.listdir, exact) != []:
                     raise error from None
             report.fallback(mounts.label(exact), "busy folder", "is slow to let go of a folder; waiting for it")
-            runtime.sleep(0.05)
+            system.sleep(0.05)

@@ -6,17 +6,17 @@ import contextlib
 import errno
 import functools
 import os
-import posix
 import stat
 from typing import Callable, Iterator
 
-from .. import report, runtime
-from ..errors import attempt, is_failed_call, repeating, to_the_end
-from ..filesystem import deleting, descriptors, hidden, host, lagging, lingering, mounts, probe, versions
-from ..pathnames import dirname, is_within
-from ..publishing import records, recovery, steps
-from ..publishing.records import FILE, FOLDER, LINK, Step
-from ..staging import attaching, entries, streams
+from ..base import report, system
+from ..base.errors import attempt, is_failed_call, repeating, to_the_end
+from ..base.pathnames import dirname, is_within
+from ..copies import attaching, entries, takeover
+from ..files import streams
+from ..filesystem import deleted_open, deleting, descriptors, hidden, host, late_names, mounts, probe, versions
+from ..publish import records, recovery, steps
+from ..publish.records import FILE, FOLDER, LINK, Step
 from . import opening, removing
 
 _BUSY_SECONDS = 5.0
@@ -34,17 +34,17 @@ class _Open(Exception):
 
 def rename(source: str, target: str, native: Callable[[], None] | None = None, replace: bool = True) -> None:
     """Rename one real path to another. Without `replace`, an existing target gives EEXIST."""
-    native = native or functools.partial(posix.rename, source, target)
+    native = native or functools.partial(system.rename, source, target)
     if not replace:
         with host.exclusive(f"renaming to {target}"):
             recovery.settle(target, fresh=True)
             if versions.version_of(target):
                 raise OSError(errno.EEXIST, os.strerror(errno.EEXIST), source, None, target)
             return rename(source, target, native)
-    lingering.sweep(target)
-    lagging.retrying(lambda: _rename_once(source, target, native), source, target)
-    lagging.renamed(source, target)
-    lingering.follow(source, target)
+    deleted_open.sweep(target)
+    late_names.retrying(lambda: _rename_once(source, target, native), source, target)
+    late_names.renamed(source, target)
+    deleted_open.follow(source, target)
 
 
 def _rename_once(source: str, target: str, native: Callable[[], None]) -> None:
@@ -53,7 +53,7 @@ def _rename_once(source: str, target: str, native: Callable[[], None]) -> None:
             native()
             return streams.follow(source, target)
         except OSError as error:
-            if error.errno not in (*probe.UNSUPPORTED, *lingering.BUSY, errno.ENOTEMPTY):
+            if error.errno not in (*probe.UNSUPPORTED, *deleted_open.BUSY, errno.ENOTEMPTY):
                 raise
             native = repeating(error, native)
     exact_source, exact_target = (mounts.place(path).exact(follow=False) for path in (source, target))
@@ -67,7 +67,7 @@ def _is_plain(source: str, target: str) -> bool:
     """Whether nothing of ours is involved, and the mount either does it or says that it cannot."""
     if probe.known(target, "rename") is False or mounts.assumptions(target) or descriptors.own_users(source):
         return False
-    if lingering.must_step_aside(target, "replace-open"):
+    if deleted_open.must_step_aside(target, "replace-open"):
         return False
     if any(opening.is_busy(path) or entries.folders_for(path) or records.touching(path) for path in (source, target)):
         return False
@@ -76,14 +76,14 @@ def _is_plain(source: str, target: str) -> bool:
 
 def _rename(source: str, target: str, native: Callable[[], None]) -> None:
     if mounts.mount_of(dirname(source)).id != mounts.mount_of(dirname(target)).id:
-        attaching.bring_mount_up_to_date(source)
+        takeover.bring_mount_up_to_date(source)
         return native()
     is_folder = mounts.is_folder(source)
     recovery.settle(source, inside=is_folder)
     recovery.settle(target)
-    attaching.finish_uploads(source)
+    takeover.finish_uploads(source)
     if streams.of(target):
-        attaching.take_over(target)
+        takeover.take_over(target)
     try:
         _rename_if_supported(source, target, is_folder, native)
     except _Unsupported as unsupported:
@@ -97,8 +97,8 @@ def _rename(source: str, target: str, native: Callable[[], None]) -> None:
     report.fallback(mounts.label(target), "rename", f"{report.lacking(lacks)}; copying and deleting instead")
     copies = bool(probe.missing(target, "rename")) or "rename-directory" in lacks
     for path in (source, target) if copies else ():
-        attaching.take_over(path)
-        attaching.take_over_readers(path)
+        takeover.take_over(path)
+        takeover.take_over_readers(path)
     _with_copies(source, target, is_folder, lambda: _move(source, target, copies))
 
 
@@ -110,14 +110,14 @@ def _rename_if_supported(source: str, target: str, is_folder: bool, native: Call
                 return _with_copies(source, target, is_folder, lambda: _rename_natively(source, target, native))
             return _with_copies(source, target, is_folder, lambda: _move(source, target, False, piecemeal=True))
         except OSError as error:
-            is_late = deadline is not None and runtime.now() > deadline
-            if error.errno not in lingering.BUSY or is_late or not _may_be_in_use(source, target, error):
+            is_late = deadline is not None and system.now() > deadline
+            if error.errno not in deleted_open.BUSY or is_late or not _may_be_in_use(source, target, error):
                 raise
         if deadline or not removing.let_go(source) | removing.let_go(target):
             remark = "refuses a rename while the file is open elsewhere; trying again for a few seconds"
             report.fallback(mounts.label(target), "busy rename", remark)
-            runtime.sleep(0.05)
-        deadline = deadline or runtime.now() + _BUSY_SECONDS
+            system.sleep(0.05)
+        deadline = deadline or system.now() + _BUSY_SECONDS
 
 
 def _with_copies(source: str, target: str, is_folder: bool, move: Callable[[], None]) -> None:
@@ -156,18 +156,18 @@ def _rename_natively(source: str, target: str, native: Callable[[], None]) -> No
     if mounts.assumptions(target) or mounts.is_folder(source) or probe.known(target, "rename") is False:
         lacks = probe.missing(target, *_needed(source, target))
         if lacks:
-            posix.lstat(source)
+            system.lstat(source)
             raise _Unsupported(OSError(errno.EOPNOTSUPP, os.strerror(errno.EOPNOTSUPP), source, None, target), lacks)
-    if lingering.must_step_aside(target, "replace-open"):
+    if deleted_open.must_step_aside(target, "replace-open"):
         raise _Open
     try:
         return native()
     except OSError as error:
         if error.errno in probe.UNSUPPORTED and (lacks := probe.missing(target, *_needed(source, target))):
             raise _Unsupported(error, lacks) from None
-        if lingering.explains(error, target, "replace-open"):
+        if deleted_open.explains(error, target, "replace-open"):
             raise _Open from None
-        if error.errno in lingering.BUSY and mounts.is_folder(source) and _has_open_files(source):
+        if error.errno in deleted_open.BUSY and mounts.is_folder(source) and _has_open_files(source):
             raise _Open from None
         names = hidden.names_in(target) if error.errno in (errno.ENOTEMPTY, errno.EEXIST) else []
         if not names or not all(map(hidden.is_hidden, names)) or not _check_rules(source, target):
@@ -178,15 +178,15 @@ def _rename_natively(source: str, target: str, native: Callable[[], None]) -> No
 
 def _has_open_files(folder: str) -> bool:
     """As the reason why SMB does not rename it."""
-    return lingering.is_smb(folder) and any(descriptors.users(folder))
+    return deleted_open.is_smb(folder) and any(descriptors.users(folder))
 
 
 def _may_be_in_use(source: str, target: str, error: OSError) -> bool:
     """As opposed to a real lack of permission."""
-    if not all(posix.access(dirname(path), os.W_OK | os.X_OK) for path in (source, target)):
+    if not all(system.access(dirname(path), os.W_OK | os.X_OK) for path in (source, target)):
         return False
     if mounts.is_folder(source):
-        return error.errno == errno.EBUSY and lagging.was_emptied(source) and mounts.mount_of(source).point != source
+        return error.errno == errno.EBUSY and late_names.was_emptied(source) and mounts.mount_of(source).point != source
     return probe.ask(target, ["replace"])["replace"].works is True
 
 
@@ -197,7 +197,7 @@ def _needed(source: str, target: str) -> list[str]:
 
 def _await_other_users(source: str) -> None:
     """A descriptor that was not taken over cannot follow a copy, and its writes would vanish with the original."""
-    deadline = runtime.now() + _OTHER_USER_SECONDS
+    deadline = system.now() + _OTHER_USER_SECONDS
     while True:
         users = [user for user, writes in descriptors.other_users(source) if writes or deleting.needs_closing(source)]
         if descriptors.own_users(source) or (
@@ -206,36 +206,38 @@ def _await_other_users(source: str) -> None:
             users.append(str(os.getpid()))
         if not users:
             return
-        if runtime.now() > deadline:
+        if system.now() > deadline:
             raise report.error(errno.EBUSY, f"process {users[0]} has it open, so it cannot be moved by copying", source)
-        runtime.sleep(0.01)
+        system.sleep(0.01)
 
 
 def _move(source: str, target: str, copies: bool, piecemeal: bool = False) -> None:
-    with recovery.guard(source, target):
+    with recovery.publish_lock(source, target):
         if not _check_rules(source, target):
             return
         wait = functools.partial(_await_other_users, source)
         # The search is repeated after the copy. This one only spares an old target, or a long copy that is undone.
-        if copies and (versions.version_of(target) or mounts.is_folder(source) or posix.lstat(source).st_size > _SMALL):
+        if copies and (
+            versions.version_of(target) or mounts.is_folder(source) or system.lstat(source).st_size > _SMALL
+        ):
             wait()
         if not mounts.is_folder(source):
             streams.await_close(source)
             steps.move(
-                [_step(source, target, posix.lstat(source), versions.version_of(target))], [source, target], wait
+                [_step(source, target, system.lstat(source), versions.version_of(target))], [source, target], wait
             )
         elif piecemeal or probe.missing(target, "rename", "rename-directory"):
             top = Step(FOLDER, source, target, None, versions.version_of(target))
             steps.move([top, *_steps_below(source, target)], [source, target], wait)
         else:
             hidden.remove_folder(target)  # it is empty
-            posix.rename(source, target)
+            system.rename(source, target)
 
 
 def _check_rules(source: str, target: str) -> bool:
     """Raise what rename(2) would, and return whether there is anything to do."""
-    found = posix.lstat(source)
-    existing = posix.lstat(target) if versions.version_of(target) else None
+    found = system.lstat(source)
+    existing = system.lstat(target) if versions.version_of(target) else None
     is_folder = stat.S_ISDIR(found.st_mode)
     if source == target:
         return False
@@ -246,9 +248,9 @@ def _check_rules(source: str, target: str) -> bool:
         number = errno.EBUSY
     elif existing and is_folder != stat.S_ISDIR(existing.st_mode) and not is_within(source, target):
         number = errno.ENOTDIR if is_folder else errno.EISDIR
-    elif existing and stat.S_ISDIR(existing.st_mode) and not all(map(hidden.is_hidden, posix.listdir(target))):
+    elif existing and stat.S_ISDIR(existing.st_mode) and not all(map(hidden.is_hidden, system.listdir(target))):
         number = errno.ENOTEMPTY
-    elif not all(posix.access(dirname(path), os.W_OK) for path in (source, target)):
+    elif not all(system.access(dirname(path), os.W_OK) for path in (source, target)):
         number = errno.EROFS if mounts.mount_of(target).read_only else errno.EACCES
     if number:
         raise OSError(number, os.strerror(number), source, None, target)
@@ -267,9 +269,9 @@ def _steps_below(source: str, target: str) -> Iterator[Step]:
 
 
 def _entries_below(folder: str) -> Iterator[os.DirEntry[str]]:
-    found = list(posix.scandir(folder))
+    found = list(system.scandir(folder))
     if any(entry.name == hidden.WORK_FOLDER for entry in found) and recovery.settle(folder, fresh=True, inside=True):
-        found = list(posix.scandir(folder))
+        found = list(system.scandir(folder))
     for entry in found:
         if not hidden.is_hidden(entry.name):
             yield entry

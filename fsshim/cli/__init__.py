@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 import sys
 
-from .. import activation, settings
+from .. import activation
+from ..base import settings
 from . import doctor, probe, recover, run, sitecustomize, verify_locks
 
 _COMMANDS = {

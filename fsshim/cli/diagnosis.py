@@ -8,13 +8,14 @@ import os
 import sys
 from typing import Any, NamedTuple
 
-from .. import activation, locks, report, settings
+from .. import activation, locks
 from ..activation.libraries import PATCHED, UNPATCHED, Library
+from ..base import report, settings
 from ..filesystem import probe, scratch, supervision
 from ..filesystem.mounts import label
 from ..native import availability
-from ..publishing import recovery
-from ..sessions import leftovers
+from ..publish import recovery
+from ..sessions import orphans
 from . import survey
 
 FORMAT = 1
@@ -200,7 +201,7 @@ def _lock_problems(found: dict[str, Any]) -> list[str]:
 
 def _scratch() -> dict[str, Any]:
     try:
-        outcomes = leftovers.recover(dry_run=True)
+        outcomes = orphans.recover(dry_run=True)
         waiting = sum(outcome.result == recovery.FINISHED for outcome in outcomes)
         return {"path": scratch.root(), "free_bytes": scratch.free_bytes(), "unpublished": waiting, "problem": None}
     except OSError as error:

@@ -14,7 +14,7 @@ import shutil
 import textwrap
 from typing import Any
 
-from .. import report, settings
+from ..base import report, settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

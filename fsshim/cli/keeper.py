@@ -35,12 +35,12 @@ def main(post: str, home: str, *folders: str) -> None:
 def _keep(post: str, home: str, folders: tuple[str, ...]) -> None:
     if "fsshim" not in sys.modules:
         sys.path += [home, *folders]
-        from fsshim import settings
+        from fsshim.base import settings
 
         settings.use(settings.read({}, lambda complaint: None))
-    from fsshim.sessions import leftovers
+    from fsshim.sessions import orphans
 
-    leftovers.keep(post)
+    orphans.keep(post)
 
 
 if __name__ == "__main__":

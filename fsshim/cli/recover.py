@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..publishing import recovery
+    from ..publish import recovery
     from . import rescue
 
     if arguments.path is None:

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
-import posix
-import time
 from typing import Iterator
 
-from .. import report, runtime, settings
-from ..filesystem import hidden, host, lingering, mounts, scratch, versions
+from ..base import report, settings, system
+from ..base.pathnames import folders_up, is_within
+from ..filesystem import deleted_open, hidden, host, mounts, scratch, versions
 from ..locks import choice, claims
-from ..pathnames import folders_up, is_within
-from ..publishing import records, recovery
-from ..publishing import uploads as publishing
-from ..publishing.recovery import Outcome
-from ..sessions import leftovers
+from ..publish import records, recovery
+from ..publish import uploads as publishing
+from ..publish.recovery import Outcome
+from ..sessions import orphans
 
 
 def from_scratch(dry_run: bool = False) -> Iterator[Outcome]:
@@ -25,9 +23,9 @@ def from_scratch(dry_run: bool = False) -> Iterator[Outcome]:
             yield from _in_folders([folder], folder, dry_run)
             if not dry_run and not records.paths_in(folder):
                 with contextlib.suppress(FileNotFoundError):
-                    posix.unlink(note)
-        yield from _clear_lingering(lingering.noted(root), dry_run)
-    yield from leftovers.recover(dry_run)
+                    system.unlink(note)
+        yield from _clear_lingering(deleted_open.noted(root), dry_run)
+    yield from orphans.recover(dry_run)
 
 
 def from_mount(path: str, dry_run: bool = False) -> Iterator[Outcome]:
@@ -35,13 +33,13 @@ def from_mount(path: str, dry_run: bool = False) -> Iterator[Outcome]:
     # A move between two folders has its record in the folder that holds both.
     above = list(folders_up(os.path.dirname(real), mounts.mount_of(real).point))
     if not versions.version_of(real) and not any(map(records.paths_in, above)):
-        posix.stat(path)
+        system.stat(path)
     yield from _in_folders([*above, *_folders_with_work(real)], real, dry_run)
 
 
 def _in_folders(folders: list[str], scope: str, dry_run: bool) -> Iterator[Outcome]:
     inside = [folder for folder in folders if is_within(folder, scope)]
-    started = time.monotonic()
+    started = system.now()
     spares = {folder: _spares_in(folder) for folder in inside}
     lock_folders = [path for folder in inside for path in _lock_folders_in(folder)]
     above = [folder for folder in folders if folder not in inside]
@@ -54,8 +52,10 @@ def _in_folders(folders: list[str], scope: str, dry_run: bool) -> Iterator[Outco
     for folder in inside:
         yield from _remove_spares(folder, spares[folder], started, dry_run)
         # The mount's own names are left to it: deleting one would take the file from a reader on another host.
-        names = [name for name in hidden.names_in(folder) if name.startswith(lingering.PREFIX)]
-        yield from _clear_lingering([os.path.join(folder, n) for n in names if lingering.is_lingering(n)], dry_run)
+        names = [name for name in hidden.names_in(folder) if name.startswith(deleted_open.PREFIX)]
+        yield from _clear_lingering(
+            [os.path.join(folder, n) for n in names if deleted_open.is_leftover_name(n)], dry_run
+        )
     if not dry_run:
         for path in lock_folders:
             claims.FolderLease(path).clear_if_dead()
@@ -67,7 +67,7 @@ def _in_folders(folders: list[str], scope: str, dry_run: bool) -> Iterator[Outco
 def _clear_lingering(paths: list[str], dry_run: bool) -> Iterator[Outcome]:
     for path in paths:
         was_there = versions.version_of(path)
-        if not dry_run and not lingering.clear(path):
+        if not dry_run and not deleted_open.clear(path):
             yield Outcome(recovery.IN_PROGRESS, path, "it was deleted, and is still open")
         elif was_there:
             yield Outcome(recovery.FINISHED, path, "it was deleted while it was open")
@@ -88,7 +88,7 @@ def _watch_other_hosts(lock_folders: list[str]) -> None:
     if doubtful:
         report.warn("watching the locks of other hosts, for one lease at most, to see whether they are alive")
     while doubtful:
-        runtime.sleep(0.1)
+        system.sleep(0.1)
         doubtful = {lease: same for lease, names in doubtful.items() if (same := names & lease.in_doubt())}
 
 
@@ -107,7 +107,7 @@ def _recover(path: str, about: str | None, dry_run: bool) -> Outcome | None:
 
 
 def _remove_empty_record(path: str, dry_run: bool) -> None:
-    runtime.sleep(1)  # a live writer fills it at once
+    system.sleep(1)  # a live writer fills it at once
     if not dry_run and records.read(path) is None:
         records.remove(path)
 
@@ -117,10 +117,10 @@ def _remove_spares(folder: str, before: dict[str, int], seen_at: float, dry_run:
     spares = {path: size for path, size in _spares_in(folder).items() if path in before}
     foreign = [path for path in spares if host.identity() not in os.path.basename(path)]
     if foreign:
-        wait = settings.current().lease - (time.monotonic() - seen_at)
+        wait = settings.current().lease - (system.now() - seen_at)
         if wait > 0:
             report.warn(f"watching another host's upload in {folder} for {wait:.0f} s, to see whether it is alive")
-            runtime.sleep(wait)
+            system.sleep(wait)
     now = _spares_in(folder)
     is_locked = bool(foreign) and _has_live_publisher(folder)
     for path in spares:
@@ -145,7 +145,7 @@ def _remove_dead_probes(folder: str) -> None:
     """A probe lasts seconds. The margin is for clocks that disagree."""
     for name in hidden.names_in(folder):
         version = versions.version_of(os.path.join(folder, name)) if name.startswith(mounts.PROBE_PREFIX) else None
-        if version and time.time_ns() - (version.mtime_ns or 0) > 24 * 3600 * 10**9:
+        if version and system.wall_time_ns() - (version.mtime_ns or 0) > 24 * 3600 * 10**9:
             hidden.remove_tree(os.path.join(folder, name), files_too=True)
 
 
@@ -179,7 +179,7 @@ def _folders_with_work(top: str) -> Iterator[str]:
     while waiting:
         folder = waiting.pop()
         try:
-            found = list(posix.scandir(folder))
+            found = list(system.scandir(folder))
         except (FileNotFoundError, PermissionError) as error:
             report.warn(f"could not look into {folder}: {error.strerror}")
             continue

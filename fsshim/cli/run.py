@@ -9,7 +9,8 @@ import signal
 import subprocess
 import sys
 
-from .. import activation, report
+from .. import activation
+from ..base import report
 from ..native import availability
 
 _FORWARDED = "TERM INT HUP QUIT USR1 USR2 ALRM VTALRM PROF XCPU ABRT PWR URG".split()
@@ -75,7 +76,7 @@ def _forward_signals(command: list[str], environment: dict[str, str], native: bo
 
 
 def _recover() -> None:
-    from ..publishing import recovery
+    from ..publish import recovery
     from . import rescue
 
     for outcome in rescue.from_scratch():

@@ -6,7 +6,7 @@ import errno
 import os
 from typing import TYPE_CHECKING, Any
 
-from .. import report, settings
+from ..base import report, settings
 
 if TYPE_CHECKING:
     from ..filesystem.answers import Answer

@@ -11,13 +11,12 @@ import errno
 import fcntl
 import functools
 import os
-import posix
-import time
 from typing import Callable, NamedTuple
 
-from .. import locks, report, runtime, settings
+from .. import locks
+from ..base import report, settings, system
+from ..base.errors import ignoring
 from ..calls import locking
-from ..errors import ignoring
 from ..filesystem import hidden, host, kinds, mounts, probe, scratch
 from ..locks import choice, redis, redis_client
 
@@ -54,11 +53,11 @@ class Board:
             self._send("SADD", self._key, name)
             self._send("EXPIRE", self._key, int(2 * _PATIENCE_SECONDS))
             return
-        descriptor = posix.open(os.path.join(self._folder, name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        descriptor = system.open(os.path.join(self._folder, name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         try:
-            posix.write(descriptor, b"\n")
+            system.write(descriptor, b"\n")
         finally:
-            posix.close(descriptor)
+            system.close(descriptor)
 
     def read(self, topic: str) -> list[list[str]]:
         names = map(bytes.decode, self._send("SMEMBERS", self._key)) if self._send else hidden.names_in(self._folder)
@@ -70,11 +69,11 @@ class Board:
         for _ in range(20):  # a file that another member has just closed may linger
             with ignoring():
                 return scratch.remove_tree(self._folder)
-            runtime.sleep(0.05)
+            system.sleep(0.05)
 
 
 def run(path: str) -> Result:
-    posix.close(posix.open(path, os.O_DIRECTORY))  # a wrong path is reported by the name that was given
+    system.close(system.open(path, os.O_DIRECTORY))  # a wrong path is reported by the name that was given
     folder = os.path.join(mounts.real_path(path), _FOLDER)
     if probe.missing(folder, "unlink"):
         raise report.error(errno.EPERM, "this mount cannot delete the files that the trial needs", path)
@@ -106,17 +105,17 @@ def _meet(board: Board, me: str) -> set[str]:
     sizes = [int(size) for size in map(os.environ.get, _SIZE_VARIABLES) if size and size.isdecimal()]
     old = board.read("hello")
     members, beat = {me}, 0
-    started = changed_at = time.monotonic()
-    while time.monotonic() - started < _PATIENCE_SECONDS:
+    started = changed_at = system.now()
+    while system.now() - started < _PATIENCE_SECONDS:
         beat += 1
         view = host.digest(*sorted(members))
         board.post("hello", f"{beat:04}", me, view)
-        runtime.sleep(min(0.1 * beat, 1))
+        system.sleep(min(0.1 * beat, 1))
         views = {post[1]: post[2] for post in sorted(board.read("hello")) if post not in old and len(post) == 3}
         if views.keys() - members:
-            members, changed_at = members | views.keys(), time.monotonic()
+            members, changed_at = members | views.keys(), system.now()
         elif len(members) > 1 and all(views.get(member) == view for member in members):
-            if len(members) >= sizes[0] if sizes else time.monotonic() - changed_at > _QUIET_SECONDS:
+            if len(members) >= sizes[0] if sizes else system.now() - changed_at > _QUIET_SECONDS:
                 return members
     reason = "start it on several hosts at once; if you did, the mount's caches hide them from each other, so "
     raise report.error(errno.ETIMEDOUT, f"met {len(members) - 1} others: {reason}{choice.USE_REDIS}")
@@ -125,12 +124,12 @@ def _meet(board: Board, me: str) -> set[str]:
 def _exchange(board: Board, topic: str, me: str, news: str, members: set[str]) -> list[str]:
     """Post `news`, and wait for everybody's."""
     board.post(topic, me, news or "-")
-    started = time.monotonic()
-    while time.monotonic() - started < _PATIENCE_SECONDS:
+    started = system.now()
+    while system.now() - started < _PATIENCE_SECONDS:
         heard = {post[0]: post[-1] for post in board.read(topic)}
         if members <= heard.keys():
             return [heard[member] for member in members]
-        runtime.sleep(min(0.002 + (time.monotonic() - started) / 10, 1))
+        system.sleep(min(0.002 + (system.now() - started) / 10, 1))
     raise report.error(errno.ETIMEDOUT, f"{len(members - heard.keys())} of {len(members)} processes fell silent")
 
 
@@ -142,7 +141,7 @@ def _try(folder: str, whose: str, family: str, held: contextlib.ExitStack) -> st
         call = lambda descriptor, operation: locking.call(family, descriptor, path, operation, native)  # noqa: E731
     elif probe.scope(path, family) == kinds.FAILS:
         return FAILED  # and it might never return
-    descriptor = posix.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    descriptor = system.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
     held.callback(_close, descriptor)
     try:
         call(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -154,4 +153,4 @@ def _try(folder: str, whose: str, family: str, held: contextlib.ExitStack) -> st
 
 def _close(descriptor: int) -> None:
     with ignoring():  # object stores may refuse to store an empty file again
-        posix.close(descriptor)
+        system.close(descriptor)

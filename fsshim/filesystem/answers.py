@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import posix
-import time
 from typing import NamedTuple
 
-from ..capabilities import HANGS
-from ..errors import attempt, ignoring
-from ..pathnames import join
+from ..base import system
+from ..base.capabilities import HANGS
+from ..base.errors import attempt, ignoring
+from ..base.pathnames import join
 from . import host, scratch
 from .mounts import Mount
 
@@ -31,7 +30,7 @@ _own: dict[str, tuple[float, dict[str, Answer]]] = {}
 
 def identify(mount: Mount) -> tuple[str, bool]:
     """A name for the mount, and whether it is unique. Two in a row can have one line, but not one entry in sysfs."""
-    entry = attempt(posix.lstat, f"/sys/class/bdi/{mount.device}")
+    entry = attempt(system.lstat, f"/sys/class/bdi/{mount.device}")
     line = (mount.device, mount.point, mount.type, mount.source, mount.options)
     return host.digest(host.boot(), entry and entry.st_ino, *line), bool(entry)
 
@@ -41,10 +40,10 @@ def load(mount: Mount) -> dict[str, Answer]:
     found_at, answers = _own.get(identity, (0.0, {}))
     with ignoring():
         path = join(scratch.root(), _FOLDER, identity)
-        found_at = max(found_at, posix.stat(path).st_mtime)
+        found_at = max(found_at, system.stat(path).st_mtime)
         answers = {**answers, **{name: Answer(*answer) for name, answer in (scratch.load(path) or {}).items()}}
     _own[identity] = (found_at, answers)
-    if is_unique or abs(time.time() - found_at) < _UNIDENTIFIED_SECONDS:
+    if is_unique or abs(system.wall_time() - found_at) < _UNIDENTIFIED_SECONDS:
         return answers
     # These are the dear ones to find out again, and a stale "no" costs only speed.
     if "unlink" in answers and not answers["unlink"].works:
@@ -55,10 +54,10 @@ def load(mount: Mount) -> dict[str, Answer]:
 def add(mount: Mount, found: dict[str, Answer]) -> None:
     """The caller keeps other writers out."""
     identity, answers = identify(mount)[0], {**load(mount), **found}
-    _own[identity] = (time.time(), answers)
+    _own[identity] = (system.wall_time(), answers)
     with ignoring():  # without scratch, each process probes for itself
         folder = scratch.folder(_FOLDER)
         scratch.save(join(folder, identity), answers)
-        paths = [join(folder, name) for name in posix.listdir(folder)]
-        for path in sorted(paths, key=lambda path: posix.stat(path).st_mtime)[:-_MOST_MOUNTS]:
-            posix.unlink(path)
+        paths = [join(folder, name) for name in system.listdir(folder)]
+        for path in sorted(paths, key=lambda path: system.stat(path).st_mtime)[:-_MOST_MOUNTS]:
+            system.unlink(path)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import errno
 import marshal
-import posix
 import sys
 
-from .. import report, runtime
-from ..errors import ignoring
+from ..base import report, system
+from ..base.errors import ignoring
 from . import kinds, launching, mounts
 
 TYPE_CHECKING = False
@@ -38,15 +37,15 @@ def ask(path: str, names: list[str]) -> dict[str, Finding]:
 
 def _in_another_process(path: str, names: list[str], known: str) -> dict[str, Finding] | None:
     options = ["-I", "-S", *["-B"] * sys.dont_write_bytecode]
-    reading, writing = posix.pipe()
+    reading, writing = system.pipe()
     try:
         try:
             launching.start_detached([*options, "-c", _PROGRAM, _HOME, path, known, *names], {1: writing})
         finally:
-            posix.close(writing)
+            system.close(writing)
         text = _receive(reading)
     finally:
-        posix.close(reading)
+        system.close(reading)
     if text is None:
         report.fallback(mounts.label(path), "probe", "did not answer the probe in time; calls stay native")
         return dict.fromkeys(names, (None, "no answer in time"))
@@ -55,10 +54,10 @@ def _in_another_process(path: str, names: list[str], known: str) -> dict[str, Fi
 
 def _receive(pipe: int) -> bytes | None:
     """The prober's one write. Not by select, in which gevent would run a greenlet that then waits for this one."""
-    posix.set_blocking(pipe, False)
-    started = runtime.now()
-    while (waited := runtime.now() - started) < _PROBE_SECONDS:
+    system.set_blocking(pipe, False)
+    started = system.now()
+    while (waited := system.now() - started) < _PROBE_SECONDS:
         with ignoring(errno.EAGAIN):
-            return posix.read(pipe, 1 << 16)
-        runtime.sleep(min(0.001 + waited / 50, 0.05))
+            return system.read(pipe, 1 << 16)
+        system.sleep(min(0.001 + waited / 50, 0.05))
     return None

@@ -6,11 +6,10 @@ import _thread
 import errno
 import mmap
 import os
-import posix
 
-from .. import runtime
-from ..errors import attempt, ignoring
-from ..pathnames import basename, dirname
+from ..base import runtime, system
+from ..base.errors import attempt, ignoring
+from ..base.pathnames import basename, dirname
 from . import lock_checks, mounts
 from .specimens import (
     A,
@@ -41,33 +40,33 @@ _READER_SECONDS = 2.0
 
 def random_write(path: str) -> None:
     with created(path, A + B) as file:
-        attempt(posix.fsync, file)  # NFS would otherwise sort the writes before sending them
-        posix.pwrite(file, C, 0)
-        posix.pwrite(file, A, 3 * len(A))
+        attempt(system.fsync, file)  # NFS would otherwise sort the writes before sending them
+        system.pwrite(file, C, 0)
+        system.pwrite(file, A, 3 * len(A))
     expect(path, C + B + bytes(len(A)) + A, before=A + B)
 
 
 def _reopen(path: str, flags: int, result: bytes) -> None:
     with opened(store(path, A + B), flags) as file:
-        posix.write(file, C)
+        system.write(file, C)
     expect(path, result, before=A + B)
 
 
 def read_back(path: str) -> None:
     try:
-        file = posix.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        file = system.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     except OSError as error:
         if error.errno:
             store(path + "-2")  # if nothing can be created, this says so
         raise
     with closing(file):
-        posix.write(file, A + B)
+        system.write(file, A + B)
         if read_uncached(file)[: len(A)] != A:
             raise Unsupported("reads back the wrong bytes")
 
 
 def read_while_writing(path: str) -> None:
-    seen, reading = [], runtime.new_lock()
+    seen, reading = [], system.new_lock()
 
     def read() -> None:
         seen.append(attempt(stored_bytes, path))
@@ -78,7 +77,7 @@ def read_while_writing(path: str) -> None:
         _thread.start_new_thread(read, ())
         is_shown = reading.acquire(timeout=_READER_SECONDS) and seen == [A]
         if is_shown:
-            posix.write(file, B)
+            system.write(file, B)
     if not is_shown:
         soon(lambda: seen)
         raise Unsupported("shows a file only once it is closed")
@@ -87,14 +86,14 @@ def read_while_writing(path: str) -> None:
 
 def write_after_fsync(path: str) -> None:
     with created(path) as file:
-        attempt(posix.fsync, file)  # a refused fsync is another capability
-        posix.write(file, B)
+        attempt(system.fsync, file)  # a refused fsync is another capability
+        system.write(file, B)
     expect(path, A + B, before=A)
 
 
 def truncate(path: str) -> None:
     with created(path, A + B) as file:
-        posix.ftruncate(file, len(A))
+        system.ftruncate(file, len(A))
     expect(path, A)
 
 
@@ -104,20 +103,20 @@ def _expect_name(path: str) -> None:
 
 
 def rename(path: str) -> None:
-    posix.rename(store(path), path + "-2")
+    system.rename(store(path), path + "-2")
     _expect_name(path + "-2")
 
 
 def replace(path: str) -> None:
     # The target comes first: libfuse renames an open one out of the way, and learns of a close only later.
     store(path + "-2", A + B)
-    posix.rename(store(path), path + "-2")
+    system.rename(store(path), path + "-2")
     _expect_name(path + "-2")
 
 
 def replace_open(path: str) -> None:
     with opened(store(path + "-2", A + B)):
-        posix.rename(store(path), path + "-2")
+        system.rename(store(path), path + "-2")
     _expect_name(path + "-2")
 
 
@@ -129,32 +128,32 @@ def rename_directory(path: str) -> None:
         # rclone loses track of a file that the kernel still remembers, so have it remembered. A real open would
         # make SMB refuse the rename.
         with opened(file, os.O_PATH) if hasattr(os, "O_PATH") else opened("/"):
-            posix.rename(path, path + "-2")
-            is_found = soon(lambda: posix.stat(path + "-2")) and attempt(_holds_the_file, moved)
+            system.rename(path, path + "-2")
+            is_found = soon(lambda: system.stat(path + "-2")) and attempt(_holds_the_file, moved)
     except OSError as error:
         if error.errno == errno.ENOTEMPTY:
             with ignoring():  # s3fs remembers the file, and keeps the old folder until it has deleted that itself
-                posix.mkdir(dirname(file))
+                system.mkdir(dirname(file))
                 mounts.refresh(file)
-                posix.close(posix.open(file, os.O_WRONLY | os.O_CREAT, 0o600))
+                system.close(system.open(file, os.O_WRONLY | os.O_CREAT, 0o600))
         raise
     if not is_found:
-        attempt(posix.rename, path + "-2", path)  # or rclone could not delete them
+        attempt(system.rename, path + "-2", path)  # or rclone could not delete them
         raise Unsupported("loses track of the files in it")
 
 
 def _holds_the_file(folder: str) -> bool:
-    return posix.listdir(folder) == ["file"] and stored_bytes(folder + "/file") == A
+    return system.listdir(folder) == ["file"] and stored_bytes(folder + "/file") == A
 
 
 def fresh_names(path: str) -> None:
-    if not posix.access(path + "-2" if _is_renamed(store(path)) else path, os.F_OK):
+    if not system.access(path + "-2" if _is_renamed(store(path)) else path, os.F_OK):
         raise Unsupported("a renamed file is missing for a moment")
 
 
 def _is_renamed(path: str) -> bool:
     with ignoring():
-        posix.rename(path, path + "-2")
+        system.rename(path, path + "-2")
         return True
     return False
 
@@ -162,70 +161,70 @@ def _is_renamed(path: str) -> bool:
 def unlink_open(path: str) -> None:
     store(path + "-2")  # a folder may go with its last file, and the probe's own must not
     with opened(store(make_folder(path) + "/file")):
-        posix.unlink(path + "/file")
+        system.unlink(path + "/file")
         with ignoring(errno.ENOENT):
-            posix.rmdir(path)
+            system.rmdir(path)
 
 
 def hard_link(path: str) -> None:
-    posix.link(store(path), path + "-2")
+    system.link(store(path), path + "-2")
     _expect_name(path + "-2")
 
 
 def symlink(path: str) -> None:
-    posix.symlink(basename(store(path)), path + "-2")
+    system.symlink(basename(store(path)), path + "-2")
     _expect_name(path + "-2")
 
 
 def chmod(path: str) -> str | None:
-    posix.chmod(store(path), 0o640)
-    return None if posix.stat(path).st_mode & 0o777 == 0o640 else _IGNORED
+    system.chmod(store(path), 0o640)
+    return None if system.stat(path).st_mode & 0o777 == 0o640 else _IGNORED
 
 
 def chown(path: str) -> str | None:
     """To an owner that a disk would accept from us. A pipe shows whether we may give files away."""
-    owner = (posix.geteuid(), posix.getegid())
-    reading, writing = posix.pipe()
+    owner = (system.geteuid(), system.getegid())
+    reading, writing = system.pipe()
     with closing(reading), closing(writing), ignoring():
-        posix.fchown(reading, 1, 1)
+        system.fchown(reading, 1, 1)
         owner = (1, 1)
-    posix.chown(store(path), *owner)
-    return None if posix.stat(path).st_uid == owner[0] else _IGNORED
+    system.chown(store(path), *owner)
+    return None if system.stat(path).st_uid == owner[0] else _IGNORED
 
 
 def utime(path: str) -> str | None:
-    posix.utime(store(path), (1e9, 1e9))
-    return None if abs(posix.stat(path).st_mtime - 1e9) <= 2 else _IGNORED
+    system.utime(store(path), (1e9, 1e9))
+    return None if abs(system.stat(path).st_mtime - 1e9) <= 2 else _IGNORED
 
 
 def xattr(path: str) -> None:
-    if not hasattr(posix, "setxattr"):
+    if not hasattr(system, "setxattr"):
         raise Untestable("not on this platform")
-    posix.setxattr(store(path), "user.fsshim", b"1")
+    system.setxattr(store(path), "user.fsshim", b"1")
 
 
 def copy_xattr(path: str) -> None:
-    if hasattr(posix, "listxattr"):
+    if hasattr(system, "listxattr"):
         # A disk refuses security labels too.
-        names = [name for name in attempt(posix.listxattr, store(path)) or () if not name.startswith("security.")]
+        names = [name for name in attempt(system.listxattr, store(path)) or () if not name.startswith("security.")]
         copy = store(path + "-2") if names else path
         for name in names:
-            posix.setxattr(copy, name, posix.getxattr(path, name))
+            system.setxattr(copy, name, system.getxattr(path, name))
 
 
 def fsync(path: str) -> None:
     with created(path) as file:
-        posix.fsync(file)
+        system.fsync(file)
 
 
 def directory_fsync(path: str) -> None:
     with opened(dirname(path)) as folder:
-        posix.fsync(folder)
+        system.fsync(folder)
 
 
 def shared_mmap(path: str) -> None:
     with opened(store(path)) as file:
-        mmap.mmap(file, len(A), mmap.MAP_SHARED, mmap.PROT_READ).close()
+        system.mmap(file, len(A), mmap.MAP_SHARED, mmap.PROT_READ).close()
 
 
 def sendfile(path: str) -> None:
@@ -233,7 +232,7 @@ def sendfile(path: str) -> None:
     with opened(store(path, data)) as source, created(path + "-2") as target:
         sent = 0
         while sent < len(data):
-            sent += (count := posix.sendfile(target, source, sent, len(data)))
+            sent += (count := system.sendfile(target, source, sent, len(data)))
             if not count:
                 raise Unsupported("stops early")
 
@@ -244,7 +243,7 @@ def socket(path: str) -> None:
         listener = sockets.socket(sockets.AF_UNIX)
         try:
             # An address has room for about a hundred bytes.
-            listener.bind(f"/proc/self/fd/{folder}/s" if posix.access("/proc/self/fd", os.F_OK) else f"{path}/s")
+            listener.bind(f"/proc/self/fd/{folder}/s" if system.access("/proc/self/fd", os.F_OK) else f"{path}/s")
         finally:
             listener.close()
 
@@ -278,5 +277,5 @@ CHECKS: dict[str, Callable[[str], object]] = {
     "mmap": shared_mmap,
     "sendfile": sendfile,
     "socket": socket,
-    "fifo": lambda path: posix.mkfifo(make_folder(path) + "/fifo"),
+    "fifo": lambda path: system.mkfifo(make_folder(path) + "/fifo"),
 }

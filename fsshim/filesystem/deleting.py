@@ -7,13 +7,12 @@ it, and hears of a close only after the call has returned.
 from __future__ import annotations
 
 import errno
-import posix
 from typing import Callable
 
-from .. import report, runtime
-from ..errors import attempt, is_failed_call
-from ..pathnames import dirname
-from . import descriptors, lagging, lingering, mounts, probe
+from ..base import report, system
+from ..base.errors import attempt, is_failed_call
+from ..base.pathnames import dirname
+from . import deleted_open, descriptors, late_names, mounts, probe
 
 _CLOSING_SECONDS = 3.0
 # Where there is another way, since whoever has the file open may be waiting for us.
@@ -22,46 +21,46 @@ _BRIEF_SECONDS = 0.2
 
 def delete(path: str, native: Callable[[], None] | None = None, seconds: float = _CLOSING_SECONDS) -> None:
     """unlink, with a bounded wait for the file to be closed."""
-    started = runtime.now()
+    started = system.now()
     while True:
         try:
             free_name(path, native)
-            return lagging.keep_folder(dirname(path).partition(f"/{mounts.HIDDEN_PREFIX}")[0] or "/")
+            return late_names.keep_folder(dirname(path).partition(f"/{mounts.HIDDEN_PREFIX}")[0] or "/")
         except OSError as error:
             if not may_be_open(path, error):
                 raise
-            waited = runtime.now() - started
+            waited = system.now() - started
             if waited > seconds:
                 report.explained(error, f"{mounts.label(path)} cannot delete or replace a file that is open")
                 raise
-        runtime.sleep(min(0.001 + waited / 2, 0.1))
+        system.sleep(min(0.001 + waited / 2, 0.1))
 
 
 def free_name(path: str, native: Callable[[], None] | None = None) -> None:
-    if f"/{mounts.HIDDEN_PREFIX}" not in path and lingering.must_step_aside(path, "unlink-open"):
-        return lingering.set_aside(path)
+    if f"/{mounts.HIDDEN_PREFIX}" not in path and deleted_open.must_step_aside(path, "unlink-open"):
+        return deleted_open.set_aside(path)
     try:
-        return native() if native else posix.unlink(path)
+        return native() if native else system.unlink(path)
     except OSError as error:
-        if not lingering.explains(error, path, "unlink-open"):
+        if not deleted_open.explains(error, path, "unlink-open"):
             raise
         try:
-            lingering.set_aside(path)
+            deleted_open.set_aside(path)
         except OSError as second:
             raise (error if is_failed_call(second) else second) from None
 
 
 def rename_unless_open(source: str, target: str) -> bool:
     """False if the target has to be set aside, which takes two steps and so needs a record."""
-    if lingering.must_step_aside(target, "replace-open"):
+    if deleted_open.must_step_aside(target, "replace-open"):
         return False
     try:
-        posix.rename(source, target)
+        system.rename(source, target)
     except OSError as error:
-        if not lingering.explains(error, target, "replace-open"):
+        if not deleted_open.explains(error, target, "replace-open"):
             raise
         return False
-    lagging.renamed(source, target)
+    late_names.renamed(source, target)
     return True
 
 
@@ -70,7 +69,7 @@ def make_way(path: str) -> None:
     try:
         delete(path, seconds=_BRIEF_SECONDS)
     except OSError as error:
-        if not may_be_open(path, error) or attempt(posix.readlink, path) or probe.missing(path, "overwrite"):
+        if not may_be_open(path, error) or attempt(system.readlink, path) or probe.missing(path, "overwrite"):
             raise
         if descriptors.is_mapped(path):  # somebody's memory would change
             raise
@@ -83,8 +82,8 @@ def needs_closing(path: str) -> bool:
 
 
 def may_be_open(path: str, error: OSError) -> bool:
-    if error.errno in lingering.BUSY:
-        is_allowed = error.errno != errno.EACCES or posix.access(dirname(path), posix.W_OK)
+    if error.errno in deleted_open.BUSY:
+        is_allowed = error.errno != errno.EACCES or system.access(dirname(path), system.W_OK)
         return (
             is_allowed
             and not mounts.is_folder(path)

@@ -5,14 +5,13 @@ from __future__ import annotations
 import fcntl
 import mmap
 import os
-import posix
 import sys
 import time
 from typing import Callable, Iterator
 
-from .. import runtime
-from ..errors import attempt, ignoring
-from ..pathnames import is_within
+from ..base import runtime, system
+from ..base.errors import attempt, ignoring
+from ..base.pathnames import is_within
 from . import mounts
 
 _F_SETSIG, _F_GETSIG = 10, 11
@@ -46,7 +45,7 @@ def run_close_hooks(hooks: set[Callable[[], None]]) -> None:
 
 
 def own() -> list[int]:
-    return sorted(map(int, posix.listdir("/dev/fd" if sys.platform == "darwin" else "/proc/self/fd")))
+    return sorted(map(int, system.listdir("/dev/fd" if sys.platform == "darwin" else "/proc/self/fd")))
 
 
 def own_users(path: str, writers: bool = True) -> dict[str, list[int]]:
@@ -71,11 +70,11 @@ def own_on(local: str) -> list[int]:
 def hold_on_to(local: str) -> int | None:
     """One more, which neither reads nor writes. Another thread may close one of them and reuse its number."""
     for descriptor in own_on(local):
-        held = attempt(posix.open, f"/proc/self/fd/{descriptor}", _O_PATH)
+        held = attempt(system.open, f"/proc/self/fd/{descriptor}", _O_PATH)
         if held is not None:
             if mounts.descriptor_path(held) == local:
                 return held
-            posix.close(held)
+            system.close(held)
     return None
 
 
@@ -86,7 +85,7 @@ def own_files_being_read(path: str) -> list[str]:
 def file_used_by(descriptor: int, writing: bool = True, within: str = "/") -> str | None:
     """None if it is closed, is open for the other purpose, or its file is elsewhere or has been deleted."""
     with ignoring():
-        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+        flags = system.fcntl(descriptor, fcntl.F_GETFL)
         if bool(flags & os.O_ACCMODE) == writing and not flags & _O_PATH:
             name = mounts.descriptor_path(descriptor)
             if is_within(name, within) and not is_deleted(descriptor):
@@ -97,15 +96,15 @@ def file_used_by(descriptor: int, writing: bool = True, within: str = "/") -> st
 def appends(descriptor: int) -> bool:
     """True too if another thread has closed it."""
     with ignoring():
-        return bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND)
+        return bool(system.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND)
     return True
 
 
 def is_deleted(descriptor: int) -> bool:
     """Object stores make up link counts, so on Linux the kernel's own view is asked."""
     if sys.platform == "darwin":
-        return not posix.fstat(descriptor).st_nlink
-    return posix.readlink(f"/proc/self/fd/{descriptor}") != mounts.descriptor_path(descriptor)
+        return not system.fstat(descriptor).st_nlink
+    return system.readlink(f"/proc/self/fd/{descriptor}") != mounts.descriptor_path(descriptor)
 
 
 def users(path: str) -> Iterator[tuple[str, str, str, int]]:
@@ -120,7 +119,7 @@ def users(path: str) -> Iterator[tuple[str, str, str, int]]:
 
 def other_users(path: str) -> Iterator[tuple[str, bool]]:
     """The other processes in view that have `path` or a file below it open: each one's id, and whether it writes."""
-    this_process = attempt(posix.readlink, "/proc/self")
+    this_process = attempt(system.readlink, "/proc/self")
     for process, _, name, flags in users(path):
         if process != this_process and (flags & os.O_ACCMODE or not mounts.is_folder(name)):
             is_idle = flags & LEFT and flags & os.O_CLOEXEC  # a fork inherited it, and no program was given it
@@ -128,12 +127,12 @@ def other_users(path: str) -> Iterator[tuple[str, bool]]:
 
 
 def set_left(descriptor: int, is_left: bool) -> None:
-    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
-    fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | LEFT if is_left else flags & ~LEFT)
+    flags = system.fcntl(descriptor, fcntl.F_GETFL)
+    system.fcntl(descriptor, fcntl.F_SETFL, flags | LEFT if is_left else flags & ~LEFT)
 
 
 def flags_of(descriptor: int) -> int:
-    return fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    return system.fcntl(descriptor, fcntl.F_GETFL)
 
 
 def is_mapped(path: str) -> bool:
@@ -163,16 +162,16 @@ def remap(mapping: bytes, to: int) -> None:
 
 def disable(found: list[int]) -> None:
     """Keep the numbers taken, and make every write fail."""
-    dead_end = posix.open(os.devnull, os.O_RDONLY)
+    dead_end = system.open(os.devnull, os.O_RDONLY)
     for descriptor in found:
         redirect(descriptor, dead_end)
-    posix.close(dead_end)
+    system.close(dead_end)
 
 
 def redirect(descriptor: int, to: int) -> None:
     """Make `descriptor` a duplicate of `to`. Whatever lock it stood for stays with it."""
     set_tag(to, tag_of(descriptor))
-    posix.dup2(to, descriptor, inheritable=posix.get_inheritable(descriptor))
+    system.dup2(to, descriptor, inheritable=system.get_inheritable(descriptor))
 
 
 def tag_of(descriptor: int) -> int:
@@ -181,26 +180,26 @@ def tag_of(descriptor: int) -> int:
     It is the signal for asynchronous I/O, which is never sent for a regular file.
     """
     if sys.platform == "darwin":
-        return posix.fstat(descriptor).st_ino
-    return fcntl.fcntl(descriptor, _F_GETSIG)
+        return system.fstat(descriptor).st_ino
+    return system.fcntl(descriptor, _F_GETSIG)
 
 
 def set_tag(descriptor: int, tag: int) -> None:
     if sys.platform != "darwin":
-        fcntl.fcntl(descriptor, _F_SETSIG, tag)
+        system.fcntl(descriptor, _F_SETSIG, tag)
 
 
 def _open_on(point: str) -> list[tuple[str, str, str]]:
     """A process that had nothing open on the mount, and has not run since, is not searched again."""
     before, idle = _idle.get(point, {}), {}
     found: list[tuple[str, str, str]] = []
-    has_clocks = attempt(posix.readlink, "/proc/self") == str(posix.getpid())
+    has_clocks = attempt(system.readlink, "/proc/self") == str(system.getpid())
     for process in _processes():
         used = (has_clocks and attempt(time.clock_gettime_ns, ~int(process) << 3 | _CPU_CLOCK)) or 0
         count = len(found)
         if not used % 1000 or before.get(process) != used:  # gVisor counts only whole ticks
-            for number in attempt(posix.listdir, f"/proc/{process}/fd") or ():
-                name = attempt(posix.readlink, f"/proc/{process}/fd/{number}")
+            for number in attempt(system.listdir, f"/proc/{process}/fd") or ():
+                name = attempt(system.readlink, f"/proc/{process}/fd/{number}")
                 if name and name.startswith(point):
                     found.append((process, number, name))
         if len(found) == count:
@@ -210,7 +209,7 @@ def _open_on(point: str) -> list[tuple[str, str, str]]:
 
 
 def _processes() -> list[str]:
-    return list(filter(str.isdigit, posix.listdir("/proc"))) if sys.platform == "linux" else []
+    return list(filter(str.isdigit, system.listdir("/proc"))) if sys.platform == "linux" else []
 
 
 def _mappings(process: str, path: str) -> list[bytes]:

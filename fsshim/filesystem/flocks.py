@@ -9,13 +9,10 @@ import errno
 import fcntl
 import itertools
 import os
-import posix
 
-from .. import runtime
-from ..errors import attempt, ignoring
-from ..pathnames import join, split
-
-flock = getattr(fcntl.flock, "__wrapped__", fcntl.flock)  # never our own patch
+from ..base import system
+from ..base.errors import attempt, ignoring
+from ..base.pathnames import join, split
 
 # flock lets go in the middle of a conversion. While the file with this suffix is locked, nobody takes advantage.
 CONVERTING = "-converting"
@@ -33,12 +30,12 @@ def open_or_make(path: str) -> int | None:
     """None if another process is making it."""
     _prefixes.add(path.rpartition(".")[0] + ".")
     if next(_count) % _FILES_PER_SWEEP == 0:
-        _sweep()
+        sweep()
     with ignoring(errno.ENOENT, errno.EACCES):  # fs.protected_regular refuses O_CREAT on another user's file
-        return posix.open(path, _OPEN)
+        return system.open(path, _OPEN)
     with ignoring(errno.EEXIST):
-        descriptor = posix.open(path, _OPEN | os.O_CREAT | os.O_EXCL, 0o444)
-        posix.fchmod(descriptor, 0o444)  # whatever the umask
+        descriptor = system.open(path, _OPEN | os.O_CREAT | os.O_EXCL, 0o444)
+        system.fchmod(descriptor, 0o444)  # whatever the umask
         return descriptor
     return None
 
@@ -46,8 +43,8 @@ def open_or_make(path: str) -> int | None:
 def lock(descriptor: int, path: str, shared: bool) -> bool:
     """The caller unlocks if it fails."""
     with ignoring(errno.EAGAIN, errno.ENOENT):
-        flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-        return posix.fstat(descriptor)[1:3] == posix.lstat(path)[1:3] and (shared or not is_held(path + CONVERTING))
+        system.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        return system.fstat(descriptor)[1:3] == system.lstat(path)[1:3] and (shared or not is_held(path + CONVERTING))
     return False
 
 
@@ -55,18 +52,18 @@ def convert(descriptor: int, shared: bool) -> bool:
     """The caller holds the CONVERTING file. If it fails, the shared lock is still held."""
     with ignoring(errno.EAGAIN):
         if not shared:
-            flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            system.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return True
-    flock(descriptor, fcntl.LOCK_SH)
+    system.flock(descriptor, fcntl.LOCK_SH)
     return shared
 
 
 def is_held(path: str, pauses: tuple[float, ...] = PAUSES) -> bool:
     """It deletes the file if it is not."""
     for pause in pauses:
-        runtime.sleep(pause) if pause else None
+        system.sleep(pause) if pause else None
         try:
-            descriptor = posix.open(path, _OPEN)
+            descriptor = system.open(path, _OPEN)
         except (FileNotFoundError, NotADirectoryError):
             return False
         except PermissionError:  # its maker has yet to open it to others
@@ -74,20 +71,17 @@ def is_held(path: str, pauses: tuple[float, ...] = PAUSES) -> bool:
         try:
             is_free = lock(descriptor, path, shared=False)
             if is_free:
-                attempt(posix.unlink, path)
-            flock(descriptor, fcntl.LOCK_UN)  # a close is not enough, if a child was forked meanwhile
+                attempt(system.unlink, path)
+            system.flock(descriptor, fcntl.LOCK_UN)  # a close is not enough, if a child was forked meanwhile
         finally:
-            posix.close(descriptor)
+            system.close(descriptor)
         if is_free:
             return False
     return True
 
 
-def _sweep() -> None:
+def sweep() -> None:
     for folder, prefix in map(split, list(_prefixes)):
-        for name in attempt(posix.listdir, folder) or ():
+        for name in attempt(system.listdir, folder) or ():
             if name.startswith(prefix):
                 attempt(is_held, join(folder, name), PAUSES[:1])
-
-
-runtime.at_exit(runtime.REPORT, _sweep)

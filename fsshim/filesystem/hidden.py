@@ -7,32 +7,34 @@ import errno
 import functools
 import itertools
 import os
-import posix
 import stat
-import time
 from typing import Callable, Iterator
 
-from .. import report, runtime
-from ..errors import attempt, ignoring
-from ..pathnames import basename, dirname, join
-from . import deleting, host, kinds, lagging, lingering, mounts, probe, scratch
+from ..base import report, system
+from ..base.errors import attempt, ignoring
+from ..base.pathnames import basename, dirname, join
+from . import deleted_open, deleting, host, kinds, late_names, mounts, probe, scratch
 
 WORK_FOLDER = mounts.HIDDEN_PREFIX
 LOCK_PREFIX = mounts.HIDDEN_PREFIX + "-lock-"
 
 
 def is_hidden(name: str) -> bool:
-    return name == WORK_FOLDER or name.startswith((LOCK_PREFIX, mounts.PROBE_PREFIX)) or lingering.is_lingering(name)
+    return (
+        name == WORK_FOLDER
+        or name.startswith((LOCK_PREFIX, mounts.PROBE_PREFIX))
+        or deleted_open.is_leftover_name(name)
+    )
 
 
 def visible_below(path: str, follow: bool = True) -> Iterator[tuple[str, os.stat_result]]:
     """`path` and the user's files below it, folders first. If links are followed, dangling ones are left out."""
     try:
-        found = posix.stat(path, follow_symlinks=follow)
+        found = system.stat(path, follow_symlinks=follow)
     except FileNotFoundError:
         return
     yield path, found
-    for child in sorted(posix.listdir(path)) if stat.S_ISDIR(found.st_mode) else ():
+    for child in sorted(system.listdir(path)) if stat.S_ISDIR(found.st_mode) else ():
         if not is_hidden(child):
             yield from visible_below(join(path, child), follow)
 
@@ -55,19 +57,19 @@ def write(path: str, writer: Callable[[], None]) -> None:
             try:
                 make_shared_folder(folder)
             except FileExistsError:
-                if not stat.S_ISDIR(posix.lstat(folder).st_mode):
+                if not stat.S_ISDIR(system.lstat(folder).st_mode):
                     raise report.error(errno.ENOTDIR, f"{folder} is a link or a file; remove it", folder) from None
             return writer()
         except OSError as error:
-            if tries >= retries.get(error.errno or 0, 0) or not posix.access(dirname(folder), os.W_OK):
+            if tries >= retries.get(error.errno or 0, 0) or not system.access(dirname(folder), os.W_OK):
                 raise
-            runtime.sleep(0.005)
+            system.sleep(0.005)
 
 
 def discard(path: str) -> None:
     """Delete a work file, and its folder if that is now empty. An empty file means nothing to any reader."""
     if probe.missing(path, "unlink"):
-        posix.close(posix.open(path, os.O_WRONLY | os.O_TRUNC))
+        system.close(system.open(path, os.O_WRONLY | os.O_TRUNC))
         return
     with contextlib.suppress(FileNotFoundError):
         deleting.delete(path)
@@ -77,7 +79,7 @@ def discard(path: str) -> None:
 def tidy(folder: str) -> None:
     for pause in (0.005, 0.05, 0.25, None):
         try:
-            return posix.rmdir(folder)
+            return system.rmdir(folder)
         except OSError as error:
             if error.errno is None:
                 raise
@@ -86,66 +88,68 @@ def tidy(folder: str) -> None:
             in_use = error.errno != errno.ENOTEMPTY or any(not n.startswith(".fuse_hidden") for n in names_in(folder))
             if in_use or not pause:
                 return None
-            runtime.sleep(pause)
+            system.sleep(pause)
 
 
 def names_in(folder: str) -> list[str]:
-    return attempt(posix.listdir, folder) or []
+    return attempt(system.listdir, folder) or []
 
 
 def make_shared_folder(path: str) -> None:
     """Whoever may write the parent must be able to join a lock in it, or clear a dead one."""
     scratch.mkdir(path, 0o777)
-    permissions = _permissions_of(dirname(path), int(time.monotonic() / 60))
+    permissions = _permissions_of(dirname(path), int(system.now() / 60))
     if permissions & 0o022:
         with ignoring():
-            posix.chmod(path, permissions & ~stat.S_ISVTX if LOCK_PREFIX in basename(path) else permissions)
+            system.chmod(path, permissions & ~stat.S_ISVTX if LOCK_PREFIX in basename(path) else permissions)
 
 
 def remove_folder(folder: str) -> None:
     """rmdir, for which neither a lock nor a deleted file that is still open is an obstacle, as on a disk."""
     try:
-        return posix.rmdir(folder)
+        return system.rmdir(folder)
     except OSError as error:
         names = names_in(folder) if error.errno else []
         if not names or not all(is_hidden(name) or _is_being_deleted(folder, name) for name in names):
             raise
     for name in filter(is_hidden, names):
         path = join(folder, name)
-        if not lingering.is_lingering(name):
+        if not deleted_open.is_leftover_name(name):
             remove_tree(path, files_too=name != WORK_FOLDER)
-        elif not lingering.clear(path) and name.startswith(lingering.PREFIX):
-            attempt(lingering.move_up, path)
+        elif not deleted_open.clear(path) and name.startswith(deleted_open.PREFIX):
+            attempt(deleted_open.move_up, path)
     try:
-        posix.rmdir(folder)
+        system.rmdir(folder)
     except OSError as error:
         if error.errno == errno.ENOENT:  # in a bucket, it went with its last object
             return None
         names = names_in(folder) if error.errno else []
-        if not names or not all(lingering.is_lingering(name) or _is_being_deleted(folder, name) for name in names):
+        if not names or not all(
+            deleted_open.is_leftover_name(name) or _is_being_deleted(folder, name) for name in names
+        ):
             raise
-        lingering.set_aside(folder)
+        deleted_open.set_aside(folder)
 
 
 def _is_being_deleted(folder: str, name: str) -> bool:
     """While another host has a deleted file open, SMB lists it and lets nobody else open it."""
-    if lingering.is_smb(folder) and lagging.was_emptied(folder):
+    if deleted_open.is_smb(folder) and late_names.was_emptied(folder):
         with ignoring():
             try:
-                posix.close(posix.open(join(folder, name), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK))
+                system.close(system.open(join(folder, name), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK))
             except FileNotFoundError:
-                return not lagging.await_own(join(folder, name))
+                return not late_names.await_own(join(folder, name))
     return False
 
 
 def remove_tree(folder: str, files_too: bool) -> None:
     with ignoring():
-        if files_too and stat.S_ISDIR(posix.lstat(folder).st_mode):
-            for entry in list(posix.scandir(folder)):
-                remove_tree(entry.path, True) if entry.is_dir(follow_symlinks=False) else posix.unlink(entry.path)
-        posix.rmdir(folder)
+        if files_too and stat.S_ISDIR(system.lstat(folder).st_mode):
+            for entry in list(system.scandir(folder)):
+                remove_tree(entry.path, True) if entry.is_dir(follow_symlinks=False) else system.unlink(entry.path)
+        system.rmdir(folder)
 
 
 @functools.lru_cache(maxsize=64)
 def _permissions_of(folder: str, minute: int) -> int:
-    return stat.S_IMODE(posix.stat(folder).st_mode)
+    return stat.S_IMODE(system.stat(folder).st_mode)

@@ -11,15 +11,14 @@ import _io
 import errno
 import fcntl
 import os
-import posix
 import sys
 from _struct import Struct
 from functools import lru_cache, partial
 from itertools import compress
 from operator import methodcaller
 
-from .. import report, runtime
-from ..errors import attempt, ignoring
+from ..base import report, system
+from ..base.errors import attempt, ignoring
 from . import flocks, mounts, supervision
 
 try:  # hashlib would load OpenSSL
@@ -43,7 +42,6 @@ _INTRUDER_SECONDS = 5.0
 # A job that closes a descriptor may count on getting its number again, whatever the timers' thread is doing.
 _LOWEST = 32
 
-_fcntl = getattr(fcntl.fcntl, "__wrapped__", fcntl.fcntl)  # never our own patch
 
 _open_locks: set[HostLock] = set()
 _intruded_at: dict[str, float] = {}
@@ -63,9 +61,9 @@ class HostLock:
     def acquire(self, name: str, shared: bool = False, wait: bool = True, seconds: float | None = None) -> bool:
         """Take or convert it. `seconds` limits the wait."""
         _open_locks.add(self)
-        started = runtime.now()
+        started = system.now()
         while not self._try(name, shared, wait=False):
-            waited = runtime.now() - started
+            waited = system.now() - started
             is_intruded = has_description_locks() and self._meets_intruder(name)
             if not (wait or is_intruded) or (seconds is not None and waited >= seconds):
                 return False
@@ -74,7 +72,7 @@ class HostLock:
                 supervision.while_waiting(waited)
             elif can_queue and self._try(name, shared, wait=True):
                 break
-            runtime.sleep(min(0.0005 + waited / 10, 0.02))
+            system.sleep(min(0.0005 + waited / 10, 0.02))
         _intruded_at.pop(self._table, None)
         self.names.add(name)
         return True
@@ -111,7 +109,7 @@ class HostLock:
                 self._close(path + flocks.CONVERTING, unlock=True)
         self._close(path, unlock=True)  # left by a try that was interrupted
         for pause in flocks.PAUSES:
-            runtime.sleep(pause) if pause else None
+            system.sleep(pause) if pause else None
             descriptor = flocks.open_or_make(path)
             if descriptor is not None and flocks.lock(self._keep(path, descriptor), path, shared):
                 return True
@@ -119,30 +117,30 @@ class HostLock:
         return False
 
     def _keep(self, path: str, descriptor: int) -> int:
-        if descriptor < _LOWEST and (moved := attempt(_fcntl, descriptor, fcntl.F_DUPFD_CLOEXEC, _LOWEST)):
-            posix.close(descriptor)
+        if descriptor < _LOWEST and (moved := attempt(system.fcntl, descriptor, fcntl.F_DUPFD_CLOEXEC, _LOWEST)):
+            system.close(descriptor)
             descriptor = moved
-        self._files[path] = descriptor, posix.fstat(descriptor)[1:3]
+        self._files[path] = descriptor, system.fstat(descriptor)[1:3]
         return descriptor
 
     def _descriptor(self, path: str) -> int | None:
         """A daemon closes every descriptor, and then ours may be the number of a file of its own."""
         descriptor, file = self._files.get(path, (-1, ()))
-        found = attempt(posix.fstat, descriptor) if file else None
+        found = attempt(system.fstat, descriptor) if file else None
         return descriptor if found and found[1:3] == file else None
 
     def _close(self, path: str, unlock: bool) -> None:
         descriptor = self._descriptor(path)
         if descriptor is not None and unlock:
             _unlocking(descriptor)()
-        posix.close(descriptor) if self._files.pop(path, None) and descriptor is not None else None
+        system.close(descriptor) if self._files.pop(path, None) and descriptor is not None else None
 
     def _meets_intruder(self, name: str) -> bool:
         """fsshim locks single bytes. Anything wider is another program's, and may never end."""
         found = _obstacle(self._files[self._table][0], _byte_of(name), 1)
         if found["kind"] == fcntl.F_UNLCK or found["length"] == 1:
             return False
-        if runtime.now() - _intruded_at.setdefault(self._table, runtime.now()) > _INTRUDER_SECONDS:
+        if system.now() - _intruded_at.setdefault(self._table, system.now()) > _INTRUDER_SECONDS:
             reason = "is locked by another program, so fsshim cannot lock anything; `lslocks` shows by which"
             report.fallback(self._table, "intruder", reason)
             raise report.error(errno.ENOLCK, f"{self._table} {reason}")
@@ -154,7 +152,7 @@ def exclusive(name: str, table: str = _TABLE, seconds: float | None = None) -> A
 
     No Python code runs to end it, so no exception can come in between.
     """
-    section = (runtime.thread_id(), name)
+    section = (system.thread_id(), name)
     if any(lock.section == section for lock in list(_open_locks)):
         # A signal handler or finalizer would wait for ever on the code that it interrupted.
         raise report.error(errno.EDEADLK, f"this thread is already busy with {name}")
@@ -164,9 +162,9 @@ def exclusive(name: str, table: str = _TABLE, seconds: float | None = None) -> A
         if not lock.acquire(name, seconds=seconds):
             raise report.error(errno.EBUSY, f"waited {seconds:g} s for {name}")
         ((descriptor, _),) = lock._files.values()
-        lock.ending += partial(_open_locks.discard, lock), _unlocking(descriptor), partial(posix.close, descriptor)
+        lock.ending += partial(_open_locks.discard, lock), _unlocking(descriptor), partial(system.close, descriptor)
         supervision.mark(lock.ending)  # a supervisor that served this thread's calls would wait for this very lock
-        in_this_process = map(posix.getpid().__eq__, iter(posix.getpid, 0))
+        in_this_process = map(system.getpid().__eq__, iter(system.getpid, 0))
         block: Any = _io._RawIOBase()  # its __exit__ and its destructor call `close`
         block.close = partial([].extend, map(methodcaller("__call__"), compress(lock.ending, in_this_process)))
         return block
@@ -178,7 +176,7 @@ def exclusive(name: str, table: str = _TABLE, seconds: float | None = None) -> A
 def abandon_own() -> None:
     """End the `exclusive` blocks that this thread will never return to."""
     for lock in list(_open_locks):
-        if lock.section and lock.section[0] == runtime.thread_id():
+        if lock.section and lock.section[0] == system.thread_id():
             lock.close()
 
 
@@ -209,7 +207,7 @@ def lock_byte(descriptor: int, position: int, shared: bool, wait: bool = False) 
     request = pack_request(fcntl.F_RDLCK if shared else fcntl.F_WRLCK, position, 1)
     while True:
         try:
-            _fcntl(descriptor, _SET_WAITING if wait else _SET, request)
+            system.fcntl(descriptor, _SET_WAITING if wait else _SET, request)
             return True
         except OSError as error:
             if error.errno in (errno.EAGAIN, errno.EACCES):
@@ -219,11 +217,11 @@ def lock_byte(descriptor: int, position: int, shared: bool, wait: bool = False) 
 
 
 def unlock_byte(descriptor: int, position: int) -> None:
-    _fcntl(descriptor, _SET, pack_request(fcntl.F_UNLCK, position, 1))
+    system.fcntl(descriptor, _SET, pack_request(fcntl.F_UNLCK, position, 1))
 
 
 def unlock_all(descriptor: int) -> None:
-    _fcntl(descriptor, _SET, pack_request(fcntl.F_UNLCK, 0, 0))
+    system.fcntl(descriptor, _SET, pack_request(fcntl.F_UNLCK, 0, 0))
 
 
 def is_locked(path: str, start: int, length: int) -> bool:
@@ -248,8 +246,8 @@ def pack_request(kind: int, start: int, length: int) -> bytes:
 @lru_cache(maxsize=None)
 def identity() -> str:
     """The same for two processes only if they share the lock table, and so can tell whether the other lives."""
-    found = posix.stat(_TABLE if has_description_locks() else _shared_folder())
-    return digest(boot(), posix.uname().nodename, found.st_dev, found.st_ino)
+    found = system.stat(_TABLE if has_description_locks() else _shared_folder())
+    return digest(boot(), system.uname().nodename, found.st_dev, found.st_ino)
 
 
 @lru_cache(maxsize=None)
@@ -263,7 +261,7 @@ def digest(*parts: object) -> str:
 
 def new_token() -> str:
     """A name that is never used again. It does not come from `random`, which jobs seed."""
-    return posix.urandom(8).hex()
+    return system.urandom(8).hex()
 
 
 @lru_cache(maxsize=256)
@@ -277,45 +275,42 @@ def _file_of(name: str, table: str) -> str:
 
 @lru_cache(maxsize=None)
 def _shared_folder() -> str:
-    return "/dev/shm" if posix.access("/dev/shm", os.W_OK) else "/tmp"
+    return "/dev/shm" if system.access("/dev/shm", os.W_OK) else "/tmp"
 
 
 def _unlocking(descriptor: int) -> Callable[[], object]:
     """A close is not enough, since a child that was forked this instant may have the description too."""
     if has_description_locks():
-        return partial(_fcntl, descriptor, _SET, pack_request(fcntl.F_UNLCK, 0, 0))
-    return partial(flocks.flock, descriptor, fcntl.LOCK_UN)
+        return partial(system.fcntl, descriptor, _SET, pack_request(fcntl.F_UNLCK, 0, 0))
+    return partial(system.flock, descriptor, fcntl.LOCK_UN)
 
 
 def _obstacle(descriptor: int, start: int, length: int) -> dict[str, int]:
-    return read_request(_fcntl(descriptor, _TEST, pack_request(fcntl.F_WRLCK, start, length)))
+    return read_request(system.fcntl(descriptor, _TEST, pack_request(fcntl.F_WRLCK, start, length)))
 
 
 def _obstacle_in(path: str, start: int, length: int) -> dict[str, int] | None:
     try:
-        descriptor = posix.open(path, os.O_RDONLY)
+        descriptor = system.open(path, os.O_RDONLY)
     except FileNotFoundError:
         return None
     try:
         found = _obstacle(descriptor, start, length)
     finally:
-        posix.close(descriptor)
+        system.close(descriptor)
     return None if found["kind"] == fcntl.F_UNLCK else found
 
 
 def _open(table: str) -> int:
     if table == "/dev/zero":
-        return posix.open(table, os.O_RDWR)
-    descriptor = posix.open(table, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        return system.open(table, os.O_RDWR)
+    descriptor = system.open(table, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     if table == _TABLE:
-        attempt(posix.fchmod, descriptor, 0o666)
+        attempt(system.fchmod, descriptor, 0o666)
     return descriptor
 
 
-def _leave_to_parent() -> None:
+def after_fork_in_child() -> None:
     for lock in list(_open_locks):
         if not lock.inheritable:
             lock.close(unlock=False)
-
-
-runtime.at_fork(_leave_to_parent)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import posix
 import re
 from typing import Iterator, Mapping, NamedTuple
 
-from ..errors import attempt, ignoring
-from ..pathnames import basename
+from ..base import system
+from ..base.errors import attempt, ignoring
+from ..base.pathnames import basename
 from . import mounts
 from .mounts import Mount
 
@@ -158,7 +158,7 @@ def _is_gcsfuse_in_a_pod(mount: Mount) -> bool:
     """Kubernetes mounts it as plain `fuse`, named after the bucket. gcsfuse answers statfs without the network."""
     if mount.type != "fuse" or "default_permissions" not in mount.options:
         return False
-    space = attempt(posix.statvfs, mount.point)
+    space = attempt(system.statvfs, mount.point)
     return space is not None and (space.f_frsize, space.f_blocks, space.f_files) == _GCSFUSE_SPACE
 
 
@@ -205,6 +205,6 @@ def _mountpoint_flags(arguments: list[str]) -> dict[str, str]:
 
 def _contents(folder: str, name: str) -> Iterator[str]:
     """The text of the file `name` in each subfolder."""
-    for subfolder in attempt(posix.listdir, folder) or ():
+    for subfolder in attempt(system.listdir, folder) or ():
         with ignoring():  # it is gone, or somebody else's
             yield os.fsdecode(mounts.read_file(f"{folder}/{subfolder}/{name}"))

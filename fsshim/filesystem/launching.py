@@ -10,12 +10,11 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found,unused-ignore]
 import _thread
 import os
-import posix
 import sys
 
-from .. import runtime
-from ..errors import attempt
-from ..pathnames import basename
+from ..base import runtime, system
+from ..base.errors import attempt
+from ..base.pathnames import basename
 from . import descriptors, kinds, mounts
 
 TYPE_CHECKING = False
@@ -46,7 +45,7 @@ def start_detached(
     if getattr(sys, "frozen", False) or not any(name in basename(sys.executable or "") for name in ("ython", "pypy")):
         return False
     variables = {**(os.environ if environment is None else environment), "FSSHIM": "0", "PYTHONINSPECT": ""}
-    null = attempt(posix.open, os.devnull, os.O_RDWR)
+    null = attempt(system.open, os.devnull, os.O_RDWR)
     if null is None:
         return False
     try:
@@ -58,7 +57,7 @@ def start_detached(
                 return True
         return bool(attempt(_start_as_child, command, wanted, variables))
     finally:
-        posix.close(null)
+        system.close(null)
 
 
 def uploads_that_a_child_would_end() -> dict[str, list[int]]:
@@ -73,7 +72,7 @@ def uploads_that_a_child_would_end() -> dict[str, list[int]]:
 def would_end_an_upload() -> bool:
     """Whether starting any process now would cut short a file that this one is writing."""
     writers = [writer for found in uploads_that_a_child_would_end().values() for writer in found]
-    return any(attempt(posix.lseek, writer, 0, os.SEEK_CUR) for writer in writers)
+    return any(attempt(system.lseek, writer, 0, os.SEEK_CUR) for writer in writers)
 
 
 def load_if_possible(module: str) -> Any:
@@ -131,7 +130,7 @@ def _start_unseen(ctypes: Any, command: list[str], wanted: dict[int, int], varia
     flags = _CLONE_VM if stays else _CLONE_VM | _CLONE_VFORK
     started.append(libc.clone(libc.setcontext, ctypes.byref(stack, _STACK_BYTES // 2), flags, first))
     while not _has_ended(started[0], os.WNOHANG if stays else 0) and not daemon[0]:
-        runtime.sleep(0.0005)
+        system.sleep(0.0005)
     return bool(daemon[0])
 
 
@@ -149,17 +148,17 @@ def _link(ctypes: Any, libc: Any, calls: list[Call]) -> tuple[Any, Any]:
 
 
 def _has_ended(go_between: int, options: int) -> bool:
-    return go_between < 0 or attempt(posix.waitpid, go_between, _WALL | options) != (0, 0)
+    return go_between < 0 or attempt(system.waitpid, go_between, _WALL | options) != (0, 0)
 
 
 def _start_as_child(command: list[str], wanted: dict[int, int], variables: dict[str, str]) -> bool:
     """Without glibc or ctypes. The job gets one SIGCHLD."""
     actions: list[Call] = [(os.POSIX_SPAWN_DUP2, *move) for move in _moves(wanted)]
     spares = [to for _, to in _moves(wanted)]
-    inherited = [number for number in _unwanted(wanted) if number in spares or attempt(posix.get_inheritable, number)]
+    inherited = [number for number in _unwanted(wanted) if number in spares or attempt(system.get_inheritable, number)]
     actions += [(os.POSIX_SPAWN_CLOSE, number) for number in inherited]
     words = [sys.executable, "-I", "-S", "-c", _DAEMONIZE, *command]
     defaults = (_signal.SIGCHLD, _signal.SIGALRM, _signal.SIGTERM)
-    child = posix.posix_spawn(words[0], words, variables, file_actions=actions, setsigmask=(), setsigdef=defaults)
-    ending = attempt(posix.waitpid, child, 0)  # None if the job reaps every child itself
+    child = system.posix_spawn(words[0], words, variables, file_actions=actions, setsigmask=(), setsigdef=defaults)
+    ending = attempt(system.waitpid, child, 0)  # None if the job reaps every child itself
     return not ending or not ending[1]

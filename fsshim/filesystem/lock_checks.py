@@ -6,9 +6,9 @@ import _signal  # type: ignore[import-not-found,unused-ignore]
 import errno
 import fcntl
 import os
-import posix
 
-from ..errors import attempt, ignoring
+from ..base import system
+from ..base.errors import attempt, ignoring
 from . import mounts
 from .specimens import Unsupported, Untestable, created, store
 
@@ -46,19 +46,19 @@ def _exclusion(call: LockCall, path: str) -> str | None:
 
 
 def _rival_gets_it(call: LockCall, path: str) -> bool:
-    rival = posix.fork()
+    rival = system.fork()
     if rival == 0:
         granted = False
         try:
-            granted = _lock(call, posix.open(path, os.O_RDONLY), fcntl.LOCK_SH)
+            granted = _lock(call, system.open(path, os.O_RDONLY), fcntl.LOCK_SH)
         finally:
-            posix._exit(granted)
-    return bool(posix.waitpid(rival, 0)[1])
+            system._exit(granted)
+    return bool(system.waitpid(rival, 0)[1])
 
 
 def _lock_existing(call: LockCall, path: str) -> None:
     """In a folder that cannot be written, all that can be tried is a shared lock on the file being read."""
-    descriptor = attempt(posix.open, path, os.O_RDONLY | os.O_NONBLOCK)
+    descriptor = attempt(system.open, path, os.O_RDONLY | os.O_NONBLOCK)
     if descriptor is None:
         raise Untestable("the file cannot be opened")
     if _lock(call, descriptor, fcntl.LOCK_SH):
@@ -66,11 +66,11 @@ def _lock_existing(call: LockCall, path: str) -> None:
 
 
 CHECKS: dict[str, Callable[[str], object]] = {
-    "flock": lambda path: _exclusion(fcntl.flock, path),
-    "fcntl": lambda path: _exclusion(fcntl.lockf, path),
-    "flock-any-mode": lambda path: _lock(fcntl.flock, posix.open(store(path), os.O_RDONLY), fcntl.LOCK_EX),
+    "flock": lambda path: _exclusion(system.flock, path),
+    "fcntl": lambda path: _exclusion(system.lock_range, path),
+    "flock-any-mode": lambda path: _lock(system.flock, system.open(store(path), os.O_RDONLY), fcntl.LOCK_EX),
 }
 ON_EXISTING: dict[str, Callable[[str], object]] = {
-    "flock": lambda path: _lock_existing(fcntl.flock, path),
-    "fcntl": lambda path: _lock_existing(fcntl.lockf, path),
+    "flock": lambda path: _lock_existing(system.flock, path),
+    "fcntl": lambda path: _lock_existing(system.lock_range, path),
 }

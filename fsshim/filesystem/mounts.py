@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import os
-import posix
 import sys
 from os import fsdecode
 from stat import S_ISDIR, S_ISLNK
-from time import monotonic
 
-from .. import settings
-from ..errors import attempt, is_failed_call
-from ..pathnames import dirname, is_within, join, split
+from ..base import settings, system
+from ..base.errors import attempt, is_failed_call
+from ..base.pathnames import dirname, is_within, join, split
+from ..base.system import now
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -116,11 +115,11 @@ def label(path: str) -> str:
 def table() -> dict[tuple[object, str], Mount]:
     """Every mount, by its parent's id and its own mount point."""
     global _table, _table_until
-    if monotonic() > _table_until:
+    if now() > _table_until:
         found = {mount.id: mount for mount in map(Mount, filter(None, _read_table().split("\n")))}
         _table = {(m.parent if m.parent in found and m.parent != m.id else None, m.point): m for m in found.values()}
         _found.clear()
-        _table_until = monotonic() + _TRUST_SECONDS
+        _table_until = now() + _TRUST_SECONDS
     return _table
 
 
@@ -144,18 +143,18 @@ def _forget_folders() -> None:
     _parts_of_folders.clear()
 
 
-def glance(path: Any, dir_fd: int | None = None, follow: bool = True, writing: bool = False) -> Place | None:
+def locate_by_folder(path: Any, dir_fd: int | None = None, follow: bool = True, writing: bool = False) -> Place | None:
     """Like `locate`, but on a mount it sends no request: it goes by the folder, and takes the name for no link."""
     try:
         name = path if type(path) is str else fsdecode(path)
         start = name.rfind("/") + 1
         folder, leaf = name[:start], name[start:]
-        real = None if dir_fd is None and local_until.get(folder, 0.0) > monotonic() else _real_folder(folder, dir_fd)
+        real = None if dir_fd is None and local_until.get(folder, 0.0) > now() else _real_folder(folder, dir_fd)
         if real is None:
             # Only what can be executed or entered may be a link or a mount point. A mount that is a moment old
             # could store a write wrongly, so for those the device is asked.
             is_plain = not writing and not (
-                follow and posix.access(name, os.X_OK, dir_fd=dir_fd, follow_symlinks=False)
+                follow and system.access(name, os.X_OK, dir_fd=dir_fd, follow_symlinks=False)
             )
             if is_plain and not settings.current().assume:
                 return None
@@ -176,16 +175,16 @@ def locate(path: Any, dir_fd: int | None = None, follow: bool = True, for_locks:
     """
     try:
         try:
-            found = posix.fstat(path) if type(path) is int else posix.lstat(path, dir_fd=dir_fd)
+            found = system.fstat(path) if type(path) is int else system.lstat(path, dir_fd=dir_fd)
             device = None if follow and S_ISLNK(found.st_mode) else found.st_dev
         except FileNotFoundError:
-            device = posix.stat(dirname(fsdecode(path).rstrip("/")) or ".", dir_fd=dir_fd).st_dev
+            device = system.stat(dirname(fsdecode(path).rstrip("/")) or ".", dir_fd=dir_fd).st_dev
         if device is not None and not for_locks:
-            if ordinary_until.get(device, 0.0) > monotonic() or _is_listed_as_local(device):
+            if ordinary_until.get(device, 0.0) > now() or _is_listed_as_local(device):
                 return None
         elif device is None and not for_locks:
-            beyond = attempt(posix.stat, path, dir_fd=dir_fd)
-            if beyond and ordinary_until.get(beyond.st_dev, 0.0) > monotonic():
+            beyond = attempt(system.stat, path, dir_fd=dir_fd)
+            if beyond and ordinary_until.get(beyond.st_dev, 0.0) > now():
                 return None
         real = descriptor_path(path) if type(path) is int else real_path(path, dir_fd, follow and device is None)
         return place(real) if _may_need_fallback(real, device, for_locks) else None
@@ -200,13 +199,13 @@ def real_path(path: settings.AnyPath, dir_fd: int | None = None, follow: bool = 
         parent, leaf = split(name.rstrip("/") or name)
         if leaf in ("", ".", ".."):
             parent, leaf = name, ""
-        folder = posix.open(parent or "." * bool(name), getattr(os, "O_PATH", 0) | os.O_DIRECTORY, dir_fd=dir_fd)
+        folder = system.open(parent or "." * bool(name), getattr(os, "O_PATH", 0) | os.O_DIRECTORY, dir_fd=dir_fd)
         try:
             parent = descriptor_path(folder)
         finally:
-            posix.close(folder)
+            system.close(folder)
         name = join(parent, leaf) if leaf else parent
-        text = attempt(posix.readlink, name) if follow else None
+        text = attempt(system.readlink, name) if follow else None
         if text is None:
             break
         name = join(parent, text)
@@ -216,16 +215,14 @@ def real_path(path: settings.AnyPath, dir_fd: int | None = None, follow: bool = 
 def descriptor_path(descriptor: int) -> str:
     """Where an open file is, or was before it was deleted."""
     if sys.platform == "darwin":
-        import fcntl
-
-        return fsdecode(fcntl.fcntl(descriptor, 50, bytes(1024)).rstrip(b"\0"))  # F_GETPATH
-    path = posix.readlink(f"/proc/self/fd/{descriptor}")
-    return path[: -len(DELETED)] if path.endswith(DELETED) and not posix.access(path, os.F_OK) else path
+        return fsdecode(system.fcntl(descriptor, 50, bytes(1024)).rstrip(b"\0"))  # F_GETPATH
+    path = system.readlink(f"/proc/self/fd/{descriptor}")
+    return path[: -len(DELETED)] if path.endswith(DELETED) and not system.access(path, os.F_OK) else path
 
 
 def is_folder(path: str) -> bool:
     """A link to one is not."""
-    found = attempt(posix.lstat, path)
+    found = attempt(system.lstat, path)
     return found is not None and S_ISDIR(found.st_mode)
 
 
@@ -234,7 +231,7 @@ def refresh(path: str) -> None:
 
     A folder can never be linked, so the call has no other effect.
     """
-    attempt(posix.link, "/", path)
+    attempt(system.link, "/", path)
 
 
 def assumptions(path: str) -> dict[str, bool]:
@@ -247,11 +244,11 @@ def assumptions(path: str) -> dict[str, bool]:
 
 
 def read_file(path: str) -> bytes:
-    descriptor = posix.open(path, os.O_RDONLY)
+    descriptor = system.open(path, os.O_RDONLY)
     try:
-        return b"".join(iter(lambda: posix.read(descriptor, 1 << 16), b""))
+        return b"".join(iter(lambda: system.read(descriptor, 1 << 16), b""))
     finally:
-        posix.close(descriptor)
+        system.close(descriptor)
 
 
 def _if_bad_argument(error: Exception) -> Place | None:
@@ -262,9 +259,9 @@ def _if_bad_argument(error: Exception) -> Place | None:
 
 def _real_folder(given: str, dir_fd: int | None) -> str | None:
     """Of a folder's name, which is empty or ends in a slash. None if it is on a local disk."""
-    folder = given if given[:1] == "/" else join(posix.getcwd() if dir_fd is None else descriptor_path(dir_fd), given)
+    folder = given if given[:1] == "/" else join(system.getcwd() if dir_fd is None else descriptor_path(dir_fd), given)
     until, real = folders.get(folder) or (0.0, None)
-    if until < monotonic():
+    if until < now():
         until, real = folders[folder] = _look_at(folder)
     if real is None and dir_fd is None and not settings.current().assume:
         local_until[given] = until
@@ -276,20 +273,20 @@ def _look_at(folder: str) -> tuple[float, str | None]:
         _forget_folders()
     _parts_of_folders.update(folder.split("/"))
     spelled = folder[:-1] or "/"
-    if ordinary_until[EVERY_DEVICE] > monotonic() or not _table or mount_of(spelled).local:
-        real: str | None = locate(folder) if posix.access(folder, os.F_OK) else spelled
+    if ordinary_until[EVERY_DEVICE] > now() or not _table or mount_of(spelled).local:
+        real: str | None = locate(folder) if system.access(folder, os.F_OK) else spelled
     else:
         real = attempt(real_path, folder + ".", follow=False) or spelled
     if real and mount_of(real).local:
         real = None
-    return monotonic() + (_FOLDER_SECONDS if real == spelled else _TRUST_SECONDS), real and str(real)
+    return now() + (_FOLDER_SECONDS if real == spelled else _TRUST_SECONDS), real and str(real)
 
 
 def _is_listed_as_local(device: int) -> bool:
     """The usual case, settled without resolving the path or parsing every line of a long table."""
-    if settings.current().assume or _suspect_until.get(device, 0.0) > monotonic():
+    if settings.current().assume or _suspect_until.get(device, 0.0) > now():
         return False
-    text, until = _read_table(), monotonic() + _TRUST_SECONDS
+    text, until = _read_table(), now() + _TRUST_SECONDS
     types = {rest.partition(" ")[0] for rest in text.split(" - ")[1:]}
     ordinary_until[EVERY_DEVICE] = until if types and types <= LOCAL_TYPES else 0.0
     line = text.partition(f" {os.major(device)}:{os.minor(device)} /")[2]
@@ -307,8 +304,8 @@ def _may_need_fallback(path: str, device: int | None, for_locks: bool) -> bool:
     global _table_until
     if not path.startswith("/") or f"/{PROBE_PREFIX}" in path:
         return False  # a pipe or a socket, or a probe that runs in this process
-    now = monotonic()
-    if device is not None and max(_suspect_until.get(device, 0.0), ordinary_until.get(device, 0.0)) < now:
+    moment = now()
+    if device is not None and max(_suspect_until.get(device, 0.0), ordinary_until.get(device, 0.0)) < moment:
         _table_until = 0.0  # it may have been mounted this instant
     mount = mount_of(path)
     # Assumptions are about paths, so their devices cannot take the short cut.
@@ -325,14 +322,14 @@ def _may_need_fallback(path: str, device: int | None, for_locks: bool) -> bool:
 
 def _mount_without_table(path: str) -> Mount:
     """With no /proc, as on macOS, the system's own disks count as local and all else is probed."""
-    while not posix.access(path, os.F_OK):
+    while not system.access(path, os.F_OK):
         path = dirname(path)
-    device = posix.stat(path).st_dev
-    while path != "/" and posix.stat(dirname(path)).st_dev == device:
+    device = system.stat(path).st_dev
+    while path != "/" and system.stat(dirname(path)).st_dev == device:
         path = dirname(path)
-    system = [posix.stat(folder).st_dev for folder in ("/", "/tmp", "/dev") if posix.access(folder, os.F_OK)]
+    disks = [system.stat(folder).st_dev for folder in ("/", "/tmp", "/dev") if system.access(folder, os.F_OK)]
     point = path.replace("\\", "\\134").replace(" ", "\\040")
-    return Mount(f"0 0 {device} / {point} rw - {'local' if device in system else 'unknown'} none rw")
+    return Mount(f"0 0 {device} / {point} rw - {'local' if device in disks else 'unknown'} none rw")
 
 
 def _unescape(field: str) -> str:

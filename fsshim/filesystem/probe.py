@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import posix
 import stat
-from time import monotonic
 from typing import Iterable
 
-from .. import report, settings
-from ..capabilities import CAPABILITIES, HANGS
-from ..errors import attempt, ignoring
-from ..pathnames import dirname
+from ..base import report, settings, system
+from ..base.capabilities import CAPABILITIES, HANGS
+from ..base.errors import attempt, ignoring
+from ..base.pathnames import dirname
+from ..base.system import now
 from . import answers, asking, host, kinds, mounts
 from .answers import Answer as Answer
 from .mounts import Mount
@@ -104,7 +103,7 @@ def scope(path: str, family: str, answer: Answer | None = None) -> str:
 
 def _settled_about(mount: Mount) -> dict[str, Answer]:
     until, found = _settled.get(mount, _NOTHING)
-    return found if until > monotonic() else _reload(mount)
+    return found if until > now() else _reload(mount)
 
 
 def _reload(mount: Mount) -> dict[str, Answer]:
@@ -112,7 +111,7 @@ def _reload(mount: Mount) -> dict[str, Answer]:
     found = _described(mount) if mount.local else {**_described(mount), **answers.load(mount)}
     if len(_settled) > 64:  # each reading of the mount table makes new objects
         _settled.clear()
-    _settled[mount] = (monotonic() + _RELOAD_SECONDS, found)
+    _settled[mount] = (now() + _RELOAD_SECONDS, found)
     return found
 
 
@@ -128,7 +127,7 @@ def _described(mount: Mount) -> dict[str, Answer]:
 def _probed(path: str, mount: Mount, names: list[str], fresh: bool) -> dict[str, Answer]:
     place = (mount.device, dirname(path))
     until, doubts = _doubts.get(place, _NOTHING)
-    doubts = doubts if until > monotonic() and not fresh else {}
+    doubts = doubts if until > now() and not fresh else {}
     if all(name in doubts for name in names):
         return doubts
     with contextlib.ExitStack() as turn:
@@ -146,7 +145,7 @@ def _probed(path: str, mount: Mount, names: list[str], fresh: bool) -> dict[str,
     if len(sure) < len(found):
         if len(_doubts) > 4096:
             _doubts.clear()
-        _doubts[place] = (monotonic() + _DOUBT_SECONDS, {**doubts, **{n: found[n] for n in found if n not in sure}})
+        _doubts[place] = (now() + _DOUBT_SECONDS, {**doubts, **{n: found[n] for n in found if n not in sure}})
     return {**found, **earlier}
 
 
@@ -162,14 +161,14 @@ def _run_sparingly(path: str, mount: Mount, names: list[str]) -> dict[str, Answe
 
 
 def _run(path: str, mount: Mount, names: list[str]) -> dict[str, Answer]:
-    status = attempt(posix.stat, path)
+    status = attempt(system.stat, path)
     mode = status.st_mode if status else 0
-    folder = path if stat.S_ISDIR(mode) and (path == mount.point or posix.access(path, os.W_OK)) else dirname(path)
+    folder = path if stat.S_ISDIR(mode) and (path == mount.point or system.access(path, os.W_OK)) else dirname(path)
     # On Mountpoint, the job's empty folder would go with the probe's last file. The top one never does.
     places = [mount.point, folder] if kinds.kind_of(mount).name == kinds.MOUNTPOINT else [folder]
     found: dict[str, tuple[bool | None, str | None]] = dict.fromkeys(names, (None, "the folder cannot be written"))
     for place in dict.fromkeys(places):
-        if all(found[name][0] is None for name in names) and not mount.read_only and posix.access(place, os.W_OK):
+        if all(found[name][0] is None for name in names) and not mount.read_only and system.access(place, os.W_OK):
             found.update(asking.ask(place, names))
     locks = [name for name in names if name in _LOCK_FAMILIES and found[name][0] is None]
     if locks and stat.S_ISREG(mode):

@@ -11,13 +11,12 @@ import _signal  # type: ignore[import-not-found,unused-ignore]
 import errno
 import marshal
 import os
-import posix
 import select
 
-from .. import runtime
-from ..capabilities import HANGS
-from ..errors import attempt, ignoring, is_failed_call
-from ..pathnames import dirname, join
+from ..base import runtime, system
+from ..base.capabilities import HANGS
+from ..base.errors import attempt, ignoring, is_failed_call
+from ..base.pathnames import dirname, join
 from . import checks, lock_checks, mounts, specimens, supervision
 
 TYPE_CHECKING = False
@@ -40,20 +39,20 @@ _CIRCUMSTANCES = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.ENOTCONN, errn
 def main(path: str, known: str, *names: str) -> None:
     """`path` is a folder to write in, or a file to try locks on. The findings go to stdout in one write."""
     supervision.mark([])  # or a supervisor would wait for this very probe before it served a lock
-    posix.umask(posix.umask(0) & 0o077)
+    system.umask(system.umask(0) & 0o077)
     if mounts.is_folder(path):
         found = probe_folder(path, list(names), known.split(), run_apart)
     else:
         found = _collect({name: _start(lock_checks.ON_EXISTING[name], path) for name in names})
-    posix.write(1, marshal.dumps(found))
-    posix._exit(0)
+    system.write(1, marshal.dumps(found))
+    system._exit(0)
 
 
 def probe_folder(folder: str, names: list[str], known: list[str], run: Runner) -> dict[str, Finding]:
     earlier = _findings_left_in(folder)
     if earlier.keys() >= set(names):
         return earlier
-    own = join(folder, mounts.PROBE_PREFIX + posix.urandom(8).hex())
+    own = join(folder, mounts.PROBE_PREFIX + system.urandom(8).hex())
     found: dict[str, Finding] = {}
     try:
         made = _try(specimens.make_folder, own)
@@ -104,20 +103,20 @@ def _try(check: Check, path: str) -> Finding:
 
 def _start(check: Check, path: str) -> tuple[int, int]:
     """The process that runs a check, and the pipe that its finding comes through."""
-    reading, writing = posix.pipe()
-    worker = posix.fork()
+    reading, writing = system.pipe()
+    worker = system.fork()
     if worker == 0:
         try:
-            posix.dup2(writing, 1)
-            posix.write(1, marshal.dumps(_try(check, path)))
+            system.dup2(writing, 1)
+            system.write(1, marshal.dumps(_try(check, path)))
         finally:
-            posix._exit(0)
-    posix.close(writing)
+            system._exit(0)
+    system.close(writing)
     return worker, reading
 
 
 def _collect(workers: dict[str, tuple[int, int]]) -> dict[str, Finding]:
-    deadline = runtime.now() + _CHECK_SECONDS
+    deadline = system.now() + _CHECK_SECONDS
     return {name: _await(worker, reading, deadline) for name, (worker, reading) in workers.items()}
 
 
@@ -125,11 +124,11 @@ def _await(worker: int, reading: int, deadline: float) -> Finding:
     while not select.select([reading], [], [], 0.1)[0]:
         if _is_dying(worker):
             return False, HANGS
-        if runtime.now() > deadline:
-            posix.kill(worker, _signal.SIGKILL)
+        if system.now() > deadline:
+            system.kill(worker, _signal.SIGKILL)
             return None, "no answer in time"
-    text = posix.read(reading, 4096)
-    status = posix.waitpid(worker, 0)[1]  # its files are closed only once it is gone
+    text = system.read(reading, 4096)
+    status = system.waitpid(worker, 0)[1]  # its files are closed only once it is gone
     if text:
         works, remark = marshal.loads(text)
         return works, remark
@@ -148,7 +147,7 @@ def _is_dying(worker: int) -> bool:
 def _delete_a_file(folder: str, names: list[str]) -> None:
     """One that those checks left, if there is any."""
     with specimens.preparing():
-        entries = list(posix.scandir(folder)) if names else []
+        entries = list(system.scandir(folder)) if names else []
         left = [entry for entry in entries if entry.name.replace("-2", "") in names and entry.is_file()]
     path = left[0].path if left else specimens.store(join(folder, "unlink"))
     # libfuse may have yet to hear of the close.
@@ -156,7 +155,7 @@ def _delete_a_file(folder: str, names: list[str]) -> None:
         _delete(path)
 
 
-def _delete(path: str, call: Callable[[str], None] = posix.unlink) -> bool:
+def _delete(path: str, call: Callable[[str], None] = system.unlink) -> bool:
     with ignoring(errno.ENOENT):
         call(path)
     return True
@@ -165,12 +164,12 @@ def _delete(path: str, call: Callable[[str], None] = posix.unlink) -> bool:
 def _leave_findings(folder: str, found: dict[str, Finding]) -> None:
     if json := runtime.load("json"):
         with specimens.opened(join(folder, _ANSWERS), os.O_WRONLY | os.O_CREAT) as file:
-            posix.write(file, json.dumps(found).encode())
+            system.write(file, json.dumps(found).encode())
 
 
 def _findings_left_in(folder: str) -> dict[str, Finding]:
     """What a probe of this user found that could not clear up, as long as that is still so."""
-    with ignoring(), posix.scandir(folder) as entries:
+    with ignoring(), system.scandir(folder) as entries:
         for _, entry in zip(range(1000), entries):  # object stores list dot files first
             path = join(entry.path, _ANSWERS)
             if entry.name.startswith(mounts.PROBE_PREFIX) and _is_ours(entry.path) and _is_ours(path):
@@ -182,8 +181,8 @@ def _findings_left_in(folder: str) -> dict[str, Finding]:
 
 def _is_ours(path: str) -> bool:
     """A link is not, since everyone may write it."""
-    status = attempt(posix.lstat, path)
-    return status is not None and status.st_uid == posix.geteuid() and not status.st_mode & 0o022
+    status = attempt(system.lstat, path)
+    return status is not None and status.st_uid == system.geteuid() and not status.st_mode & 0o022
 
 
 def _parse(text: bytes) -> dict[str, Finding]:
@@ -197,19 +196,19 @@ def _remove(folder: str) -> None:
     for pause in (0.005, 0.05, 0.25, 0.5):  # a file may still be finishing
         if _remove_tree(folder):
             return
-        runtime.sleep(pause)
+        system.sleep(pause)
 
 
 def _remove_tree(folder: str) -> bool:
     with ignoring():
-        for entry in list(posix.scandir(folder)):
-            _remove_tree(entry.path) if entry.is_dir(follow_symlinks=False) else attempt(posix.unlink, entry.path)
-    return bool(attempt(_delete, folder, posix.rmdir))
+        for entry in list(system.scandir(folder)):
+            _remove_tree(entry.path) if entry.is_dir(follow_symlinks=False) else attempt(system.unlink, entry.path)
+    return bool(attempt(_delete, folder, system.rmdir))
 
 
 def _restore(folder: str) -> None:
     """On some mounts a folder goes with the last file in it, even the job's new and empty one."""
     mounts.refresh(folder)
-    if not posix.access(folder, os.F_OK):
+    if not system.access(folder, os.F_OK):
         _restore(dirname(folder))
-        attempt(posix.mkdir, folder)
+        attempt(system.mkdir, folder)

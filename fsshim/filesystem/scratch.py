@@ -7,13 +7,12 @@ import contextlib
 import errno
 import json
 import os
-import posix
 import stat
 from typing import Any
 
-from .. import report, settings
-from ..errors import attempt, ignoring
-from ..pathnames import folders_up, join
+from ..base import report, settings, system
+from ..base.errors import attempt, ignoring
+from ..base.pathnames import folders_up, join
 from . import mounts
 
 _VARIABLES = ("SLURM_TMPDIR", "PBS_JOBFS", "LSF_TMPDIR", "_CONDOR_SCRATCH_DIR", "TMPDIR")
@@ -24,7 +23,7 @@ _roots: dict[tuple[settings.Settings, int], str] = {}
 
 def root() -> str:
     key = (settings.current(), os.geteuid())
-    if key not in _roots or not posix.access(_roots[key], os.W_OK):
+    if key not in _roots or not system.access(_roots[key], os.W_OK):
         _roots[key] = _choose()
     return _roots[key]
 
@@ -34,7 +33,7 @@ def folder(name: str) -> str:
 
 
 def make_folder(path: str) -> str:
-    if not posix.access(path, os.F_OK):
+    if not system.access(path, os.F_OK):
         with ignoring(errno.EEXIST):
             mkdir(path, 0o700)
     return path
@@ -44,12 +43,12 @@ def mkdir(path: str, mode: int) -> None:
     """A folder that its owner can use, whatever the job's umask. Many mounts have no chmod to put that right."""
     strict = umask()
     if strict is None or not strict & 0o700:
-        return posix.mkdir(path, mode)
+        return system.mkdir(path, mode)
     try:
-        posix.umask(strict & 0o077)
-        posix.mkdir(path, mode)
+        system.umask(strict & 0o077)
+        system.mkdir(path, mode)
     finally:
-        posix.umask(strict)
+        system.umask(strict)
 
 
 def umask() -> int | None:
@@ -60,7 +59,7 @@ def umask() -> int | None:
 
 def make_folders(path: str) -> None:
     for each in reversed(folders_up(path, "/")):
-        if not posix.access(each, os.F_OK):
+        if not system.access(each, os.F_OK):
             with ignoring(errno.EEXIST):
                 mkdir(each, 0o777)
 
@@ -79,7 +78,7 @@ def existing_roots() -> list[str]:
 
 
 def free_bytes() -> int:
-    space = posix.statvfs(root())
+    space = system.statvfs(root())
     return space.f_bavail * space.f_frsize
 
 
@@ -95,24 +94,24 @@ def save(path: str, value: Any) -> None:
     """Replace a scratch file in one step. The caller keeps other writers out."""
     with _io.open(f"{path}.new", "wb") as file:
         file.write(json.dumps(value).encode())
-    posix.replace(f"{path}.new", path)
+    system.replace(f"{path}.new", path)
 
 
 def remove_tree(path: str) -> None:
     with contextlib.suppress(FileNotFoundError):
-        if not posix.access(path, os.R_OK | os.W_OK):
-            posix.chmod(path, 0o700)
-        for entry in list(posix.scandir(path)):
+        if not system.access(path, os.R_OK | os.W_OK):
+            system.chmod(path, 0o700)
+        for entry in list(system.scandir(path)):
             if entry.is_dir(follow_symlinks=False):
                 remove_tree(entry.path)
             else:
-                posix.unlink(entry.path)
-        posix.rmdir(path)
+                system.unlink(entry.path)
+        system.rmdir(path)
 
 
 def _candidates() -> list[str]:
     folders = [settings.current().scratch, *map(os.environ.get, _VARIABLES), *_SYSTEM_FOLDERS]
-    return [path if path[0] == "/" else join(posix.getcwd(), path) for path in folders if path]
+    return [path if path[0] == "/" else join(system.getcwd(), path) for path in folders if path]
 
 
 def _choose() -> str:
@@ -149,7 +148,7 @@ def _is_healthy(path: str) -> bool:
 
 
 def _is_private(path: str) -> bool:
-    found = attempt(posix.lstat, path)
+    found = attempt(system.lstat, path)
     return (
         found is not None and stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o077
     )

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import errno
 import fcntl
-import mmap
 import os
-import posix
 
-from .. import runtime
-from ..errors import attempt, ignoring, is_failed_call
+from ..base import system
+from ..base.errors import attempt, ignoring, is_failed_call
 from . import mounts
 
 TYPE_CHECKING = False
@@ -40,7 +38,7 @@ class closing:
         return self._descriptor
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        attempt(posix.close, self._descriptor) if error else posix.close(self._descriptor)
+        attempt(system.close, self._descriptor) if error else system.close(self._descriptor)
 
 
 class preparing:
@@ -55,17 +53,17 @@ class preparing:
 
 
 def opened(path: str, flags: int = os.O_RDONLY) -> closing:
-    return closing(posix.open(path, flags, 0o600))
+    return closing(system.open(path, flags, 0o600))
 
 
 def created(path: str, data: bytes = A) -> closing:
     """A new file, still open after a first write."""
     with preparing():
-        descriptor = posix.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+        descriptor = system.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
         try:
-            posix.write(descriptor, data)
+            system.write(descriptor, data)
         except BaseException:
-            attempt(posix.close, descriptor)
+            attempt(system.close, descriptor)
             raise
     return closing(descriptor)
 
@@ -80,25 +78,25 @@ def store(path: str, data: bytes = A) -> str:
 
 def make_folder(path: str) -> str:
     with preparing():
-        posix.mkdir(path, 0o755)
-        if posix.lstat(path).st_mode & 0o700 != 0o700:  # the job's umask
-            attempt(posix.chmod, path, 0o700)
+        system.mkdir(path, 0o755)
+        if system.lstat(path).st_mode & 0o700 != 0o700:  # the job's umask
+            attempt(system.chmod, path, 0o700)
     return path
 
 
 def soon(condition: Callable[[], object]) -> bool:
-    started = runtime.now()
+    started = system.now()
     while not attempt(condition):
-        waited = runtime.now() - started
+        waited = system.now() - started
         if waited > _LAG_SECONDS:
             return False
-        runtime.sleep(0.002 + waited / 4)
+        system.sleep(0.002 + waited / 4)
     return True
 
 
 def size_of(path: str) -> int:
     mounts.refresh(path)
-    return posix.stat(path).st_size
+    return system.stat(path).st_size
 
 
 def expect(path: str, data: bytes, before: bytes = b"") -> None:
@@ -122,9 +120,9 @@ def read_uncached(descriptor: int) -> bytes:
     """From the start of the file. The page cache would answer with what we meant to write."""
     size = 8 * len(A)
     if hasattr(os, "O_DIRECT"):
-        attempt(posix.posix_fadvise, descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-        with ignoring(errno.EINVAL), mmap.mmap(-1, size) as aligned:
-            fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
-            return aligned[: posix.preadv(descriptor, [aligned], 0)]
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
-    return posix.pread(descriptor, size, 0)
+        attempt(system.posix_fadvise, descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        with ignoring(errno.EINVAL), system.mmap(-1, size) as aligned:
+            system.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+            return aligned[: system.preadv(descriptor, [aligned], 0)]
+        system.fcntl(descriptor, fcntl.F_SETFL, 0)
+    return system.pread(descriptor, size, 0)

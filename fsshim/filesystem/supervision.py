@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import _io
 import _signal  # type: ignore[import-not-found,unused-ignore]
-import posix
 import sys
 from functools import partial
 from operator import methodcaller
 
-from ..errors import ignoring
+from ..base import system
+from ..base.errors import ignoring
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def is_supervised() -> bool:
     if _supervised is None:
         answer = False
         with ignoring():
-            answer = sys.platform == "linux" and not posix.fsync(GREETING)  # type: ignore[func-returns-value]
+            answer = sys.platform == "linux" and not system.fsync(GREETING)  # type: ignore[func-returns-value]
         _supervised = answer
     return _supervised
 

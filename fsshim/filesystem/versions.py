@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import _io
-import posix
 import zlib
 from typing import NamedTuple
 
-from .. import runtime
-from ..errors import ignoring
+from ..base import system
+from ..base.errors import ignoring
 from . import kinds, mounts
 
 # Up to this size the bytes decide. Beyond it, reading them again would cost as much as the publish.
@@ -26,7 +25,7 @@ class Version(NamedTuple):
 
 def version_of(path: str) -> Version | None:
     try:
-        found = posix.lstat(path)
+        found = system.lstat(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
     return Version(found.st_size, found.st_mtime_ns)
@@ -37,9 +36,9 @@ def once_finished(path: str, size: int) -> Version:
 
     HDFS finishes a file after close has returned, and the kernel would remember the earlier size for a minute.
     """
-    started = runtime.now()
-    while (now := version_of(path)) and now.size < size and (waited := runtime.now() - started) < _FINISHING_SECONDS:
-        runtime.sleep(0.002 + waited / 4)
+    started = system.now()
+    while (now := version_of(path)) and now.size < size and (waited := system.now() - started) < _FINISHING_SECONDS:
+        system.sleep(0.002 + waited / 4)
         mounts.refresh(path)
     return now if now and now.size == size else Version(size, None)
 
@@ -48,7 +47,7 @@ def await_empty(path: str, version: Version | None) -> None:
     """rclone stores an empty file after close has returned, undoing what was done meanwhile. It makes a reader wait."""
     if version and not version.size and kinds.kind_of(mounts.mount_of(path)).any_close_ends_upload:
         with ignoring():
-            posix.close(posix.open(path, posix.O_RDONLY))
+            system.close(system.open(path, system.O_RDONLY))
 
 
 def with_checksum(version: Version, same_bytes_at: str) -> Version:

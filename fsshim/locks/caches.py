@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import posix
-
-from ..errors import attempt
+from ..base import system
+from ..base.errors import attempt
+from ..base.pathnames import dirname
 from ..filesystem import kinds, mounts
-from ..pathnames import dirname
 from . import choice
 
 _NAMES_PER_REQUEST = 5000
@@ -18,7 +17,7 @@ def refresh(path: str, mount: mounts.Mount, family: str) -> None:
     folder = dirname(path)
     if kinds.kind_of(mount).name == choice.GCSFUSE and family != choice.PUBLISH and folder not in _large_folders:
         # Only a listing renews gcsfuse's own cache. That covers the files beside the lock, which it usually guards.
-        if len(attempt(posix.listdir, folder) or ()) > _NAMES_PER_REQUEST:
+        if len(attempt(system.listdir, folder) or ()) > _NAMES_PER_REQUEST:
             _large_folders.add(folder)
     if not mount.local:
         mounts.refresh(path)

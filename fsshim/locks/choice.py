@@ -5,12 +5,11 @@ from __future__ import annotations
 import errno
 import functools
 import os
-import posix
 import stat
 from typing import Callable, NamedTuple
 
-from .. import report, settings
-from ..errors import attempt, ignoring
+from ..base import report, settings, system
+from ..base.errors import attempt, ignoring
 from ..filesystem import answers, asking, host, kinds, mounts, probe
 
 FLOCK, FCNTL = "flock", "fcntl"
@@ -100,9 +99,9 @@ def _grants_shared_locks(path: str, mount: mounts.Mount, family: str) -> bool:
     name = f"shared {family}"
     works = probe.known(path, family)
     works = probe.known(path, name) if works is None else works
-    found = attempt(posix.stat, path) if works is None else None
+    found = attempt(system.stat, path) if works is None else None
     if found and stat.S_ISREG(found.st_mode):
-        with ignoring(), host.exclusive(f"the probe of {answers.identify(mount)[0]} by {posix.geteuid()}"):
+        with ignoring(), host.exclusive(f"the probe of {answers.identify(mount)[0]} by {system.geteuid()}"):
             answer = answers.load(mount).get(name) or answers.Answer(*asking.ask(path, [family])[family], "probed")
             works = answer.works
             if works is not None:

@@ -9,13 +9,11 @@ from __future__ import annotations
 
 import errno
 import os
-import posix
-import time
 
-from .. import report, runtime
-from ..errors import attempt, ignoring
+from ..base import report, system
+from ..base.errors import attempt, ignoring
+from ..base.pathnames import dirname, join, split
 from ..filesystem import hidden, host, mounts
-from ..pathnames import dirname, join, split
 from . import liveness
 from .folder import AS_FOLDER, DENIED, GONE, NO_ROOM_FOR_A_CLAIM, SHARED, WANTED, LockFolder, Unwritable
 
@@ -49,7 +47,7 @@ class FolderLease:
         return granted
 
     def _take(self, shared: bool, announce: bool) -> bool:
-        started = runtime.now()
+        started = system.now()
         collisions = self._failed_uploads = 0
         while collisions < _COLLISIONS:
             joining = False
@@ -61,23 +59,23 @@ class FolderLease:
                             self._folder.add_file(WANTED)
                     return False
                 joining = bool(self.holders)
-                waited = runtime.now() - started
+                waited = system.now() - started
                 is_overdue = waited > _VACANCY_SECONDS or any(map(liveness.is_claim, names))
                 if not joining and not (is_overdue and self._is_here_to_stay(names)):
                     if waited > 4 * _VACANCY_SECONDS:
                         collisions += 1  # the listing is stale: it hides a claim that keeps the folder in place
-                    runtime.sleep(min(0.0005 + waited / 4, 0.02))
+                    system.sleep(min(0.0005 + waited / 4, 0.02))
                     continue
             if self._enter(shared, joining):
                 return True
-            runtime.sleep(posix.urandom(1)[0] / 256 * 0.002 * 2**collisions)  # or the same rivals collide again
+            system.sleep(system.urandom(1)[0] / 256 * 0.002 * 2**collisions)  # or the same rivals collide again
             collisions += 1
         return False
 
     def suspect_seconds(self) -> float:
         """How much longer to watch the holders, if by the clocks they all died long ago."""
         claims = [liveness.parse(name) for name in self.holders]
-        if not claims or not all(claim and time.time() - claim.written_at > claim.lease for claim in claims):
+        if not claims or not all(claim and system.wall_time() - claim.written_at > claim.lease for claim in claims):
             return 0.0
         return max(claim.lease for claim in claims if claim) + 1
 
@@ -131,7 +129,7 @@ class FolderLease:
     def clear_if_dead(self) -> None:
         names = self._folder.names()
         if not self._rivals(names, shared=False):
-            runtime.sleep(0 if any(map(liveness.is_claim, names)) else _VACANCY_SECONDS)
+            system.sleep(0 if any(map(liveness.is_claim, names)) else _VACANCY_SECONDS)
             self._folder.clear()
 
     def _enter(self, shared: bool, joining: bool = False) -> bool:
@@ -165,7 +163,7 @@ class FolderLease:
     def _claim(self, shared: bool) -> bool:
         """Return whether it is known to be the only one. A link count can tell, for a third of a listing's cost."""
         self._beat += 1
-        name = liveness.Claim(host.identity(), self._token, self._lease, int(time.time()), self._beat).name
+        name = liveness.Claim(host.identity(), self._token, self._lease, int(system.wall_time()), self._beat).name
         earlier = self._name
         try:
             if not shared and self._folder.may_count_subfolders():
@@ -222,7 +220,7 @@ class FolderLease:
 
     def _is_moot(self) -> bool:
         """Whoever deleted the file's whole folder has no use for the lock."""
-        return not posix.access(dirname(self._folder.path), os.F_OK)
+        return not system.access(dirname(self._folder.path), os.F_OK)
 
     def _own(self, names: list[str]) -> list[str]:
         return [name for name in names if f".{self._token}." in name]

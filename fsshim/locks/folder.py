@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import errno
 import os
-import posix
 
-from .. import runtime
-from ..errors import attempt, ignoring
+from ..base import system
+from ..base.errors import attempt, ignoring
+from ..base.pathnames import dirname, folders_up
 from ..filesystem import deleting, hidden, kinds, mounts
-from ..pathnames import dirname, folders_up
 from . import choice, liveness
 
 SHARED = "shared"
@@ -44,14 +43,14 @@ class LockFolder:
         try:
             hidden.make_shared_folder(self.path)
         except FileExistsError:
-            if attempt(posix.readlink, self.path):
+            if attempt(system.readlink, self.path):
                 raise choice.refusal(f"{self.path} is a link, which is not followed; remove it", self.path) from None
             return False
         except OSError as error:
             if error.errno not in (*NO_ROOM_FOR_A_CLAIM, errno.ENOENT):
                 raise
             # A full or read-only mount need not say that it exists. ENOENT can mean that a rival cleared it at once.
-            if posix.access(dirname(self.path) if error.errno == errno.ENOENT else self.path, os.F_OK):
+            if system.access(dirname(self.path) if error.errno == errno.ENOENT else self.path, os.F_OK):
                 return False
             raise Unwritable(*error.args) from error
         return True
@@ -64,9 +63,9 @@ class LockFolder:
         """Without `must_see`, a folder that is closed to this user looks empty, until it cannot be removed."""
         names: list[str] = []
         try:
-            names += posix.listdir(self.path)
+            names += system.listdir(self.path)
             if SHARED in names:
-                names += [f"{SHARED}/{name}" for name in posix.listdir(f"{self.path}/{SHARED}")]
+                names += [f"{SHARED}/{name}" for name in system.listdir(f"{self.path}/{SHARED}")]
         except OSError as error:
             if error.errno not in GONE and (must_see or error.errno != errno.EACCES):
                 raise
@@ -80,25 +79,25 @@ class LockFolder:
 
     def add_subfolder(self, name: str) -> int:
         """Return how many there are now. If the mount does not tell, return 0 and add nothing."""
-        posix.mkdir(f"{self.path}/{name}")
-        count = max(posix.stat(self.path).st_nlink - 2, 0)
+        system.mkdir(f"{self.path}/{name}")
+        count = max(system.stat(self.path).st_nlink - 2, 0)
         if not count:
-            posix.rmdir(f"{self.path}/{name}")  # raises if it went uncounted because it was gone
+            system.rmdir(f"{self.path}/{name}")  # raises if it went uncounted because it was gone
             _without_link_counts.add(self.mount.device)
         return count
 
     def add_file(self, name: str) -> None:
-        descriptor = posix.open(f"{self.path}/{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        descriptor = system.open(f"{self.path}/{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         try:
             if self._needs_contents:
-                posix.write(descriptor, b"\n")
+                system.write(descriptor, b"\n")
         finally:
-            posix.close(descriptor)
+            system.close(descriptor)
 
     def remove(self, name: str) -> bool:
         """Return whether it was there."""
         try:
-            (posix.rmdir if name.endswith(AS_FOLDER) else deleting.delete)(f"{self.path}/{name}")
+            (system.rmdir if name.endswith(AS_FOLDER) else deleting.delete)(f"{self.path}/{name}")
         except OSError as error:
             if error.errno not in GONE:
                 raise
@@ -108,7 +107,7 @@ class LockFolder:
     def remove_if_empty(self, subfolder: str = "") -> int | None:
         """The errno, if this call did not remove it."""
         try:
-            posix.rmdir(f"{self.path}/{subfolder}")
+            system.rmdir(f"{self.path}/{subfolder}")
         except OSError as error:
             if error.errno is None:
                 raise
@@ -120,9 +119,9 @@ class LockFolder:
         parent = dirname(self.path)
         with ignoring():
             with ignoring(errno.ENOENT):
-                posix.mkdir(parent)  # unlike stat, it is not answered from a cache
+                system.mkdir(parent)  # unlike stat, it is not answered from a cache
             for folder in reversed(folders_up(parent, self.mount.point)):
-                attempt(posix.mkdir, folder)
+                attempt(system.mkdir, folder)
 
     def clear(self) -> bool:
         """Remove it if it has no claims; rmdir refuses if it has. Return whether it was wanted."""
@@ -135,5 +134,5 @@ class LockFolder:
             self.was_denied |= refusal in DENIED
             if refusal != errno.ENOTEMPTY or self.has_claims():
                 break
-            runtime.sleep(0.002)
+            system.sleep(0.002)
         return wanted

@@ -6,10 +6,10 @@ import os
 import re
 from typing import NamedTuple
 
-from .. import runtime
-from ..errors import ignoring
+from ..base import system
+from ..base.errors import ignoring
+from ..base.pathnames import basename, join
 from ..filesystem import host, scratch
-from ..pathnames import basename, join
 
 _NAME = re.compile(r"v1\.(\w+)\.(\w+)\.(\d+)\.(\d+)\.(\d+)(?:\.d)?")
 _ANY_VERSION = re.compile(r"v\d+\.")
@@ -32,7 +32,7 @@ class Claim(NamedTuple):
     def is_dead(self) -> bool:
         if self.host == host.identity():
             return not host.is_held(self.token)
-        return runtime.now() - _seen_at(self.name) > self.lease
+        return system.now() - _seen_at(self.name) > self.lease
 
 
 def is_claim(name: str) -> bool:
@@ -49,7 +49,7 @@ def _seen_at(name: str) -> float:
     """When this host first saw a name. Scratch remembers it, since one attempt is often all that a process makes."""
     seen_at = _first_seen.get(name)
     if seen_at is None:
-        seen_at = runtime.now()
+        seen_at = system.now()
         with ignoring(), host.exclusive(f"the sightings of {os.geteuid()}"):
             path = join(scratch.root(), f"sightings-{host.identity()}")
             sightings = scratch.load(path) or {}

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import posix
 import sys
 import time
 from typing import Iterable, Iterator
 
-from .. import report, runtime, settings
-from ..errors import ignoring
+from ..base import report, runtime, settings, system
+from ..base.errors import ignoring
 from ..filesystem import host, mounts
 from . import caches, choice, claims
 from .folder import Unwritable
@@ -34,7 +33,7 @@ class Lock:
         self.plan = plan or choice.plan(path, family)
         self.shared: bool | None = None  # None while it is not held
         self.lost = False
-        self.thread = runtime.thread_id()
+        self.thread = system.thread_id()
         self._inheritable = inheritable
         self._host = host.HostLock()
         self._lease: claims.FolderLease | RedisLease | None = None
@@ -197,7 +196,7 @@ class Lock:
                 holders, changed_at = lease.holders, started
             # Waiters slow down together while one holder stays, so that none is outpaced by a newcomer.
             pause = min(0.002 + (started - changed_at) / 10, _LONGEST_POLL_SECONDS)
-            runtime.sleep(pause * (0.5 + posix.urandom(1)[0] / 512))
+            system.sleep(pause * (0.5 + system.urandom(1)[0] / 512))
 
     def _new_lease(self) -> claims.FolderLease | RedisLease:
         if self.plan.backend == choice.REDIS:
@@ -216,7 +215,7 @@ class Lock:
             # Stand back, with this host's lock still in hand, until the waiting host has had its turn.
             give_up_at = _now() + 2 * _LONGEST_POLL_SECONDS
             while wanted and _now() < give_up_at and not lease.is_taken():
-                runtime.sleep(0.002)
+                system.sleep(0.002)
         except OSError as error:
             if error.errno is None:
                 raise
@@ -280,20 +279,20 @@ def renew_all() -> None:
 
 def _now() -> float:
     """A lease also runs while this host is suspended."""
-    return time.clock_gettime(time.CLOCK_BOOTTIME) if sys.platform == "linux" else runtime.now()
+    return time.clock_gettime(time.CLOCK_BOOTTIME) if sys.platform == "linux" else system.now()
 
 
-def _leave_all() -> None:
+def leave_all() -> None:
     for lock in list(_active):
         lock.leave()
 
 
-def _before_fork() -> None:
+def before_fork() -> None:
     for lock in list(_active):
         lock._host.inheritable |= lock._inheritable and lock.shared is not None
 
 
-def _in_child() -> None:
+def after_fork_in_child() -> None:
     for lock in list(_active):
         if not lock._host.inheritable or lock.shared is None:
             _active.discard(lock)
@@ -302,5 +301,3 @@ def _in_child() -> None:
 
 
 _heartbeat = runtime.Timer(0.15, renew_all, lambda: any(lock._lease for lock in list(_active)))
-runtime.at_exit(runtime.RELEASE, _leave_all)
-runtime.at_fork(_in_child, before=_before_fork)

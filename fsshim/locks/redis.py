@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from .. import settings
+from ..base import settings
 from ..filesystem import host, mounts
 from .choice import Refused
 from .redis_client import send

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import posix
 import sys
 from _queue import SimpleQueue
 from typing import Any, Callable
 
-from .. import runtime, settings
-from ..errors import attempt
+from ..base import runtime, settings, system
+from ..base.errors import attempt
 from .choice import refusal
 
 _TIMEOUT_SECONDS = 2.0
@@ -59,7 +58,7 @@ def _to_the_right_node(redis: Any, url: str, command: tuple[object, ...], handli
                 role = _ask(redis, url, node, [("ROLE",)])
                 node = (role[1].decode(), role[2]) if role[0] == b"slave" else node
             elif (is_replica or kind == "ConnectionError") and tries < 3:
-                _hang_up()
+                hang_up()
             else:
                 raise
 
@@ -95,7 +94,7 @@ def _take(idle: list[tuple[Any, object]]) -> Any:
 
 
 def _socket_of(connection: Any) -> object:
-    found = attempt(posix.fstat, connection._sock.fileno())
+    found = attempt(system.fstat, connection._sock.fileno())
     return found and found[1:3]
 
 
@@ -116,7 +115,7 @@ def _without_switching(request: Callable[[], Any]) -> Any:
     if requests is None:
         requests = SimpleQueue()
         try:
-            runtime.start_thread(_serve, (requests,))  # one for good, since gevent never frees a thread's hub
+            system.start_thread(_serve, (requests,))  # one for good, since gevent never frees a thread's hub
         except RuntimeError:  # the interpreter is shutting down
             return request()
         _requests[runtime.process.id] = requests
@@ -136,12 +135,8 @@ def _serve(requests: SimpleQueue[Any]) -> None:
             outcome.put((None, error))
 
 
-def _hang_up() -> None:
+def hang_up() -> None:
     for idle in list(_idle.values()):
         while idle:
             if connection := _take(idle):
                 connection.disconnect()
-
-
-runtime.at_fork(_hang_up)  # redis-py shuts a socket down only in the process that opened it
-runtime.at_exit(runtime.REPORT, _hang_up)

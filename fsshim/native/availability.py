@@ -7,7 +7,8 @@ import os
 import re
 import sys
 
-from ..errors import attempt
+from ..base import system
+from ..base.errors import attempt
 
 _OLDEST_KERNEL = (5, 9)
 _TRACING = "in Docker add --cap-add SYS_PTRACE; elsewhere see kernel.yama.ptrace_scope, which must be 0 or 1"
@@ -19,11 +20,11 @@ def obstacle() -> str | None:
         return "it needs Linux"
     from . import seccomp
 
-    system = os.uname()
-    if system.machine not in seccomp.MACHINES or sys.maxsize < 2**32:
-        return f"it needs a 64-bit Python on x86-64 or aarch64, and this is {system.machine}"
-    if tuple(map(int, re.findall(r"\d+", system.release)[:2])) < _OLDEST_KERNEL:
-        return f"it needs Linux 5.9 or later, and this is {system.release} (gVisor calls itself 4.4)"
+    uname = os.uname()
+    if uname.machine not in seccomp.MACHINES or sys.maxsize < 2**32:
+        return f"it needs a 64-bit Python on x86-64 or aarch64, and this is {uname.machine}"
+    if tuple(map(int, re.findall(r"\d+", uname.release)[:2])) < _OLDEST_KERNEL:
+        return f"it needs Linux 5.9 or later, and this is {uname.release} (gVisor calls itself 4.4)"
     if attempt(os.readlink, "/proc/self") != str(os.getpid()):
         return "it needs /proc to be mounted, and to show this container's processes"
     try:
@@ -38,15 +39,14 @@ def obstacle() -> str | None:
 
 
 def _try_in_a_child() -> None:
-    import posix
 
     from . import seccomp
 
     # The trapped call waits for an answer until the child is killed.
-    child, listener = seccomp.start_child(lambda: posix.execv("/", ["/"]))
+    child, listener = seccomp.start_child(lambda: system.execv("/", ["/"]))
     try:
         seccomp.syscall("kcmp", os.getpid(), child, 0, listener, listener)
     finally:
-        posix.kill(child, 9)
-        attempt(posix.waitpid, child, 0)
-        posix.close(listener)
+        system.kill(child, 9)
+        attempt(system.waitpid, child, 0)
+        system.close(listener)

@@ -8,13 +8,13 @@ import errno
 import fcntl
 import functools
 import os
-import posix
 import struct
 import sys
-from time import monotonic
 from typing import Any, Callable, Iterator
 
-from ..errors import attempt, ignoring
+from ..base import system
+from ..base.errors import attempt, ignoring
+from ..base.system import now
 from ..filesystem import mounts, supervision
 from . import seccomp
 
@@ -76,7 +76,7 @@ class Call:
 
     def drop_undelivered(self) -> None:
         while self.undelivered:
-            attempt(posix.close, self.undelivered.pop())
+            attempt(system.close, self.undelivered.pop())
 
     def is_waiting(self) -> bool:
         return attempt(fcntl.ioctl, self._listener, _IS_VALID, struct.pack("Q", self._id)) is not None
@@ -131,7 +131,7 @@ class Call:
         given = self.texts[address]
         if given[0] == "/":
             return path
-        start = attempt(posix.readlink, path[: -len(given) - 1])
+        start = attempt(system.readlink, path[: -len(given) - 1])
         if not start or start[0] != "/":
             raise LeftToKernel
         return f"{start.rstrip('/')}/{given}"
@@ -141,7 +141,7 @@ class Call:
 
     def name_of(self, descriptor: int) -> str:
         """Where an open file is, or was before it was deleted."""
-        name = attempt(posix.readlink, self.link_to(descriptor)) or ""
+        name = attempt(system.readlink, self.link_to(descriptor)) or ""
         if name[:1] != "/":
             raise LeftToKernel
         return name[: -len(mounts.DELETED)] if name.endswith(mounts.DELETED) else name
@@ -161,7 +161,7 @@ class Call:
         try:
             yield ours
         finally:
-            attempt(posix.close, ours)
+            attempt(system.close, ours)
 
     def install(self, ours: int, number: int | None = None, flags: int = os.O_CLOEXEC) -> int:
         """Give the caller a duplicate, as dup or dup2 would, and return its number there."""
@@ -193,7 +193,7 @@ class Call:
 
     def is_like_us(self) -> bool:
         """Whether it has our rights and our mounts. If not, what we would do for it is not what it asked for."""
-        alike = self.status["Uid"][3] == str(posix.geteuid()) and attempt(_view_of, self.thread) == _own_view()
+        alike = self.status["Uid"][3] == str(system.geteuid()) and attempt(_view_of, self.thread) == _own_view()
         self._require_waiting()  # all that was read is about this caller, not one that took over its id
         return alike
 
@@ -201,13 +201,13 @@ class Call:
         """Where this thread has no umask of its own, ours applies as well."""
         umask = int(self.status["Umask"][0], 8)
         if attempt(lambda: seccomp.checked(seccomp.libc.unshare(0x200))) == 0:  # CLONE_FS
-            posix.umask(umask)
+            system.umask(umask)
         return umask
 
     def holds_up_own_work(self) -> bool | None:
         """Whether fsshim is at work in other threads of its process, which are all waiting. None if one is running."""
         states = set()
-        for thread in attempt(posix.listdir, f"/proc/{self.thread}/task") or ():
+        for thread in attempt(system.listdir, f"/proc/{self.thread}/task") or ():
             with contextlib.suppress(LeftToKernel):
                 if supervision.is_marked(int(_fields(f"/proc/{thread}/status")["SigBlk"][0], 16)):
                     states.add((attempt(mounts.read_file, f"/proc/{thread}/syscall") or b"").partition(b" ")[0])
@@ -259,7 +259,7 @@ def next_call(
         if at is not None:
             length = _read_memory(fields[1], iovec, _ONE, _IOVEC.pack(fields[3 + at], 256), _ONE, _NO_FLAGS)
             path = memory.value
-            if len(path) < length and local_until.get(path[: path.rfind(b"/") + 1], 0.0) > monotonic():
+            if len(path) < length and local_until.get(path[: path.rfind(b"/") + 1], 0.0) > now():
                 if _read_link(path, memory, _ONE) < 0:
                     ioctl(listener, _SEND, notification[:8] + _GO_AHEAD)
                     continue
@@ -279,7 +279,7 @@ def _fields(path: str) -> dict[str, list[str]]:
 
 
 def _view_of(thread: Any) -> tuple[str, str]:
-    return posix.readlink(f"/proc/{thread}/ns/mnt"), posix.readlink(f"/proc/{thread}/root")
+    return system.readlink(f"/proc/{thread}/ns/mnt"), system.readlink(f"/proc/{thread}/root")
 
 
 @functools.lru_cache(maxsize=None)

@@ -9,16 +9,15 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import posix
 import select
 import struct
 import threading
 from typing import Iterator
 
-from .. import report, runtime
-from ..errors import attempt, ignoring
-from ..staging import entries, pending, pins, watching
-from ..staging.copies import CLEAN, Copy
+from ..base import report, system
+from ..base.errors import attempt, ignoring
+from ..copies import entries, pins, writeback, writing
+from ..copies.copy import CLEAN, Copy
 from . import seccomp
 from .caller import Call
 
@@ -44,12 +43,12 @@ def hand_over(call: Call, copy: Copy, descriptor: int, flags: int) -> int:
     local = f"/proc/self/fd/{descriptor}"
     with _mutex:
         if copy.folder not in _guards:
-            _guards[copy.folder] = guard = posix.open(local, os.O_RDONLY)
+            _guards[copy.folder] = guard = system.open(local, os.O_RDONLY)
             pins.pin(guard, os.O_RDONLY)
         watch = seccomp.libc.inotify_add_watch(_events, local.encode(), _IN_CLOSE_WRITE)
         _watched[watch] = copy  # if there are no watches left, the keeper notices the close
     with _numbering:
-        taken = set(map(int, posix.listdir(f"/proc/{call.thread}/fd")))
+        taken = set(map(int, system.listdir(f"/proc/{call.thread}/fd")))
         # Some programs close stdout in order to open its successor. And the kernel must be far from giving it away.
         if taken >= {0, 1, 2} and sum(number < 768 for number in taken) < 512:
             for number in seccomp.WATCHED_DESCRIPTORS:
@@ -80,12 +79,12 @@ def closed(copy: Copy, may_defer: bool = True) -> None:
         is_written = _is_written(copy)
         guard = None if is_written else _guards.pop(copy.folder, None)
         if guard is not None:
-            watching.closing(copy, guard)
-            posix.close(guard)
+            writing.closing(copy, guard)
+            system.close(guard)
     with remembering_failure(copy):
         ledger = copy.read() if is_written else None
         if not is_written or (ledger and ledger.access == entries.APPEND):
-            pending.closed(copy, may_defer)
+            writeback.closed(copy, may_defer)
 
 
 def _is_written(copy: Copy) -> bool:
@@ -106,22 +105,22 @@ def catch_up(to_the_end: bool = False) -> None:
     """Wait for the copies that were closed unseen."""
     _collect()
     for thread, began_at in list(_under_way.values()):
-        thread.join(None if to_the_end else max(0.0, began_at + _ORDERING_SECONDS - runtime.now()))
+        thread.join(None if to_the_end else max(0.0, began_at + _ORDERING_SECONDS - system.now()))
 
 
 def sync_all() -> None:
     catch_up(to_the_end=True)
-    for watch in list(watching.watches.values()):
+    for watch in list(writing.watches.values()):
         with ignoring(), remembering_failure(watch.copy):
-            pending.sync(watch.copy)
+            writeback.sync(watch.copy)
 
 
 def publish_everything() -> bool:
     """Return whether all that was written so far is on its mount."""
     catch_up(to_the_end=True)
-    for watch in list(watching.watches.values()):
+    for watch in list(writing.watches.values()):
         attempt(closed, watch.copy, may_defer=False)
-    succeeded = pending.publish_all()
+    succeeded = writeback.publish_all()
     for folder in list(_failures):
         error, ledger = _failures.pop(folder), Copy(folder).read()
         if error.errno == errno.ESTALE or (ledger and ledger.target and Copy(folder).state(ledger) != CLEAN):
@@ -133,7 +132,7 @@ def publish_everything() -> bool:
 def _collect() -> None:
     with _mutex:
         found = {}
-        while data := attempt(posix.read, _events, 1 << 16):
+        while data := attempt(system.read, _events, 1 << 16):
             for watch, mask in _EVENT.iter_unpack(data):
                 copy = _watched.pop(watch, None) if mask & _IN_IGNORED else _watched.get(watch)
                 if copy and mask & _IN_CLOSE_WRITE and copy.folder not in _in_close:
@@ -141,7 +140,7 @@ def _collect() -> None:
         for folder, copy in found.items():
             thread = threading.Thread(target=_publish, args=(copy, _under_way.get(folder)), daemon=True)
             thread.start()
-            _under_way[folder] = thread, runtime.now()
+            _under_way[folder] = thread, system.now()
 
 
 def _publish(copy: Copy, earlier: tuple[threading.Thread, float] | None) -> None:
@@ -152,7 +151,7 @@ def _publish(copy: Copy, earlier: tuple[threading.Thread, float] | None) -> None
             with _mutex:
                 is_written = _is_written(copy)
             if is_written:
-                runtime.sleep(0.002)  # the kernel sends the event just before it drops the pin
+                system.sleep(0.002)  # the kernel sends the event just before it drops the pin
             closed(copy)
     finally:
         with _mutex:

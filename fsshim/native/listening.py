@@ -11,9 +11,9 @@ import threading
 import weakref
 from typing import Any, Callable
 
-from .. import report, runtime, settings
+from ..base import report, runtime, settings, system
+from ..base.pathnames import basename, dirname
 from ..filesystem import mounts, supervision
-from ..pathnames import basename, dirname
 from . import seccomp
 from .caller import ERESTARTSYS, Buffer, Call, LeftToKernel, Waking, as_int, next_call
 from .seccomp import AT_FDCWD
@@ -67,10 +67,10 @@ class Listener:
                 self._post.release()
 
     def _watch(self) -> None:
-        """Even a glance at a path can hang, with its mount."""
+        """Even a locate_by_folder at a path can hang, with its mount."""
         while not self._poll(select.POLLIN, None) & select.POLLHUP:
             taken = self._taken
-            runtime.sleep(_STUCK_SECONDS)
+            system.sleep(_STUCK_SECONDS)
             if self._taken == taken:
                 self._relieve()
 
@@ -111,7 +111,7 @@ class Listener:
             if name in _OPEN_FLAGS and arguments[_OPEN_FLAGS[name]] & _WRITING:
                 return not mounts.locate(call.path(folder, address))
             path = call.absolute(folder, address)
-            place = mounts.glance(path)
+            place = mounts.locate_by_folder(path)
             if not place and path == call.texts[address]:
                 self._remember_if_local(path[: path.rfind("/") + 1])
             return not place or bool((self._serving or self._load()).is_undisturbed(place))

@@ -5,15 +5,15 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import posix
 import stat
 import struct
 from typing import Any, Callable
 
+from ..base import system
+from ..base.errors import attempt, ignoring
 from ..calls import links, looking, metadata, removing, renaming
-from ..errors import attempt, ignoring
 from ..filesystem import host, mounts, probe
-from ..publishing import recovery
+from ..publish import recovery
 from . import closing, locking, seccomp, subjects
 from .caller import Call, LeftToKernel, as_int
 from .seccomp import AT_EMPTY_PATH, AT_FDCWD, AT_REMOVEDIR, AT_SYMLINK_FOLLOW, AT_SYMLINK_NOFOLLOW
@@ -36,7 +36,7 @@ def rename(call: Call, folder: int, old: int, new_folder: int, new: int, flags: 
     if flags == _RENAME_EXCHANGE:
         _exchange(source, target)
     elif flags:
-        with recovery.guard(f"{target}.not-replacing"):  # so that of two hosts, too, only one succeeds
+        with recovery.publish_lock(f"{target}.not-replacing"):  # so that of two hosts, too, only one succeeds
             mounts.refresh(target)
             renaming.rename(source, target, replace=False)
     else:
@@ -68,11 +68,11 @@ def remove(call: Call, folder: int, address: int, flags: int, *_: int) -> int | 
     target = subjects.entry(call, folder, address)
     locking.step_aside(target)
     if as_int(flags) == AT_REMOVEDIR:
-        removing.rmdir(target, lambda: posix.rmdir(target))
+        removing.rmdir(target, lambda: system.rmdir(target))
     elif as_int(flags):
         return None
     else:
-        removing.unlink(target, lambda: posix.unlink(target))
+        removing.unlink(target, lambda: system.unlink(target))
     return 0
 
 
@@ -82,14 +82,14 @@ def link(call: Call, folder: int, old: int, new_folder: int, new: int, flags: in
         subjects.entry(call, new_folder, new),
     )
     call.take_umask()
-    links.link("hard-link", source, name, lambda: posix.link(source, name, follow_symlinks=False))
+    links.link("hard-link", source, name, lambda: system.link(source, name, follow_symlinks=False))
     return 0
 
 
 def symlink(call: Call, address: int, folder: int, new: int, *_: int) -> int:
     name, text = subjects.entry(call, folder, new), call.text(address)
     call.take_umask()
-    links.link("symlink", text, name, lambda: posix.symlink(text, name))
+    links.link("symlink", text, name, lambda: system.symlink(text, name))
     return 0
 
 
@@ -100,7 +100,7 @@ def _subject(call: Call, folder: int, address: int | None, flags: int = 0) -> st
     """What a call on a descriptor, or on a path with AT_ flags, is to change."""
     if address is None or (flags & AT_EMPTY_PATH and not call.text(address)):
         target = subjects.descriptor(call, folder)[0]
-        if not target or posix.readlink(call.link_to(folder)).endswith(mounts.DELETED):
+        if not target or system.readlink(call.link_to(folder)).endswith(mounts.DELETED):
             raise LeftToKernel
     else:
         target = subjects.path(call, folder, address, follow=not flags & AT_SYMLINK_NOFOLLOW)
@@ -111,7 +111,7 @@ def _subject(call: Call, folder: int, address: int | None, flags: int = 0) -> st
 def _change(
     capability: str, target: str, action: Callable[[str], None], *what: Any, is_touch: bool = False
 ) -> int | None:
-    found = attempt(posix.lstat, target)
+    found = attempt(system.lstat, target)
     if found and stat.S_ISLNK(found.st_mode):
         return None
     metadata.change(capability, target, lambda path: action(path or target), is_touch, what)
@@ -119,12 +119,12 @@ def _change(
 
 
 def chmod(call: Call, folder: int, address: int | None, mode: int, flags: int = 0, *_: int) -> int | None:
-    return _change("chmod", _subject(call, folder, address, flags), lambda path: posix.chmod(path, mode & 0o7777))
+    return _change("chmod", _subject(call, folder, address, flags), lambda path: system.chmod(path, mode & 0o7777))
 
 
 def chown(call: Call, folder: int, address: int | None, user: int, group: int, flags: int = 0, *_: int) -> int | None:
     target, owners = _subject(call, folder, address, flags), (as_int(user), as_int(group))
-    return _change("chown", target, lambda path: posix.chown(path, *owners), *owners)
+    return _change("chown", target, lambda path: system.chown(path, *owners), *owners)
 
 
 def utime(call: Call, folder: int, address: int, times: int, flags: int = 0, unit: int = 1) -> int | None:
@@ -145,11 +145,11 @@ def utime(call: Call, folder: int, address: int, times: int, flags: int = 0, uni
 def attribute(call: Call, subject: tuple[Any, ...], name: int, *setting: int) -> int | None:
     target, attribute = _subject(call, *subject), call.text(name)
     if not setting:
-        return _change("xattr", target, lambda path: posix.removexattr(path, attribute), attribute)
+        return _change("xattr", target, lambda path: system.removexattr(path, attribute), attribute)
     if not 0 <= setting[1] <= 1 << 16:
         return None
     value = call.read(*setting[:2])
-    return _change("xattr", target, lambda path: posix.setxattr(path, attribute, value, as_int(setting[2])), attribute)
+    return _change("xattr", target, lambda path: system.setxattr(path, attribute, value, as_int(setting[2])), attribute)
 
 
 def read_attributes(call: Call, number: int, instead: int) -> int | None:
@@ -163,5 +163,5 @@ def read_attributes(call: Call, number: int, instead: int) -> int | None:
 
 def _names_of(target: str) -> list[str]:
     with ignoring(errno.EOPNOTSUPP):  # which needs no probe to understand
-        return posix.listxattr(target)
+        return system.listxattr(target)
     return []

@@ -5,11 +5,11 @@ from __future__ import annotations
 import ctypes
 import errno
 import os
-import posix
 import struct
 from typing import Any, Callable, NoReturn
 
-from ..errors import ignoring
+from ..base import system
+from ..base.errors import ignoring
 
 # Each name with its number on x86-64 and on aarch64, which lacks the older forms.
 _NUMBERS = """
@@ -24,7 +24,7 @@ fgetxattr:193:10 flistxattr:196:13 futex:202:98
 """
 # machine -> its column above, and the AUDIT_ARCH value by which the kernel names it
 MACHINES = {"x86_64": (1, 0xC000003E), "aarch64": (2, 0xC00000B7)}
-_COLUMN, _ARCHITECTURE = MACHINES.get(posix.uname().machine, (1, 0))
+_COLUMN, _ARCHITECTURE = MACHINES.get(system.uname().machine, (1, 0))
 NUMBER = {row[0]: int(row[_COLUMN]) for row in (word.split(":") for word in _NUMBERS.split()) if row[_COLUMN]}
 _NOT_TRAPPED = ("seccomp", "kcmp", "pidfd_open", "pidfd_getfd", "futex")
 
@@ -72,12 +72,12 @@ def duplicate(process: int, descriptor: int) -> int:
     try:
         return syscall("pidfd_getfd", handle, descriptor, 0)
     finally:
-        posix.close(handle)
+        system.close(handle)
 
 
 def is_duplicate(ours: int, process: int, theirs: int) -> bool:
     try:
-        return syscall("kcmp", posix.getpid(), process, 0, ours, theirs) == 0
+        return syscall("kcmp", system.getpid(), process, 0, ours, theirs) == 0
     except OSError as error:
         if error.errno not in (errno.EBADF, errno.ESRCH, errno.EPERM):
             raise
@@ -96,28 +96,28 @@ def start_child(body: Callable[[], NoReturn]) -> tuple[int, int]:
 
     `body` must make a trapped call, or wait, before it ends: that gives us the time to fetch the listener.
     """
-    reading, writing = posix.pipe()
-    child = posix.fork()
+    reading, writing = system.pipe()
+    child = system.fork()
     if not child:
         try:
-            posix.write(writing, b"%d" % _install_filter())
+            system.write(writing, b"%d" % _install_filter())
             body()
         except OSError as error:
-            posix.write(writing, b"%d" % -(error.errno or errno.EINVAL))
+            system.write(writing, b"%d" % -(error.errno or errno.EINVAL))
         finally:
-            posix._exit(1)
-    posix.close(writing)
+            system._exit(1)
+    system.close(writing)
     try:
-        answer = int(posix.read(reading, 16) or -errno.EPERM)  # a container's own filter may kill for it
+        answer = int(system.read(reading, 16) or -errno.EPERM)  # a container's own filter may kill for it
         if answer < 0:
             raise failure(-answer)
         return child, duplicate(child, answer)
     except BaseException:
-        posix.kill(child, 9)
-        posix.waitpid(child, 0)
+        system.kill(child, 9)
+        system.waitpid(child, 0)
         raise
     finally:
-        posix.close(reading)
+        system.close(reading)
 
 
 def _install_filter() -> int:

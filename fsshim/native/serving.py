@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import errno
 import os
-import posix
 from typing import Callable
 
+from ..base import system
+from ..base.errors import attempt
 from ..calls import opening
-from ..errors import attempt
-from ..publishing import records
-from ..staging import entries
-from . import closing, files, locking, names
+from ..copies import entries
+from ..publish import records
+from . import closing, file_calls, locking, names
 from .caller import Call
 from .seccomp import AT_FDCWD, AT_REMOVEDIR, AT_SYMLINK_NOFOLLOW
 
@@ -24,7 +24,7 @@ def is_undisturbed(target: str) -> bool:
     """Whether a reader can have the mount's own file: nothing is pending for it, and nothing was interrupted."""
     if opening.is_busy(target) or records.touching(target):
         return False
-    return not entries.are_any() or attempt(posix.readlink, target) is None
+    return not entries.are_any() or attempt(system.readlink, target) is None
 
 
 def command_has_ended() -> bool:
@@ -40,17 +40,21 @@ def _unless_own_work(call: Call, action: Callable[[], None]) -> None:
 
 _HERE, _NO_FOLLOW = AT_FDCWD, AT_SYMLINK_NOFOLLOW
 _CALLS: dict[str, Callable[..., int | None]] = {
-    "open": lambda call, *rest: files.open_at(call, _HERE, *rest),
-    "creat": lambda call, path, mode, *_: files.open_at(call, _HERE, path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode),
-    "openat": files.open_at,
-    "openat2": files.open_how,
-    "close": files.close,
-    "mmap": lambda call, *rest: files.map_shared(call, rest[4]),
-    "stat": lambda call, path, out, *_: files.look(call, "newfstatat", _HERE, path, 0, out),
-    "lstat": lambda call, path, out, *_: files.look(call, "newfstatat", _HERE, path, _NO_FOLLOW, out),
-    "newfstatat": lambda call, folder, path, out, flags, *_: files.look(call, "newfstatat", folder, path, flags, out),
-    "statx": lambda call, *rest: files.look(call, "statx", *rest[:5]),
-    "getdents64": files.list_folder,
+    "open": lambda call, *rest: file_calls.open_at(call, _HERE, *rest),
+    "creat": lambda call, path, mode, *_: file_calls.open_at(
+        call, _HERE, path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode
+    ),
+    "openat": file_calls.open_at,
+    "openat2": file_calls.open_how,
+    "close": file_calls.close,
+    "mmap": lambda call, *rest: file_calls.map_shared(call, rest[4]),
+    "stat": lambda call, path, out, *_: file_calls.look(call, "newfstatat", _HERE, path, 0, out),
+    "lstat": lambda call, path, out, *_: file_calls.look(call, "newfstatat", _HERE, path, _NO_FOLLOW, out),
+    "newfstatat": lambda call, folder, path, out, flags, *_: file_calls.look(
+        call, "newfstatat", folder, path, flags, out
+    ),
+    "statx": lambda call, *rest: file_calls.look(call, "statx", *rest[:5]),
+    "getdents64": file_calls.list_folder,
     "rename": lambda call, old, new, *_: names.rename(call, _HERE, old, _HERE, new, 0),
     "renameat": lambda call, *rest: names.rename(call, *rest[:4], 0),
     "renameat2": names.rename,
@@ -81,12 +85,12 @@ _CALLS: dict[str, Callable[..., int | None]] = {
     "fremovexattr": lambda call, number, name, *_: names.attribute(call, (number, None), name),
     "fgetxattr": lambda call, number, *_: names.read_attributes(call, number, -errno.EOPNOTSUPP),
     "flistxattr": lambda call, number, *_: names.read_attributes(call, number, 0),
-    "truncate": files.truncate,
-    "ftruncate": lambda call, *rest: files.resize(call, "ftruncate", *rest[:2]),
-    "fallocate": lambda call, *rest: files.resize(call, "fallocate", *rest[:4]),
-    "fsync": files.sync,
-    "fdatasync": files.sync,
-    "msync": files.sync_mapping,
+    "truncate": file_calls.truncate,
+    "ftruncate": lambda call, *rest: file_calls.resize(call, "ftruncate", *rest[:2]),
+    "fallocate": lambda call, *rest: file_calls.resize(call, "fallocate", *rest[:4]),
+    "fsync": file_calls.sync,
+    "fdatasync": file_calls.sync,
+    "msync": file_calls.sync_mapping,
     "sync": lambda call, *_: _unless_own_work(call, closing.sync_all),
     "syncfs": lambda call, *_: _unless_own_work(call, closing.sync_all),
     # The kernel loads a program from the mount, and the program may tell another host to read.

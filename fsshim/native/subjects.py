@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from .. import report
+from ..base import report
+from ..base.pathnames import basename
+from ..copies import attaching
+from ..copies.copy import Copy
 from ..filesystem import hidden, mounts, versions
-from ..pathnames import basename
-from ..staging import attaching
-from ..staging.copies import Copy
 from . import closing
 from .caller import Call, LeftToKernel
 

@@ -10,7 +10,6 @@ import contextlib
 import errno
 import fcntl
 import os
-import posix
 import resource
 import select
 import signal
@@ -18,8 +17,8 @@ import stat
 import sys
 from typing import Callable, NoReturn
 
-from .. import report, runtime
-from ..errors import attempt, ignoring
+from ..base import report, runtime, system
+from ..base.errors import attempt, ignoring
 from ..filesystem import descriptors
 from . import listening, seccomp
 
@@ -31,28 +30,28 @@ class Supervised:
     """The command, as `fsshim run` sees it. SIGCHLD arrives when `poll` has news."""
 
     def __init__(self, command: list[str], environment: dict[str, str], prepare: Callable[[], object]) -> None:
-        self._news, writing = posix.pipe()
-        launcher = posix.getpid()
-        self._supervisor = posix.fork()
+        self._news, writing = system.pipe()
+        launcher = system.getpid()
+        self._supervisor = system.fork()
         if not self._supervisor:
             try:
                 _supervise(lambda: _execute(command, environment, prepare), launcher, writing)
             except BaseException as error:
                 report.alarm(f"the supervisor failed: {error!r}")
             finally:
-                posix._exit(0)
-        posix.close(writing)
-        posix.set_blocking(self._news, False)
+                system._exit(0)
+        system.close(writing)
+        system.set_blocking(self._news, False)
 
     def poll(self) -> int | None:
-        news = attempt(posix.read, self._news, 16)
+        news = attempt(system.read, self._news, 16)
         if news == b"":
             report.alarm("the supervisor has died, so the command was killed")
             return runtime.EX_IOERR
         return None if news is None else int(news)
 
     def send_signal(self, number: int) -> None:
-        posix.kill(self._supervisor, number)
+        system.kill(self._supervisor, number)
 
 
 def _execute(command: list[str], environment: dict[str, str], prepare: Callable[[], object]) -> NoReturn:
@@ -66,7 +65,7 @@ def _execute(command: list[str], environment: dict[str, str], prepare: Callable[
         os.execvpe(command[0], command, {**environment, "FSSHIM_NATIVE": "1"})
     except OSError as error:
         report.alarm(f"cannot run {command[0]}: {error.strerror}")
-        posix._exit(_NOT_FOUND if error.errno == errno.ENOENT else _NOT_EXECUTABLE)
+        system._exit(_NOT_FOUND if error.errno == errno.ENOENT else _NOT_EXECUTABLE)
 
 
 def _supervise(execute: Callable[[], NoReturn], launcher: int, news: int) -> None:
@@ -74,7 +73,7 @@ def _supervise(execute: Callable[[], NoReturn], launcher: int, news: int) -> Non
     seccomp.prctl(_PR_SET_CHILD_SUBREAPER, 1)
     command, listener = seccomp.start_child(execute)
     # Out of the way of the standard streams, which the job may have closed.
-    news, listener = (fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3) for descriptor in (news, listener))
+    news, listener = (system.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3) for descriptor in (news, listener))
     _detach()
     listening.Listener(listener).start()
 
@@ -82,12 +81,12 @@ def _supervise(execute: Callable[[], NoReturn], launcher: int, news: int) -> Non
     serving = runtime.loaded(listening.SERVING)
     if serving and not serving.command_has_ended():
         status = runtime.EX_IOERR
-    if not stat.S_ISREG(posix.fstat(2).st_mode) and not posix.isatty(2):
-        posix.dup2(0, 2)  # whoever reads the pipe must not have to wait for us
+    if not stat.S_ISREG(system.fstat(2).st_mode) and not system.isatty(2):
+        system.dup2(0, 2)  # whoever reads the pipe must not have to wait for us
     with ignoring():
-        posix.write(news, b"%d" % status)
-    if posix.getppid() == launcher:
-        posix.kill(launcher, signal.SIGCHLD)
+        system.write(news, b"%d" % status)
+    if system.getppid() == launcher:
+        system.kill(launcher, signal.SIGCHLD)
 
     last_user_gone = select.poll()
     last_user_gone.register(listener, select.POLLHUP)
@@ -102,15 +101,15 @@ def _supervise(execute: Callable[[], NoReturn], launcher: int, news: int) -> Non
 
 def _detach() -> None:
     """Leave the terminal's signals, the job's files and its working folder to the job."""
-    posix.setsid()
-    posix.chdir("/")
+    system.setsid()
+    system.chdir("/")
     for descriptor in descriptors.own():
-        if descriptor > 2 and attempt(posix.get_inheritable, descriptor):
-            attempt(posix.close, descriptor)
-    has_stderr = attempt(posix.get_inheritable, 2)
-    nothing = posix.open(os.devnull, os.O_RDWR)
+        if descriptor > 2 and attempt(system.get_inheritable, descriptor):
+            attempt(system.close, descriptor)
+    has_stderr = attempt(system.get_inheritable, 2)
+    nothing = system.open(os.devnull, os.O_RDWR)
     for descriptor in (0, 1) if has_stderr else (0, 1, 2):
-        posix.dup2(nothing, descriptor)
+        system.dup2(nothing, descriptor)
     descriptors.are_borrowed = True
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -121,7 +120,7 @@ def _wait_for(command: int, launcher: int) -> int:
     while True:
         arrived = signal.sigwaitinfo(signal.valid_signals())
         if arrived.si_signo != signal.SIGCHLD and arrived.si_pid == launcher:
-            attempt(posix.kill, command, arrived.si_signo)
+            attempt(system.kill, command, arrived.si_signo)
         status = _reap().get(command)
         if status is not None:
             return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
@@ -129,6 +128,6 @@ def _wait_for(command: int, launcher: int) -> int:
 
 def _reap() -> dict[int, int]:
     ended = {}
-    while (found := attempt(posix.waitpid, -1, os.WNOHANG)) and found[0]:
+    while (found := attempt(system.waitpid, -1, os.WNOHANG)) and found[0]:
         ended[found[0]] = found[1]
     return ended

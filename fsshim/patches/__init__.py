@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 
-from .. import report, runtime
+from ..base import report, runtime
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,13 +28,13 @@ def load_calls() -> Any:
 def load_calls_to_read() -> Any:
     """Likewise for a call that only looks. A supervisor serves those, except for what this process is streaming."""
     supervision = runtime.load("fsshim.filesystem.supervision")
-    streams = getattr(sys.modules.get("fsshim.staging.streams"), "names", None)
+    streams = getattr(sys.modules.get("fsshim.files.streams"), "names", None)
     return None if supervision and supervision.is_supervised() and not streams else load_calls()
 
 
 def calls_in_use() -> Any:
     """fsshim.calls, if this process may have a descriptor that it follows."""
-    return runtime.loaded("fsshim.calls") or (load_calls() if "fsshim.staging.pending" in sys.modules else None)
+    return runtime.loaded("fsshim.calls") or (load_calls() if "fsshim.copies.writeback" in sys.modules else None)
 
 
 def is_staged(descriptor: int) -> bool:
@@ -47,6 +47,6 @@ def descriptor_of(file: Any) -> Any:
     """The descriptor that fsync or flock would use, or `file` itself if they would reject it."""
     calls = calls_in_use()
     try:
-        return file if isinstance(file, int) else calls.files.descriptor_of(file) if calls else file.fileno()
+        return file if isinstance(file, int) else calls.file_objects.descriptor_of(file) if calls else file.fileno()
     except (AttributeError, ValueError):
         return file

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-import posix
 import sys
 from stat import S_ISREG
 
-from .. import settings
-from ..errors import attempt, is_failed_call
+from ..base import settings, system
+from ..base.errors import attempt, is_failed_call
 from ..filesystem.mounts import assumptions, locate
 from . import calls_in_use, load_calls
 
@@ -16,7 +15,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
-    from ..patcher import Function, Patcher
+    from ..base.patcher import Function, Patcher
 
 _PAGE = 4096
 
@@ -88,11 +87,11 @@ def _to_the_end(native: Callable[[], int], source: int, target: int, count: int,
         return copied
     if done < count:
         # A mount gives up at the end of a page. That spares most copies the request for the size.
-        position = attempt(posix.lseek, source, 0, os.SEEK_CUR) if start is None else start + done
-        if position is not None and not position % _PAGE and position < posix.fstat(source).st_size:
+        position = attempt(system.lseek, source, 0, os.SEEK_CUR) if start is None else start + done
+        if position is not None and not position % _PAGE and position < system.fstat(source).st_size:
             done += (_is_file(target) and rest(done)) or 0
     return done
 
 
 def _is_file(descriptor: int) -> bool:
-    return S_ISREG(posix.fstat(descriptor).st_mode)
+    return S_ISREG(system.fstat(descriptor).st_mode)

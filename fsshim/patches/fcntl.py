@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..errors import attempt
+from ..base.errors import attempt
 from ..filesystem import mounts, supervision
 from . import descriptor_of, is_staged, load_calls
 
@@ -10,7 +10,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from ..patcher import Function, Patcher
+    from ..base.patcher import Function, Patcher
 
 _SHARED, _EXCLUSIVE, _NON_BLOCKING, _UNLOCK = 1, 2, 4, 8
 _OFD_COMMANDS = (36, 37, 38)  # Python 3.8 does not name them

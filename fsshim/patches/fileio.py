@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 
-from ..filesystem.mounts import glance, locate
-from ..patcher import Alias
+from ..base.patcher import Alias
+from ..filesystem.mounts import locate, locate_by_folder
 from . import calls_in_use, is_staged
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from ..patcher import Patcher
+    from ..base.patcher import Patcher
 
 
 def apply(io: Any, patcher: Patcher) -> None:
@@ -66,7 +66,11 @@ def _is_on_a_mount(file: Any, mode: Any) -> bool:
     if not _is_valid(mode):
         return False
     writes = mode.replace("b", "") != "r"
-    return bool(writes and (locate(file) or is_staged(file)) if type(file) is int else glance(file, None, True, writes))
+    return bool(
+        writes and (locate(file) or is_staged(file))
+        if type(file) is int
+        else locate_by_folder(file, None, True, writes)
+    )
 
 
 def _open_descriptor(name: Any, flags: int) -> int:

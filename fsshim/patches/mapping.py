@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from .. import settings
+from ..base import settings
+from ..base.patcher import Alias
 from ..filesystem.mounts import locate
-from ..patcher import Alias
 from . import calls_in_use, load_calls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from ..patcher import Patcher
+    from ..base.patcher import Patcher
 
 _PARAMETERS = ("flags", "prot", "access", "offset")
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 import mmap
 import os
-import posix
 import sys
 import weakref
 from typing import Any
 
-from .. import runtime
+from ..base import runtime, system
+from ..base.patcher import Alias, Patcher
 from ..filesystem.mounts import locate
-from ..patcher import Alias, Patcher
 
 _PARAMETERS = "filename mode clobber format diskless persist keepweakref memory encoding parallel".split()
 _METHODS = ("__init__", "sync", "close", "filepath")
@@ -125,8 +124,8 @@ def _signature(target: str) -> str:
 
 def _mapped(target: str) -> mmap.mmap:
     """A private mapping, which mounts without shared ones still allow. Pages are read as they are needed."""
-    descriptor = posix.open(target, os.O_RDONLY)
+    descriptor = system.open(target, os.O_RDONLY)
     try:
         return mmap.mmap(descriptor, 0, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
     finally:
-        posix.close(descriptor)
+        system.close(descriptor)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from .. import runtime
+from ..base import runtime
+from ..base.patcher import Patcher
 from ..filesystem.mounts import locate
-from ..patcher import Patcher
 
 # Other names are streams, pipelines or series of images, which are written from start to end.
 _CONTAINERS = tuple(".mp4 .m4v .mov .qt .3gp .3g2 .mj2 .f4v .avi .mkv .webm .wmv .asf .flv .ivf .mxf".split())

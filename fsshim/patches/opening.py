@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import os
 import sys
-from posix import X_OK, access, lstat
 from stat import S_IFLNK
-from time import monotonic
 
-from .. import report
-from ..errors import is_failed_call
-from ..filesystem.mounts import EVERY_DEVICE, glance, local_until, locate, ordinary_until
-from ..patcher import as_called_from
+from ..base import report
+from ..base.errors import is_failed_call
+from ..base.patcher import as_called_from
+from ..base.system import X_OK, access, lstat, now
+from ..filesystem.mounts import EVERY_DEVICE, local_until, locate, locate_by_folder, ordinary_until
 from . import calls_in_use, is_staged, load_calls, load_calls_to_read
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from ..base.patcher import Function, Patcher
     from ..filesystem.mounts import Place
-    from ..patcher import Function, Patcher
 
 _READING = ("r", "rb", "rt")
 _MAY_WARN = getattr(sys.flags, "warn_default_encoding", False)
@@ -55,14 +54,14 @@ def _open(original: Function) -> Function:
         opener: Any = None,
     ) -> Any:
         is_reading = mode in _READING
-        # glance's usual case, spelled out: a call more would be a tenth of the cost of opening a local file.
-        if type(file) is str and buffering != 1 and local_until.get(file[: file.rfind("/") + 1], 0.0) > monotonic():
+        # locate_by_folder's usual case, spelled out: a call more would be a tenth of the cost of opening a local file.
+        if type(file) is str and buffering != 1 and local_until.get(file[: file.rfind("/") + 1], 0.0) > now():
             try:
                 if is_reading:
                     is_local = not access(file, X_OK, follow_symlinks=False)
                 else:
                     found = lstat(file)
-                    is_local = found.st_mode < S_IFLNK and ordinary_until[found.st_dev] > monotonic()
+                    is_local = found.st_mode < S_IFLNK and ordinary_until[found.st_dev] > now()
             except (KeyError, OSError, TypeError, ValueError) as error:
                 if isinstance(error, OSError) and not is_failed_call(error):
                     raise
@@ -75,10 +74,10 @@ def _open(original: Function) -> Function:
         if type(file) is int:
             target = None if is_reading else locate(file)
             calls = load_calls() if target or (not is_reading and is_staged(file)) else None
-        elif is_reading and ordinary_until[EVERY_DEVICE] > monotonic():
+        elif is_reading and ordinary_until[EVERY_DEVICE] > now():
             calls = None
         else:
-            target = _glance_at_file(file, None, True, not is_reading)
+            target = _locate_file(file, None, True, not is_reading)
             calls = target and (load_calls_to_read() if is_reading else load_calls())
         if not calls and (opener is None or is_reading):
             return native(file, mode, buffering, encoding, errors, newline, closefd, opener)
@@ -87,7 +86,9 @@ def _open(original: Function) -> Function:
                 return native(file, mode, buffering, encoding, errors, newline, closefd, _watched(opener))
             except _OnAMount as found:
                 calls, target, opener = load_calls(), None, found.opener
-        return calls.files.open_file(native, target, file, mode, buffering, encoding, errors, newline, closefd, opener)
+        return calls.file_objects.open_file(
+            native, target, file, mode, buffering, encoding, errors, newline, closefd, opener
+        )
 
     return open
 
@@ -105,7 +106,7 @@ def _watched(opener: Function) -> Function:
 def _os_open(original: Function) -> Function:
     def open(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
         if type(path) is not int and isinstance(flags, int):
-            target = _glance_at_file(path, dir_fd, not flags & (os.O_NOFOLLOW | os.O_EXCL), bool(flags & os.O_ACCMODE))
+            target = _locate_file(path, dir_fd, not flags & (os.O_NOFOLLOW | os.O_EXCL), bool(flags & os.O_ACCMODE))
             calls = target and load_calls()
             if calls:
                 with report.naming(path):
@@ -137,7 +138,7 @@ def _change_folder(original: Function) -> Function:
     return chdir
 
 
-def _glance_at_file(path: Any, dir_fd: int | None, follow: bool, writing: bool) -> Place | None:
+def _locate_file(path: Any, dir_fd: int | None, follow: bool, writing: bool) -> Place | None:
     """A name that ends in a slash is never a file's, and the kernel says so."""
-    target = glance(path, dir_fd, follow, writing)
+    target = locate_by_folder(path, dir_fd, follow, writing)
     return None if target and os.fsdecode(path).endswith("/") else target

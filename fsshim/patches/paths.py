@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import os
-import posix
-from time import monotonic
 
-from .. import report
-from ..errors import attempt
+from ..base import report, system
+from ..base.errors import attempt
+from ..base.system import now
 from ..filesystem import mounts
-from ..filesystem.mounts import EVERY_DEVICE, glance, locate, ordinary_until
+from ..filesystem.mounts import EVERY_DEVICE, locate, locate_by_folder, ordinary_until
 from . import calls_in_use, descriptor_of, load_calls, load_calls_to_read
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from ..patcher import Function, Patcher
+    from ..base.patcher import Function, Patcher
 
 
 def apply(module: Any, patcher: Patcher) -> None:
@@ -132,17 +131,19 @@ def _stat(original: Function) -> Function:
     on_disk = _past_the_supervisor(original) if os.environ.get("FSSHIM_NATIVE") else original
 
     def stat(path: Any, **options: Any) -> os.stat_result:
-        if ordinary_until[EVERY_DEVICE] > monotonic() or type(path) is int or (options and options.keys() - known):
+        if ordinary_until[EVERY_DEVICE] > now() or type(path) is int or (options and options.keys() - known):
             return on_disk(path, **options)
         dir_fd, follow = options.get("dir_fd"), options.get("follow_symlinks", len(known) > 1)
-        target = glance(path, dir_fd, follow=False)
+        target = locate_by_folder(path, dir_fd, follow=False)
         if not target:  # unless it is a link to a mount, which the answer's device tells
             try:
                 found = on_disk(path, **options)
-                if ordinary_until.get(found.st_dev, 0.0) > monotonic() or not (target := glance(path, dir_fd, follow)):
+                if ordinary_until.get(found.st_dev, 0.0) > now() or not (
+                    target := locate_by_folder(path, dir_fd, follow)
+                ):
                     return found
             except FileNotFoundError:
-                if not (target := glance(path, dir_fd, follow)):
+                if not (target := locate_by_folder(path, dir_fd, follow)):
                     raise
         calls = load_calls_to_read()
         if not calls:
@@ -157,7 +158,7 @@ def _access(original: Function) -> Function:
     def access(path: Any, mode: int, **options: Any) -> bool:
         if original(path, mode, **options):
             return True
-        target = ordinary_until[EVERY_DEVICE] < monotonic() and glance(path, options.get("dir_fd"), follow=False)
+        target = ordinary_until[EVERY_DEVICE] < now() and locate_by_folder(path, options.get("dir_fd"), follow=False)
         calls = target and load_calls_to_read()
         return bool(calls and calls.looking.may_exist_after_all(target) and original(path, mode, **options))
 
@@ -170,14 +171,14 @@ def _past_the_supervisor(original: Function) -> Function:
 
     def stat(path: Any, **options: Any) -> os.stat_result:
         descriptor = (
-            attempt(posix.open, path, flags) if type(path) is str and not options and "\0" not in path else None
+            attempt(system.open, path, flags) if type(path) is str and not options and "\0" not in path else None
         )
         if descriptor is not None:
             try:
-                found = posix.fstat(descriptor)
+                found = system.fstat(descriptor)
             finally:
-                posix.close(descriptor)
-            if ordinary_until.get(found.st_dev, 0.0) > monotonic():
+                system.close(descriptor)
+            if ordinary_until.get(found.st_dev, 0.0) > now():
                 return found
         return original(path, **options)
 
@@ -200,10 +201,12 @@ def _enter(original: Function) -> Function:
 def _list(original: Function) -> Function:
     def list_folder(path: Any = None) -> Any:
         if path is None or type(path) is int:
-            folder = glance(".", path, follow=False)
+            folder = locate_by_folder(".", path, follow=False)
         else:
             folder = (
-                isinstance(path, (str, bytes, os.PathLike)) and glance(os.fsdecode(path) + "/", follow=False) or None
+                isinstance(path, (str, bytes, os.PathLike))
+                and locate_by_folder(os.fsdecode(path) + "/", follow=False)
+                or None
             )
         calls = folder and load_calls_to_read()
         if not calls:
@@ -244,7 +247,7 @@ def _change(original: Function) -> Function:
             if path is None or type(file) is not int:
                 return original(*args, **options)
             rest = {key: value for key, value in options.items() if key != first}
-            (getattr(posix, capability) if first == "fd" else original)(path, *args[1:], **rest)
+            (getattr(system, capability) if first == "fd" else original)(path, *args[1:], **rest)
 
         gives_times = any((*args[1:], options.get("times"), options.get("ns")))
         load_calls().metadata.change(capability, target, on, not gives_times, what, follow)
@@ -287,7 +290,7 @@ def _truncate(original: Function) -> Function:
 
 def _entry(path: Any, dir_fd: int | None) -> str | None:
     """A name in a folder, and not what it leads to. A last slash or dot has rules of its own, left to the kernel."""
-    target = None if type(path) is int else glance(path, dir_fd, follow=False)
+    target = None if type(path) is int else locate_by_folder(path, dir_fd, follow=False)
     if not target or not load_calls():
         return None
     name = os.fsdecode(path)
@@ -295,7 +298,7 @@ def _entry(path: Any, dir_fd: int | None) -> str | None:
         return None
     if name.endswith("/"):
         target = locate(name.rstrip("/"), dir_fd, follow=False)
-        return target if target and (mounts.is_folder(target) or not posix.access(target, os.F_OK)) else None
+        return target if target and (mounts.is_folder(target) or not system.access(target, os.F_OK)) else None
     return target
 
 
@@ -303,5 +306,5 @@ def _file(file: Any, dir_fd: int | None = None, follow: bool = True) -> str | No
     """A path or a descriptor, which may be on a copy."""
     calls = calls_in_use() if type(file) is int else None
     target = calls and calls.opening.target_of(file)
-    target = target or (locate(file) if type(file) is int else glance(file, dir_fd, follow))
+    target = target or (locate(file) if type(file) is int else locate_by_folder(file, dir_fd, follow))
     return target if target and load_calls() else None

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import sys
 
-from .. import runtime
+from ..base import runtime
+from ..base.patcher import as_called_from
 from ..filesystem import mounts
-from ..patcher import as_called_from
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from ..patcher import Function, Patcher
+    from ..base.patcher import Function, Patcher
 
 
 def apply(module: Any, patcher: Patcher) -> None:
@@ -44,9 +44,7 @@ def _fork(original: Function) -> Function:
 
 def _exec(original: Function) -> Function:
     def execute(*args: Any, **options: Any) -> Any:
-        runtime.publish_deferred()
-        if "fsshim.staging.pending" in sys.modules:
-            sys.modules["fsshim.staging.pending"].sync_all()
+        runtime.before_exec()
         return original(*args, **options)
 
     return execute
@@ -65,12 +63,9 @@ def _exit(original: Function) -> Function:
     return exit_at_once
 
 
-def _finish_for_children() -> bool:
+def finish_for_children() -> bool:
     if not runtime.process.children_started:
         return True
     may_have_copies = "fsshim.filesystem.scratch" in sys.modules or not all(m.complete for m in mounts.table().values())
-    leftovers = runtime.load("fsshim.sessions.leftovers") if may_have_copies else None
+    leftovers = runtime.load("fsshim.sessions.orphans") if may_have_copies else None
     return leftovers is None or leftovers.finish_for_children()
-
-
-runtime.at_exit(runtime.ADOPT, _finish_for_children)

@@ -8,14 +8,14 @@ from __future__ import annotations
 import os
 import sys
 
-from ..errors import attempt
-from ..filesystem.mounts import glance
+from ..base.errors import attempt
+from ..filesystem.mounts import locate_by_folder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from ..patcher import Patcher
+    from ..base.patcher import Patcher
 
 
 def apply(py_compile: Any, patcher: Patcher) -> None:
@@ -23,7 +23,7 @@ def apply(py_compile: Any, patcher: Patcher) -> None:
     original = machinery._write_atomic
 
     def _write_atomic(path: Any, data: Any, mode: int = 0o666) -> None:
-        if sys._getframe(1).f_globals is vars(machinery) or not glance(path, follow=False, writing=True):
+        if sys._getframe(1).f_globals is vars(machinery) or not locate_by_folder(path, follow=False, writing=True):
             return original(path, data, mode)
         temporary = f"{path}.{id(path)}"
         descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & 0o666)

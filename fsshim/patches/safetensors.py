@@ -5,17 +5,17 @@ from __future__ import annotations
 import errno
 import functools
 import os
-import posix
 import re
 from typing import TYPE_CHECKING, Any, Callable
 
-from .. import report, runtime
-from ..errors import attempt
+from ..base import report, runtime, system
+from ..base.errors import attempt
+from ..base.pathnames import dirname, join, split
+from ..copies import takeover
 from ..filesystem import mounts
-from ..pathnames import dirname, join, split
 
 if TYPE_CHECKING:
-    from ..patcher import Function, Patcher
+    from ..base.patcher import Function, Patcher
 
 
 def apply(module: Any, patcher: Patcher) -> None:
@@ -28,13 +28,13 @@ def apply(module: Any, patcher: Patcher) -> None:
 def _serialize_file(renames: bool, failure: type[Exception], original: Function) -> Function:
     def serialize_file(*args: Any, **options: Any) -> None:
         target, save = _locate(original, args, options, position=1, follow=not renames)
-        attaching = target and runtime.load("fsshim.staging.attaching")
+        attaching = target and runtime.load("fsshim.copies.attaching")
         if not target or not attaching or mounts.is_folder(target):
             return original(*args, **options)
         probe = runtime.load("fsshim.filesystem.probe")
-        attaching.bring_mount_up_to_date(target)
+        takeover.bring_mount_up_to_date(target)
         needed = ["truncate", "random-write", "rename"] if renames else []
-        if posix.access(target, os.F_OK, follow_symlinks=False):
+        if system.access(target, os.F_OK, follow_symlinks=False):
             needed.append("replace" if renames else "overwrite")
         # Decided beforehand, because some mounts store the wrong bytes and report success.
         lacks = probe.missing(target, *needed)
@@ -45,7 +45,7 @@ def _serialize_file(renames: bool, failure: type[Exception], original: Function)
                 lacks = probe.missing(target, "chmod", "fsync") if _errno(error) in probe.UNSUPPORTED else []
                 if not lacks:
                     raise
-        if not posix.access(dirname(target), os.W_OK):
+        if not system.access(dirname(target), os.W_OK):
             return original(*args, **options)  # for its own error
         _announce(target, "safetensors save", f"{report.lacking(lacks)}; safetensors saves locally and then copies")
         _save_locally(target, save)
@@ -55,23 +55,23 @@ def _serialize_file(renames: bool, failure: type[Exception], original: Function)
 
 def _save_locally(target: str, save: Callable[[str], None]) -> None:
     folder, name = split(target)
-    with runtime.load("fsshim.staging.trees").FolderTransaction(folder) as staged:
+    with runtime.load("fsshim.copies.trees").FolderTransaction(folder) as staged:
         try:
             save(join(staged.local, name))
         except Exception as error:
             if _errno(error) in (errno.ENOSPC, errno.EDQUOT):
                 raise OSError(_errno(error), str(error)) from error  # which the transaction explains
             raise
-        if attempt(posix.readlink, target):  # a rename replaces the link, and leaves what it leads to alone
-            posix.unlink(target)
+        if attempt(system.readlink, target):  # a rename replaces the link, and leaves what it leads to alone
+            system.unlink(target)
 
 
 def _safe_open(original: Function, _: None, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     target, load = _locate(original, args, options, position=0, follow=True)
-    attaching = target and runtime.load("fsshim.staging.attaching")
+    attaching = target and runtime.load("fsshim.copies.attaching")
     if not target or not attaching:
         return original(*args, **options)
-    attaching.bring_mount_up_to_date(target)
+    takeover.bring_mount_up_to_date(target)
     try:
         return original(*args, **options)
     except OSError as error:
@@ -80,7 +80,7 @@ def _safe_open(original: Function, _: None, args: tuple[Any, ...], options: dict
             raise
     _announce(target, "safetensors load", f"{report.lacking(['mmap'])}; safetensors loads from a local copy")
     folder, name = split(target)
-    staged = runtime.load("fsshim.staging.trees").FolderTransaction(folder)
+    staged = runtime.load("fsshim.copies.trees").FolderTransaction(folder)
     try:
         staged.fetch(name)
         return load(join(staged.local, name))
@@ -91,7 +91,7 @@ def _safe_open(original: Function, _: None, args: tuple[Any, ...], options: dict
 def _is_unmappable(target: str, error: OSError) -> bool:
     """A folder or an empty file cannot be mapped on a disk either."""
     refusals = (errno.ENODEV, *runtime.load("fsshim.filesystem.probe").UNSUPPORTED)
-    return _errno(error) in refusals and not mounts.is_folder(target) and posix.stat(target).st_size > 0
+    return _errno(error) in refusals and not mounts.is_folder(target) and system.stat(target).st_size > 0
 
 
 def _locate(

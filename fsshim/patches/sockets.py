@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 
-from ..errors import is_failed_call
+from ..base.errors import is_failed_call
 from ..filesystem.mounts import locate
 from . import load_calls
 
@@ -13,7 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from ..patcher import Function, Patcher
+    from ..base.patcher import Function, Patcher
 
 _AF_UNIX = 1
 # The address of a stand-in -> the one that the job gave.

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from .. import runtime
+from ..base import runtime
+from ..base.patcher import Patcher
 from ..filesystem.mounts import locate
-from ..patcher import Patcher
 
 _FLAGS = {"r": 0, "w": os.O_CREAT | os.O_TRUNC, "x": os.O_CREAT | os.O_EXCL}
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 import sys
 
-from .. import runtime
+from ..base import runtime
+from ..base.patcher import as_called_from
 from ..filesystem import mounts
-from ..patcher import as_called_from
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from ..patcher import Function, Patcher
+    from ..base.patcher import Function, Patcher
 
 _PARAMETERS = "database timeout detect_types isolation_level check_same_thread factory cached_statements uri".split()
 

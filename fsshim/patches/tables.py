@@ -8,10 +8,10 @@ import re
 import weakref
 from typing import Any
 
-from .. import runtime
+from ..base import runtime
+from ..base.patcher import Patcher
+from ..base.pathnames import basename
 from ..filesystem.mounts import locate
-from ..patcher import Patcher
-from ..pathnames import basename
 
 _files: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 # Files in the middle of a flush or close, in which each leaf's own flush does not count.

@@ -9,8 +9,9 @@ import os
 import re
 from typing import Iterator
 
-from .. import report, settings
-from ..pathnames import dirname, join, split
+from ..base import report, settings, system
+from ..base.pathnames import dirname, join, split
+from ..copies import takeover
 
 _NEEDED = ("flock", "fcntl", "append", "write-after-fsync", "mmap")
 
@@ -21,13 +22,11 @@ def stage(path: settings.AnyPath) -> Iterator[str]:
     if os.name != "posix":
         yield name
         return
-    import posix
 
     from .. import locks
     from ..calls import links
+    from ..copies.trees import FolderTransaction
     from ..filesystem import mounts, probe
-    from ..staging import attaching
-    from ..staging.trees import FolderTransaction
 
     settings.current()  # raises for a bad one
     # A missing folder is reported now, and not after hours of work on the copy.
@@ -45,7 +44,7 @@ def stage(path: settings.AnyPath) -> Iterator[str]:
     if not is_folder and not lock.acquire(wait=False, patient=True):
         raise report.error(errno.EAGAIN, "another writer has it open", name)
     try:
-        attaching.bring_mount_up_to_date(target)
+        takeover.bring_mount_up_to_date(target)
         parent, leaf = (target, "") if target == mount.point else split(target)
         staged = FolderTransaction(parent)
         try:
@@ -55,7 +54,7 @@ def stage(path: settings.AnyPath) -> Iterator[str]:
                     staged.fetch(companion)
                 except (FileNotFoundError, PermissionError):  # gone, or somebody else's; it is never overwritten
                     with contextlib.suppress(FileNotFoundError):
-                        posix.unlink(join(staged.local, companion))
+                        system.unlink(join(staged.local, companion))
             if not os.access(parent, os.W_OK):
                 os.chmod(staged.local, 0o500)  # so that the block fails at once, as it would have
             yield join(staged.local, leaf).rstrip("/") + "/" * name.endswith("/")
@@ -68,7 +67,7 @@ def stage(path: settings.AnyPath) -> Iterator[str]:
             if probe.missing(link, "symlink") and (obstacle := links.obstacle_to_copying("symlink", source, link)):
                 raise report.error(errno.EOPNOTSUPP, f"{mount.point} {report.lacking(['symlink'])}; {obstacle}", link)
             staged.make_way(link)
-            links.link("symlink", source, link, functools.partial(posix.symlink, text, link))
+            links.link("symlink", source, link, functools.partial(system.symlink, text, link))
     finally:
         lock.release()
 

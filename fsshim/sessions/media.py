@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import posix
 import weakref
 from typing import Any, Callable, Iterator
 
-from .. import report, runtime
-from ..errors import attempt, is_failed_call
-from ..staging import transactions
+from ..base import report, system
+from ..base.errors import attempt, is_failed_call
+from ..copies import transactions
 
 # The library is left to meet these itself, and to report them in its own way.
 _ORDINARY_ERRORS = (errno.ENOENT, errno.EEXIST, errno.EISDIR, errno.EACCES, errno.EROFS, errno.ENAMETOOLONG)
@@ -25,7 +24,7 @@ class Recording:
     def __init__(self, target: str, flags: int, owner: object, close: Callable[[Any], object]) -> None:
         self._owner, self._close = weakref.ref(owner), close
         # Held round the library's writes: at exit a daemon thread may be in one, and closing would crash it.
-        self.busy = runtime.new_rlock()
+        self.busy = system.new_rlock()
         self._transaction = transactions.FileTransaction(target, flags)
         self.local = self._transaction.local
         _unfinished.add(self)
@@ -44,7 +43,7 @@ class Recording:
             _unfinished.discard(self)
 
     def discard(self) -> None:
-        posix.close(posix.open(self.local, os.O_CREAT, 0o600))  # cv2 deletes a file that it cannot start
+        system.close(system.open(self.local, os.O_CREAT, 0o600))  # cv2 deletes a file that it cannot start
         self._transaction.discard()
         _unfinished.discard(self)
 
@@ -69,11 +68,11 @@ def begin(
 
 
 def _is_disk_full(path: str) -> bool:
-    space: Any = attempt(posix.statvfs, path)
+    space: Any = attempt(system.statvfs, path)
     return bool(space and space.f_blocks and not (space.f_bavail if os.geteuid() else space.f_bfree))
 
 
-def _finish_all() -> bool:
+def close_all() -> bool:
     succeeded = True
     for recording in list(_unfinished):
         try:
@@ -84,5 +83,5 @@ def _finish_all() -> bool:
     return succeeded
 
 
-runtime.at_exit(runtime.CLOSE, _finish_all)
-runtime.at_fork(_unfinished.clear)
+def after_fork_in_child() -> None:
+    _unfinished.clear()

@@ -5,10 +5,10 @@ from __future__ import annotations
 import errno
 from typing import Any, Callable
 
-from .. import report, runtime
-from ..errors import is_failed_call
-from ..publishing.transfer import Progress
-from ..staging import watching
+from ..base import report, runtime, system
+from ..base.errors import is_failed_call
+from ..base.progress import Progress
+from ..copies import writing
 
 
 def run(mutex: Any, target: str, work: Callable[[], object], wait: bool = False) -> None:
@@ -28,16 +28,16 @@ def run(mutex: Any, target: str, work: Callable[[], object], wait: bool = False)
 
 def fail(target: str, error: OSError) -> None:
     """Say it now. The next use of the file raises it, or else it sets the exit status."""
-    if target not in watching.failures and not runtime.process.exiting:
+    if target not in writing.failures and not runtime.process.exiting:
         report.alarm(str(error))
-    watching.failures[target] = error
+    writing.failures[target] = error
 
 
 def await_mutex(mutex: Any) -> bool:
     """Take it, unless its holder keeps it for long with no upload making headway."""
-    started = runtime.now()
+    started = system.now()
     while not mutex.acquire(False):
-        if runtime.now() - max(started, Progress.moved_at) > runtime.PATIENCE_SECONDS:
+        if system.now() - max(started, Progress.moved_at) > runtime.PATIENCE_SECONDS:
             return False
-        runtime.sleep(0.001)
+        system.sleep(0.001)
     return True

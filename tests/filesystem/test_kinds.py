@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from fsshim.capabilities import CAPABILITIES
+from fsshim.base.capabilities import CAPABILITIES
 from fsshim.filesystem import checks, kinds
 from fsshim.filesystem.mounts import Mount
 from support.clients import STORES, Clients

@@ -11,12 +11,12 @@ import traceback
 
 import fsshim.cli
 
-if importlib.util.find_spec("fsshim.staging"):  # the first release runs here too, and has no keeper
+if importlib.util.find_spec("fsshim.copies"):  # the first release runs here too, and has no keeper
     import fsshim.calls
     import fsshim.cli.rescue
-    import fsshim.staging.keeping
+    import fsshim.copies.keeper
 
-    fsshim.staging.keeping.man = lambda post: True  # a kill here stands for one that takes the keeper too
+    fsshim.copies.keeper.ensure_running = lambda post: True  # a kill here stands for one that takes the keeper too
 
 for statement in sys.stdin:
     go, ready = os.pipe()

@@ -11,11 +11,11 @@ APPEND = """
 """
 # As if a loop had used up the time for publishing at every close.
 SPENT = """
-    import fsshim.runtime
-    fsshim.runtime.process.seconds_publishing = float("inf")
+    import fsshim.base.runtime
+    fsshim.base.runtime.process.seconds_publishing = float("inf")
 """
 # For a job whose kill stands for one that takes its keeper too.
-WITHOUT_KEEPER = "import fsshim.staging.keeping; fsshim.staging.keeping.man = lambda post: True\n"
+WITHOUT_KEEPER = "import fsshim.copies.keeper; fsshim.copies.keeper.ensure_running = lambda post: True\n"
 
 
 def rows(m):

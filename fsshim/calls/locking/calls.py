@@ -5,11 +5,11 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
-import posix
 from typing import Callable, TypeVar
 
-from ... import locks, report, runtime
-from ...errors import is_failed_call
+from ... import locks
+from ...base import report, system
+from ...base.errors import is_failed_call
 from ...filesystem import descriptors, host, mounts
 from ...locks import FCNTL, FLOCK
 from . import kernel, staged, stale, table
@@ -86,7 +86,7 @@ def call_on_range(descriptor: int, located: str | None, native: Callable[[], Res
 
 
 def is_whole_file(descriptor: int, length: int, start: int, whence: int) -> bool:
-    at_start = whence == os.SEEK_SET or (whence == os.SEEK_CUR and posix.lseek(descriptor, 0, os.SEEK_CUR) == 0)
+    at_start = whence == os.SEEK_SET or (whence == os.SEEK_CUR and system.lseek(descriptor, 0, os.SEEK_CUR) == 0)
     return at_start and length == start == 0
 
 
@@ -103,7 +103,7 @@ def _call(
     is_unlock = operation & fcntl.LOCK_UN
     if family == FCNTL and not is_unlock:
         refused = os.O_WRONLY if operation & fcntl.LOCK_SH else os.O_RDONLY
-        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == refused:
+        if system.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == refused:
             raise _error(errno.EBADF)
     if not hold and (is_unlock or not (plan.own or is_copy)):
         alone = kernel.KernelLock(path, family, native)
@@ -164,14 +164,14 @@ def _lock(hold: table.Hold, descriptor: int, operation: int, is_copy: bool) -> N
 
 
 def _lock_own(lock: locks.Lock, shared: bool, wait: bool) -> None:
-    deadline = runtime.now() + _GRACE_SECONDS
+    deadline = system.now() + _GRACE_SECONDS
     while True:
-        is_last_try = runtime.now() > deadline
+        is_last_try = system.now() > deadline
         if lock.acquire(shared, wait):
             return
         if is_last_try:
             raise _error(errno.EAGAIN)
-        runtime.sleep(table.LOOK_SECONDS)
+        system.sleep(table.LOOK_SECONDS)
 
 
 def _error(number: int) -> OSError:

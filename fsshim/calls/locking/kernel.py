@@ -5,12 +5,11 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
-import posix
 import stat
 from typing import Callable
 
-from ... import report
-from ...errors import attempt, ignoring
+from ...base import report, system
+from ...base.errors import attempt, ignoring
 from ...filesystem import descriptors, host, kinds, mounts, probe
 from ...locks import FLOCK
 
@@ -21,8 +20,6 @@ Native = Callable[[int, int], None]
 MET = 64
 # SMB's locks stop other descriptors from reading and writing. One on this byte stops only locks on the whole file.
 _BEYOND_THE_DATA = 1 << 62
-
-_lockf = getattr(fcntl.lockf, "__wrapped__", fcntl.lockf)  # never our own patch
 
 
 class KernelLock:
@@ -71,10 +68,10 @@ class KernelLock:
     def leave(self) -> None:
         """After a close, which leaves the lock to any forked relative."""
         while self._stand_ins:
-            posix.close(self._stand_ins.pop()) if self._has_stand_in() else self._stand_ins.clear()
+            system.close(self._stand_ins.pop()) if self._has_stand_in() else self._stand_ins.clear()
 
     def _call(self, descriptor: int, operation: int, whole: bool = False) -> None:
-        if not self.is_mandatory or not stat.S_ISREG(posix.fstat(descriptor).st_mode):
+        if not self.is_mandatory or not stat.S_ISREG(system.fstat(descriptor).st_mode):
             return self._native(descriptor, operation)
         by_description = self._family == FLOCK and host.has_description_locks()
         if by_description:
@@ -84,13 +81,13 @@ class KernelLock:
             if whole or operation & fcntl.LOCK_UN or (self._family == FLOCK and not by_description):
                 return self._native(descriptor, operation)
             if not by_description:
-                return _lockf(descriptor, operation, 1, _BEYOND_THE_DATA)
+                return system.lock_range(descriptor, operation, 1, _BEYOND_THE_DATA)
             if host.lock_byte(descriptor, _BEYOND_THE_DATA, shared, wait):
                 return None
         raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
 
     def _lock_stand_in(self, mode: int, operation: int) -> None:
-        self._stand_ins.append(posix.open(self._path, mode))
+        self._stand_ins.append(system.open(self._path, mode))
         descriptors.set_tag(self._stand_ins[0], MET)
         self._call(self._stand_ins[0], operation)
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import errno
 
+from ...copies import attaching, writeback, writing
+from ...copies.copy import Copy as Copy
 from ...filesystem import mounts
-from ...staging import attaching, pending, watching
-from ...staging.copies import Copy as Copy
 from .. import opening
 
 
@@ -25,10 +25,10 @@ def catch_up(descriptor: int, path: str) -> None:
 
 def publish(copy: Copy, for_other_hosts: bool) -> None:
     """On this host the next holder shares the copy, so rows can wait."""
-    pending.sync(copy, rows_too=for_other_hosts)
+    writeback.sync(copy, rows_too=for_other_hosts)
 
 
 def keep_failure(path: str, error: OSError) -> None:
     """With no caller to tell, it waits for the next use of the file, or the exit."""
     if error.errno != errno.EDEADLK:  # else a finalizer closed it in the middle of its publish
-        watching.failures[path] = error
+        writing.failures[path] = error

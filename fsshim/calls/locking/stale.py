@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import errno
 import os
-import posix
 
-from ...errors import attempt, ignoring
+from ...base import system
+from ...base.errors import attempt, ignoring
+from ...base.pathnames import dirname
 from ...filesystem import descriptors, kinds, mounts
 from ...locks import choice
-from ...pathnames import dirname
 
 
 def before_locking(descriptor: int, path: str) -> None:
     """Hosts race to create or truncate an empty lock file, and the loser would hear of it when it closes."""
     if _is_affected(path) and descriptors.flags_of(descriptor) & os.O_ACCMODE and _is_empty(descriptor):
         if not _upload(descriptor):
-            posix.listdir(dirname(path))  # which renews gcsfuse's cache
+            system.listdir(dirname(path))  # which renews gcsfuse's cache
             _reopen(descriptor, path)
 
 
 def after_locking(descriptor: int, path: str) -> bool:
     """Return whether it was moved to the version that the last holder wrote."""
-    newest = attempt(posix.stat, path) if _is_affected(path) else None
-    if not newest or newest.st_ino == getattr(attempt(posix.fstat, descriptor), "st_ino", None):
+    newest = attempt(system.stat, path) if _is_affected(path) else None
+    if not newest or newest.st_ino == getattr(attempt(system.fstat, descriptor), "st_ino", None):
         return False
     _upload(descriptor)
     _reopen(descriptor, path)
@@ -35,22 +35,22 @@ def _is_affected(path: str) -> bool:
 
 
 def _is_empty(descriptor: int) -> bool:
-    found = attempt(posix.fstat, descriptor)
+    found = attempt(system.fstat, descriptor)
     return found is not None and not found.st_size
 
 
 def _upload(descriptor: int) -> bool:
     """False if another host came first. If that costs any data, it raises."""
     with ignoring(errno.ESTALE if _is_empty(descriptor) else 0):
-        posix.close(posix.dup(descriptor))
+        system.close(system.dup(descriptor))
         return True
     return False
 
 
 def _reopen(descriptor: int, path: str) -> None:
-    newer = posix.open(path, descriptors.flags_of(descriptor))
+    newer = system.open(path, descriptors.flags_of(descriptor))
     try:
-        posix.lseek(newer, posix.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+        system.lseek(newer, system.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
         descriptors.redirect(descriptor, newer)
     finally:
-        posix.close(newer)
+        system.close(newer)

@@ -8,11 +8,11 @@ import errno
 import gc
 import itertools
 import os
-import posix
 from typing import Any
 
-from ... import locks, runtime
-from ...errors import attempt, ignoring
+from ... import locks
+from ...base import runtime, system
+from ...base.errors import attempt, ignoring
 from ...filesystem import descriptors, host, mounts
 from ...locks import FCNTL, FLOCK
 from . import staged
@@ -73,7 +73,7 @@ class Hold:
         for other in set(descriptors.own()) - taken:
             # If the file was renamed since the last look, the tag is all there is to go by.
             has_tag = attempt(descriptors.tag_of, other) == self._tag
-            if has_tag and (self.is_through(other) or not posix.access(self._name, os.F_OK)):
+            if has_tag and (self.is_through(other) or not system.access(self._name, os.F_OK)):
                 self.attach(other)
                 return True
         return False
@@ -149,7 +149,7 @@ def sweep(path: str | None = None) -> None:
             hold.follow()
 
 
-def _flush_locked_files() -> None:
+def flush_locked_files() -> None:
     """Python flushes a file that was never closed after the exit hooks, when its lock would be gone."""
     writing = {hold.descriptor for hold in list(_holds) if hold.lock.shared is False and not hold.is_inherited}
     for file in gc.get_objects() if writing else ():
@@ -160,7 +160,7 @@ def _flush_locked_files() -> None:
                     file.flush()
 
 
-def _in_child() -> None:
+def after_fork_in_child() -> None:
     global _process
     _process = host.new_token()
     for hold in list(_holds):
@@ -170,6 +170,3 @@ def _in_child() -> None:
 
 
 _watcher = runtime.Timer(LOOK_SECONDS, sweep, lambda: _holds)
-runtime.before_children(sweep)  # a child must find a closed file unlocked
-runtime.at_exit(runtime.FLUSH, _flush_locked_files)
-runtime.at_fork(_in_child)

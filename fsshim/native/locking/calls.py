@@ -6,10 +6,10 @@ import collections
 import errno
 import fcntl
 import os
-import posix
 import struct
 
 from ... import locks
+from ...base import system
 from ...filesystem import host, probe
 from ...locks import FCNTL, FLOCK
 from .. import seccomp, subjects
@@ -50,7 +50,7 @@ def lock_range(call: Call, number: int, command: int, address: int, *_: int) -> 
 
 def _span_of(call: Call, number: int, request: Request, by_process: bool) -> Span:
     origins = (
-        (0, int(call.about(number)["pos"][0]), posix.stat(call.link_to(number)).st_size) if request.whence else (0,)
+        (0, int(call.about(number)["pos"][0]), system.stat(call.link_to(number)).st_size) if request.whence else (0,)
     )
     if request.kind not in KINDS.values() or not 0 <= request.whence <= 2 or (request.pid and not by_process):
         raise seccomp.failure(errno.EINVAL)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import fcntl
 import itertools
 import os
-import posix
 import threading
 from typing import Iterator, NamedTuple
 
-from ...errors import attempt
+from ...base import system
+from ...base.errors import attempt
+from ...copies import attaching, entries
 from ...filesystem import descriptors, mounts
-from ...staging import attaching, entries
 from .. import seccomp
 
 END = 1 << 63
@@ -86,19 +86,19 @@ class Holder:
             return False
         newer = seccomp.duplicate(process, number)
         if descriptors.tag_of(newer) != descriptors.tag_of(ours):
-            posix.close(newer)
+            system.close(newer)
             return False
         is_writer = descriptors.flags_of(ours) & os.O_ACCMODE
         if self.process or is_writer:
-            posix.dup2(newer, ours, inheritable=False)
-            posix.close(newer)
+            system.dup2(newer, ours, inheritable=False)
+            system.close(newer)
         else:  # a shell may still have the older description
-            self.descriptors.update({ours: (posix.getpid(), -1), newer: (process, number)})
+            self.descriptors.update({ours: (system.getpid(), -1), newer: (process, number)})
         return True
 
     def _search(self) -> bool:
         for process in _descendants():
-            numbers = attempt(posix.listdir, f"/proc/{process}/fd")
+            numbers = attempt(system.listdir, f"/proc/{process}/fd")
             for number, ours in itertools.product(map(int, numbers or ()), list(self.descriptors)):
                 if seccomp.is_duplicate(ours, process, number):
                     self.descriptors[ours] = process, number
@@ -108,15 +108,15 @@ class Holder:
 
 def _descendants() -> Iterator[int]:
     """Parents first, so that a child which is forked meanwhile is found too."""
-    own = posix.getpid()
-    if not posix.access(f"/proc/{own}/task/{own}/children", os.F_OK):  # this kernel does not list them
-        yield from {int(name) for name in posix.listdir("/proc") if name.isdigit()} - {own}
+    own = system.getpid()
+    if not system.access(f"/proc/{own}/task/{own}/children", os.F_OK):  # this kernel does not list them
+        yield from {int(name) for name in system.listdir("/proc") if name.isdigit()} - {own}
         return
     family = [own]
     for process in family:
         if process != own:
             yield process
-        for thread in attempt(posix.listdir, f"/proc/{process}/task") or ():
+        for thread in attempt(system.listdir, f"/proc/{process}/task") or ():
             family += map(int, (attempt(mounts.read_file, f"/proc/{process}/task/{thread}/children") or b"").split())
 
 
@@ -127,7 +127,7 @@ def name_of(descriptor: int) -> str | None:
 
 def _real_name(link: str) -> str | None:
     # Publishing may replace the file that a reader has open, which is still the same file to the job.
-    path = posix.readlink(link)
+    path = system.readlink(link)
     path = path[: -len(mounts.DELETED)] if path.endswith(mounts.DELETED) else path
     staged = attaching.target_of(path)
     if staged:

@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
-import posix
 import threading
 from typing import Iterator
 
-from ... import locks, runtime
+from ... import locks
+from ...base import system
+from ...base.errors import attempt, ignoring
+from ...base.pathnames import is_within
 from ...calls import opening
-from ...errors import attempt, ignoring
+from ...copies import writeback
 from ...locks import FLOCK
-from ...pathnames import is_within
-from ...staging import pending
 from .. import closing, seccomp
 from ..caller import Call
 from .holders import END, Holder, Span, mutex, name_of
@@ -47,11 +47,11 @@ class LockedFile:
     def lock(self, call: Call, holder: Holder, wanted: Span, wait: bool) -> None:
         if self.family == FLOCK and holder.spans and holder.spans[0].kind == fcntl.F_RDLCK != wanted.kind:
             self.unlock(holder, wanted)  # as the kernel does, so that two upgrades cannot wait for each other
-        deadline = runtime.now() + _GRACE_SECONDS
+        deadline = system.now() + _GRACE_SECONDS
         with contextlib.ExitStack() as stack:
             upgrade = None
             while (obstacle := self.obstacle(holder, wanted)) or not self._cover(wanted, wait):
-                if not wait and (obstacle or runtime.now() > deadline):
+                if not wait and (obstacle or system.now() > deadline):
                     raise seccomp.failure(errno.EAGAIN)
                 if obstacle and holder.process:
                     if holder.process not in _waits_for:
@@ -106,7 +106,7 @@ class LockedFile:
                 if is_done:
                     self.holders.remove(holder)
             for ours in holder.descriptors if is_done else ():
-                attempt(posix.close, ours)
+                attempt(system.close, ours)
         if self.whole:
             held = {span.kind for holder in self.holders for span in holder.spans}
             if _is_nameless(name) or not (held or any(holder.calls for holder in self.holders)):
@@ -123,7 +123,7 @@ class LockedFile:
 
     def watch(self) -> None:
         while self in _files:
-            runtime.sleep(_LOOK_SECONDS)
+            system.sleep(_LOOK_SECONDS)
             with self.changed, ignoring():
                 self.sweep()
 
@@ -150,7 +150,7 @@ class LockedFile:
             copy = opening.copy_behind(list(holder.descriptors)[-1])
             if copy:
                 with closing.remembering_failure(copy):
-                    pending.sync(copy)
+                    writeback.sync(copy)
 
 
 def is_holding(call: Call, number: int, family: str, by_process: bool) -> bool:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
-import posix
 import threading
 
 from ... import locks
+from ...base import system
+from ...base.errors import attempt, ignoring
 from ...calls.locking.kernel import KernelLock
-from ...errors import attempt, ignoring
 from ...filesystem import host, kinds, mounts, probe
 from ...locks import FCNTL, FLOCK
 from .. import seccomp
@@ -71,7 +71,7 @@ class WholeFileLock:
         if self._in_kernel:
             (kernel, stand_in), self._in_kernel = self._in_kernel, None
             attempt(kernel.unlock, stand_in)  # a FUSE daemon hears of the close only later
-            attempt(posix.close, stand_in)
+            attempt(system.close, stand_in)
 
     def _queue(self, shared: bool, changed: threading.Condition) -> None:
         attempt(self._own.acquire, shared)
@@ -87,9 +87,9 @@ class WholeFileLock:
         # Where the file cannot be opened for writing, a shared fcntl lock at least keeps writers out.
         needs_writer = self._family == FCNTL and not shared
         may_write = needs_writer and not probe.missing(self.path, *probe.IN_PLACE)
-        stand_in = attempt(posix.open, self.path, os.O_RDWR) if may_write else None
+        stand_in = attempt(system.open, self.path, os.O_RDWR) if may_write else None
         if stand_in is None:
-            stand_in, shared = attempt(posix.open, self.path, os.O_RDONLY), shared or needs_writer
+            stand_in, shared = attempt(system.open, self.path, os.O_RDONLY), shared or needs_writer
         if stand_in is None:
             return True
         kernel = KernelLock(self.path, self._family, _flock if self._family == FLOCK else _lock_description)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from ... import runtime
-from ...filesystem.mounts import glance, locate
-from ...patcher import Patcher
+from ...base import runtime
+from ...base.patcher import Patcher
+from ...filesystem.mounts import locate, locate_by_folder
 
 
 def apply(h5py: Any, patcher: Patcher) -> None:
@@ -18,6 +18,6 @@ def apply(h5py: Any, patcher: Patcher) -> None:
 
 def _call(patcher: Patcher, function: str, wrapped: Any, _: None, args: Any, kwargs: Any) -> Any:
     name = args[0] if args else kwargs.get("name")
-    target = (glance(name) or locate(name, for_locks=True)) if isinstance(name, bytes) else None
+    target = (locate_by_folder(name) or locate(name, for_locks=True)) if isinstance(name, bytes) else None
     opening = target and runtime.load("fsshim.patches.h5py.opening")
     return opening.open_file(patcher, target, function, wrapped, args, kwargs) if opening else wrapped(*args, **kwargs)

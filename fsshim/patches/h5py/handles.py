@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import posix
 import weakref
 from typing import Any
 
@@ -12,8 +11,9 @@ import h5py
 from h5py import h5a, h5f, h5i
 from h5py._hl.base import HLObject, phil
 
-from ...patcher import Patcher
-from ...pathnames import basename, dirname, join
+from ...base import system
+from ...base.patcher import Patcher
+from ...base.pathnames import basename, dirname, join
 from ...sessions import hdf5
 
 # Not datatypes: h5py holds hundreds that belong to no file.
@@ -30,7 +30,7 @@ class Handle:
     def __init__(self, file: hdf5.OpenFile, number: Any, name: bytes, options: dict[str, Any]) -> None:
         self.file = file
         self.number = number
-        self.folder = dirname(os.fsdecode(name if name.startswith(b"/") else posix.getcwdb() + b"/" + name))
+        self.folder = dirname(os.fsdecode(name if name.startswith(b"/") else system.getcwdb() + b"/" + name))
         # What the files that it links to are opened with.
         self.options = options
         # the name that HDF5 was given -> the caller's

@@ -10,8 +10,8 @@ import h5py
 from h5py import h5l
 from h5py._hl.base import phil
 
-from ...patcher import Patcher
-from ...pathnames import basename
+from ...base.patcher import Patcher
+from ...base.pathnames import basename
 from . import handles
 
 # The methods of Group whose first argument is a path in the file. The others come down to these.

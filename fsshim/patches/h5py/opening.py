@@ -5,17 +5,16 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import posix
 import re
 from typing import Any
 
 from h5py import h5f, h5fd, h5p
 
-from ... import report
-from ...errors import attempt, is_failed_call
+from ...base import report, system
+from ...base.errors import attempt, is_failed_call
+from ...base.patcher import Patcher
+from ...base.pathnames import basename
 from ...filesystem import mounts
-from ...patcher import Patcher
-from ...pathnames import basename
 from ...sessions import hdf5
 from . import handles, links, locking, virtual
 
@@ -40,7 +39,7 @@ def open_file(patcher: Patcher, target: mounts.Place, function: str, native: Any
     fapl = given["fapl"] = given["fapl"].copy() if given.get("fapl") else h5p.create(h5p.FILE_ACCESS)
     driver = fapl.get_driver()
     is_in_memory = driver == h5fd.CORE and not fapl.get_fapl_core()[1]
-    if driver not in _DRIVERS or (is_in_memory and not (function == "open" and posix.access(target, os.F_OK))):
+    if driver not in _DRIVERS or (is_in_memory and not (function == "open" and system.access(target, os.F_OK))):
         return native(*args, **kwargs)
     if target.given and mode == "r" and driver == h5fd.SEC2:
         # Looking the name up costs requests, so a reader does that only if the open shows a need.
@@ -50,7 +49,7 @@ def open_file(patcher: Patcher, target: mounts.Place, function: str, native: Any
             pass
         except OSError as error:
             is_refused = is_failed_call(error) or type(error) is OSError
-            if not is_refused or error.errno == errno.ENOENT or not attempt(posix.readlink, target):
+            if not is_refused or error.errno == errno.ENOENT or not attempt(system.readlink, target):
                 raise
     exact = mounts.locate(given["name"], for_locks=True) if target.given else target
     return _open(patcher, exact, mode, native, given) if exact else native(*args, **kwargs)

@@ -10,17 +10,16 @@ import contextlib
 import errno
 import functools
 import os
-import posix
 from typing import Any, Iterator
 
 import h5py
 from h5py import h5d, h5f, h5p, h5s
 from h5py._hl.base import phil
 
-from ... import report
+from ...base import report, system
+from ...base.patcher import Patcher
+from ...base.pathnames import dirname, join
 from ...filesystem import host, scratch
-from ...patcher import Patcher
-from ...pathnames import dirname, join
 from ...sessions import hdf5
 from . import handles, locking
 
@@ -80,7 +79,7 @@ def _usable(handle: handles.Handle, dataset: Any, mode: str) -> Iterator[Any]:
             twin = stack.enter_context(h5py.File(h5f.open(path, h5f.ACC_RDONLY if mode == "r" else h5f.ACC_RDWR, fapl)))
         finally:
             with contextlib.suppress(FileNotFoundError):
-                posix.unlink(path)
+                system.unlink(path)
         usable = twin["twin"]
         if hasattr(dataset, "_local"):  # where h5py 2 keeps `with dataset.astype(...)`
             usable._local = dataset._local

@@ -9,7 +9,7 @@ from typing import Any
 from tensorflow.python.eager import context
 from tensorflow.python.framework import constant_op, ops, tensor_util
 
-from ...patcher import Patcher
+from ...base.patcher import Patcher
 from . import functions, staging, tasks
 from .conventions import newest, parameters, plain_path
 

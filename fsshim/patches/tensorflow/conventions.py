@@ -6,11 +6,11 @@ import contextlib
 import errno
 import inspect
 import os
-import posix
 import re
 import sys
 from typing import Any, Iterator
 
+from ...base import system
 from ...filesystem import mounts
 
 _URL = re.compile(r"[a-zA-Z][0-9a-zA-Z.]*://")
@@ -61,7 +61,7 @@ def locate(name: Any, follow: bool = True) -> str | None:
 def locate_nearest(name: Any) -> str | None:
     """Where folders on the way are missing, the first of them stands for the name."""
     path = plain_path(name)
-    while path and os.path.dirname(path) not in ("", path) and not posix.access(os.path.dirname(path), os.F_OK):
+    while path and os.path.dirname(path) not in ("", path) and not system.access(os.path.dirname(path), os.F_OK):
         path = os.path.dirname(path)
     return path and mounts.locate(path, follow=False)
 

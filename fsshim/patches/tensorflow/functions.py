@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import os
-import time
 from typing import Any, Callable
 
 from tensorflow.python.framework import dtypes, meta_graph, ops
 from tensorflow.python.ops import script_ops
 from tensorflow.python.saved_model import save as saved_model_save
 
-from ... import runtime, settings
+from ...base import settings, system
+from ...base.patcher import Patcher
 from ...filesystem import hidden, mounts
-from ...patcher import Patcher
 from . import staging
 from .conventions import plain_path
 from .tasks import Tasks
@@ -32,7 +31,7 @@ def patch_export(patcher: Patcher) -> None:
 
 
 def is_exporting() -> bool:
-    return runtime.thread_id() in _exporters
+    return system.thread_id() in _exporters
 
 
 def any_mount_is_suspect() -> bool:
@@ -78,24 +77,24 @@ def _finish(local: str) -> str:
 
 def _wait_for(prefix: str, writer: Tasks) -> str:
     """A running function cannot ask the writer, so the index has only to exist."""
-    deadline = time.monotonic() + _CACHE_SECONDS
+    deadline = system.now() + _CACHE_SECONDS
     while plain_path(prefix + staging.INDEX):
         folder, leaf = staging.split(prefix)
         if leaf + staging.INDEX in hidden.names_in(folder):
             break
-        if time.monotonic() > deadline:
+        if system.now() > deadline:
             raise writer.missing(prefix)
-        runtime.sleep(0.2)
+        system.sleep(0.2)
     return prefix
 
 
 def _without_our_ops(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     """A concrete function that was traced earlier is saved as it is."""
-    _exporters.append(runtime.thread_id())
+    _exporters.append(system.thread_id())
     try:
         built = wrapped(*args, **kwargs)
     finally:
-        _exporters.remove(runtime.thread_id())
+        _exporters.remove(system.thread_id())
     nodes = (node for function in built[0].graph_def.library.function for node in function.node_def)
     ours = [node for node in nodes if node.op == "EagerPyFunc" and node.attr["token"].s in _tokens] if _tokens else []
     for node in ours:
@@ -107,10 +106,10 @@ def _without_our_ops(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     return built
 
 
-def _abandon_unfinished() -> None:
+def abandon_unfinished() -> None:
     while _unfinished:
         _unfinished.popitem()[1].abandon()
 
 
-runtime.at_exit(runtime.CLOSE, _abandon_unfinished)
-runtime.at_fork(_unfinished.clear)
+def after_fork_in_child() -> None:
+    _unfinished.clear()

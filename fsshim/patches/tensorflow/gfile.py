@@ -6,18 +6,17 @@ import _io
 import contextlib
 import glob
 import os
-import posix
 import shutil
 import weakref
 from typing import Any, Iterator
 
-from ... import report
-from ...calls import files, looking, opening, removing, renaming
+from ...base import report, system
+from ...base.patcher import Patcher
+from ...calls import file_objects, looking, opening, removing, renaming
+from ...copies import attaching, entries, takeover
+from ...copies.trees import FolderTransaction
 from ...filesystem import hidden, mounts, probe, versions
-from ...patcher import Patcher
-from ...publishing import recovery, transfer
-from ...staging import attaching, entries
-from ...staging.trees import FolderTransaction
+from ...publish import recovery, transfer
 from .conventions import errors_about, locate, locate_nearest, plain_path
 
 
@@ -44,7 +43,7 @@ class _WritableFile:
     def __init__(self, name: Any, target: str, mode: str) -> None:
         self._name = name
         with errors_about(name):
-            self._file = files.open_file(_io.open, target, target, mode, -1, None, None, None, True, None)
+            self._file = file_objects.open_file(_io.open, target, target, mode, -1, None, None, None, True, None)
 
     def append(self, data: bytes) -> None:
         self._call(self._file.write, data)
@@ -87,7 +86,7 @@ def _write_atomically(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
         data = compat.as_bytes(contents)
         report.fallback(mounts.label(target), "rename", f"{report.lacking(lacks)}; copying instead")
         with errors_about(filename):
-            attaching.bring_mount_up_to_date(target)
+            takeover.bring_mount_up_to_date(target)
             with FolderTransaction(os.path.dirname(target)) as staged:
                 with _io.open(os.path.join(staged.local, os.path.basename(target)), "wb") as file:
                     file.write(data)
@@ -170,7 +169,7 @@ def _delete(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
     if not target:
         return wrapped(*args, **kwargs)
     with errors_about(args[0]):
-        removing.unlink(target, lambda: posix.unlink(target))
+        removing.unlink(target, lambda: system.unlink(target))
 
 
 def _delete_tree(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
@@ -183,7 +182,7 @@ def _delete_tree(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
 
 def _exists(target: str) -> bool:
     recovery.settle(target)
-    return posix.access(target, os.F_OK)
+    return system.access(target, os.F_OK)
 
 
 @contextlib.contextmanager

@@ -12,10 +12,10 @@ from tensorflow.python.lib.io import tf_record
 from tensorflow.python.ops import control_flow_ops, gen_io_ops
 from tensorflow.python.training import py_checkpoint_reader
 
+from ...base.patcher import Patcher, rebind_copies
+from ...copies import takeover
 from ...filesystem import versions
-from ...patcher import Patcher, rebind_copies
-from ...publishing import recovery
-from ...staging import attaching
+from ...publish import recovery
 from . import tasks
 from .conventions import errors_about, locate, plain_path
 from .staging import INDEX
@@ -41,7 +41,7 @@ def _open_records(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     target = locate(args[0])
     if target:
         with errors_about(args[0]):
-            attaching.bring_mount_up_to_date(target)
+            takeover.bring_mount_up_to_date(target)
     return wrapped(*args, **kwargs)
 
 

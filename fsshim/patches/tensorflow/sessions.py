@@ -10,8 +10,8 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 from tensorflow.python.training.saver import Saver
 
+from ...base.patcher import Patcher
 from ...filesystem import hidden, versions
-from ...patcher import Patcher
 from . import relay, staging
 from .conventions import newest, parameters, plain_path
 from .tasks import Tasks, task_of

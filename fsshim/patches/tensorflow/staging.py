@@ -7,9 +7,9 @@ import errno
 import os
 from typing import Iterator
 
-from ... import report
+from ...base import report
+from ...copies.trees import FolderTransaction
 from ...filesystem import hidden, mounts, probe
-from ...staging.trees import FolderTransaction
 from .conventions import errors_about, locate_nearest, plain_path
 
 INDEX = ".index"

@@ -9,10 +9,10 @@ import os
 import sys
 from typing import Any
 
-from ... import report, runtime
+from ...base import report, runtime
+from ...base.patcher import Patcher
+from ...copies import takeover
 from ...filesystem import launching
-from ...patcher import Patcher
-from ...staging import attaching
 
 _is_applied = False
 
@@ -21,13 +21,10 @@ def apply(module: Any, patcher: Patcher) -> None:
     patcher.set(sys.modules[__name__], "_is_applied", True)
 
 
-def _before_child() -> None:
+def before_child() -> None:
     for path in launching.uploads_that_a_child_would_end() if _is_applied and runtime.process.children_started else ():
         if ".tfevents." in os.path.basename(path):
             try:
-                attaching.take_over(path)
+                takeover.take_over(path)
             except OSError as error:  # no reason for the child not to start
                 report.warn(f"{path} may take no more events once a child process starts: {error}")
-
-
-runtime.before_children(_before_child)

@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import posix
 import re
-import time
 from typing import Any, Callable, Iterable
 
 from tensorflow.core.protobuf import config_pb2
@@ -17,9 +15,9 @@ from tensorflow.python.framework import device as devices
 from tensorflow.python.framework import errors_impl, ops
 from tensorflow.python.ops import gen_io_ops
 
-from ... import report, runtime
+from ...base import report, system
 from ...filesystem import hidden, host, mounts
-from ...publishing import records
+from ...publish import records
 from .conventions import error
 from .staging import INDEX, split
 
@@ -45,7 +43,7 @@ class Tasks:
         folder = split(prefix)[0]
         marker = os.path.join(folder, hidden.WORK_FOLDER, host.new_token() + records.SUFFIX)
         try:
-            hidden.write(marker, lambda: posix.close(posix.open(marker, os.O_WRONLY | os.O_CREAT, 0o666)))
+            hidden.write(marker, lambda: system.close(system.open(marker, os.O_WRONLY | os.O_CREAT, 0o666)))
         except OSError:
             return False  # then the save fails here, in TensorFlow's own words
         try:
@@ -75,13 +73,13 @@ class Tasks:
 
     def confirm_saved(self, prefix: str, is_shared: bool = False) -> None:
         """Raise unless what these tasks have just written shows here, within the time that a cache may hide it."""
-        started = time.monotonic()
+        started = system.now()
         while self.share_checkpoint(prefix) is False:
             is_shared = is_shared or self.share_folder(prefix)
-            waited = time.monotonic() - started
+            waited = system.now() - started
             if waited > (_SHARED_WAIT_SECONDS if is_shared else _UNSHARED_WAIT_SECONDS):
                 raise self.missing(prefix)
-            runtime.sleep(0.05 + waited / 4)
+            system.sleep(0.05 + waited / 4)
 
     def missing(self, prefix: str) -> Exception:
         remedy = "share the folder with that task, or save with experimental_io_device='/job:localhost'"

@@ -6,14 +6,13 @@ The coordinator is told every shard's name, so it only has to look. It does not 
 from __future__ import annotations
 
 import os
-import posix
 from typing import Any
 
-from ... import report, runtime
-from ...errors import attempt
+from ...base import report, system
+from ...base.errors import attempt
+from ...base.patcher import Patcher
+from ...base.pathnames import join
 from ...filesystem import mounts
-from ...patcher import Patcher
-from ...pathnames import join
 
 # For a mount's cache, and for another host's upload.
 _WAIT_SECONDS = 10.0
@@ -33,7 +32,7 @@ def _finish(wrapped: Any, writer: Any, args: Any, kwargs: Any) -> Any:
     shards = {getattr(result.storage_data, "relative_path", None) for of_rank in results for result in of_rank}
     folder = attempt(mounts.real_path, writer.path)
     # The writer also serves URLs, whose metadata is not in a folder here.
-    if folder and posix.access(join(folder, ".metadata"), os.F_OK):
+    if folder and system.access(join(folder, ".metadata"), os.F_OK):
         unseen = _unseen(folder, sorted(filter(None, shards)))
         if unseen:
             more = f" and {len(unseen) - _MOST_NAMES} more" * (len(unseen) > _MOST_NAMES)
@@ -46,17 +45,17 @@ def _finish(wrapped: Any, writer: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _unseen(folder: str, names: list[str]) -> list[str]:
-    mount, started = mounts.mount_of(folder), runtime.now()
+    mount, started = mounts.mount_of(folder), system.now()
     while True:
-        listed = set(attempt(posix.listdir, folder) or ())
+        listed = set(attempt(system.listdir, folder) or ())
         names = [name for name in names if name not in listed and not _exists(join(folder, name))]
         if not names or mount.local or mount.point in _waited_in_vain:
             return names
-        if runtime.now() > started + _WAIT_SECONDS:
+        if system.now() > started + _WAIT_SECONDS:
             _waited_in_vain.add(mount.point)
-        runtime.sleep(0.05 + (runtime.now() - started) / 4)
+        system.sleep(0.05 + (system.now() - started) / 4)
 
 
 def _exists(path: str) -> bool:
     mounts.refresh(path)
-    return posix.access(path, os.F_OK)
+    return system.access(path, os.F_OK)

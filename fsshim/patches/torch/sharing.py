@@ -6,9 +6,9 @@ import os
 import sys
 from typing import Any
 
-from ... import report, runtime
+from ...base import report, runtime
+from ...base.patcher import Patcher
 from ...filesystem import mounts
-from ...patcher import Patcher
 
 _has_manager = False
 

@@ -8,15 +8,14 @@ from __future__ import annotations
 
 import functools
 import os
-import posix
 from typing import Any, Callable
 
-from ... import report, runtime
-from ...filesystem import lagging
-from ...staging import entries
-from ...staging.transactions import FileTransaction, needs_staging
+from ...base import report, runtime, system
+from ...copies import entries
+from ...copies.transactions import FileTransaction, needs_staging
+from ...filesystem import late_names
 from .. import unattended
-from .files import LOCKING_VARIABLE, Members, OpenFile, Result, flock_stops
+from .open_file import LOCKING_VARIABLE, Members, OpenFile, Result, flock_stops
 
 __all__ = ["FLAGS", "LOCKING_VARIABLE", "Members", "OpenFile", "flock_stops", "library"]
 
@@ -37,18 +36,14 @@ class Library:
     def __init__(self, mutex: Any) -> None:
         # A library that has a mutex of its own can be called from the timer.
         self._is_thread_safe = mutex is not None
-        self.mutex = mutex or runtime.new_rlock()
+        self.mutex = mutex or system.new_rlock()
         self.files: dict[OpenFile, None] = {}
         self._forkers: set[int] = set()
-        self._timer = runtime.Timer(0.25, self._collect, lambda: self.files)
-        runtime.before_children(self._collect)
-        runtime.at_exit(runtime.FLUSH, functools.partial(self._close_all, is_abrupt=False))
-        runtime.at_exit(runtime.CLOSE, functools.partial(self._close_all, is_abrupt=True))
-        runtime.at_fork(self._after_fork, before=self._before_fork, in_parent=self._after_fork)
+        self._timer = runtime.Timer(0.25, self.collect, lambda: self.files)
 
     def open(self, target: str, name: Any, flags: int, call: Callable[[OpenFile], Result], **options: Any) -> Result:
         """`call` opens the file, and adds to its `handles`. For `options`, see OpenFile.prepare."""
-        lagging.await_own(target)
+        late_names.await_own(target)
         with self.mutex:
             with report.naming(name):
                 file = self._already_open(target, flags)
@@ -66,7 +61,7 @@ class Library:
                     return result
                 if isinstance(file.staged, FileTransaction) and flags & os.O_CREAT:
                     # ext4 writes a truncated file to disk at its next close. Let that be now, while it is empty.
-                    posix.close(posix.open(file.staged.local, os.O_RDONLY))
+                    system.close(system.open(file.staged.local, os.O_RDONLY))
                 self._timer.start()
                 return result
             except BaseException:
@@ -88,26 +83,51 @@ class Library:
             found.handles = [handle for handle in found.handles if handle.is_open()]
         return found
 
-    def _collect(self) -> None:
+    def collect(self) -> None:
         for file in list(self.files):
             file.collect(may_flush=self._is_thread_safe)
 
-    def _close_all(self, is_abrupt: bool) -> None:
+    def close_all(self, is_abrupt: bool) -> None:
         for file in list(self.files):
             # Readers are left open, for daemon threads that still use them.
-            mutex = self.mutex if file.writing else runtime.new_lock()
+            mutex = self.mutex if file.writing else system.new_lock()
             unattended.run(mutex, file.target, functools.partial(file.finish, is_abrupt), wait=True)
 
-    def _before_fork(self) -> None:
+    def before_fork(self) -> None:
         """A child must not find the mutex held by a thread that was publishing."""
         if unattended.await_mutex(self.mutex):
-            self._forkers.add(runtime.thread_id())
+            self._forkers.add(system.thread_id())
 
-    def _after_fork(self) -> None:
-        if runtime.thread_id() in self._forkers:
-            self._forkers.remove(runtime.thread_id())
+    def after_fork(self) -> None:
+        if system.thread_id() in self._forkers:
+            self._forkers.remove(system.thread_id())
             self.mutex.release()
 
 
 def library(name: str, mutex: Any = None) -> Library:
     return _libraries.get(name) or _libraries.setdefault(name, Library(mutex))
+
+
+def collect_all() -> None:
+    for each in list(_libraries.values()):
+        each.collect()
+
+
+def close_all() -> None:
+    for each in list(_libraries.values()):
+        each.close_all(is_abrupt=False)
+
+
+def close_all_abruptly() -> None:
+    for each in list(_libraries.values()):
+        each.close_all(is_abrupt=True)
+
+
+def before_fork() -> None:
+    for each in list(_libraries.values()):
+        each.before_fork()
+
+
+def after_fork() -> None:
+    for each in list(_libraries.values()):
+        each.after_fork()

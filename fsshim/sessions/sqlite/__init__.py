@@ -7,16 +7,16 @@ kernel's locks work, at least for this host, each process gets a local replica.
 from __future__ import annotations
 
 import os
-import posix
 import sqlite3
 from stat import S_ISREG
 from typing import Any, Callable
 
-from ...errors import attempt
-from ...filesystem import lagging
-from ...pathnames import dirname
-from ...staging import attaching
-from . import connections, files, routes, sessions
+from ...base import system
+from ...base.errors import attempt
+from ...base.pathnames import dirname
+from ...copies import takeover
+from ...filesystem import late_names
+from . import connections, dbfile, routes, sessions
 from .links import Link
 
 
@@ -27,14 +27,14 @@ def connect(
     mode, timeout = query.get("mode", "rwc"), arguments.get("timeout", 5.0)
     if mode not in ("ro", "rw", "rwc"):
         return None
-    with files.as_sqlite_errors():
-        lagging.await_own(target)
+    with dbfile.as_sqlite_errors():
+        late_names.await_own(target)
         # SQLite's own descriptors must not be taken for those of an upload that is under way.
         if target not in routes.readers.values() and not sessions.exists(target):
-            attaching.bring_mount_up_to_date(target)
-        found = attempt(posix.stat, target)
-        can_open = S_ISREG(found.st_mode) if found else mode == "rwc" and posix.access(dirname(target), os.W_OK)
-        if not can_open or files.is_set(query, "immutable"):
+            takeover.bring_mount_up_to_date(target)
+        found = attempt(system.stat, target)
+        can_open = S_ISREG(found.st_mode) if found else mode == "rwc" and system.access(dirname(target), os.W_OK)
+        if not can_open or dbfile.is_set(query, "immutable"):
             return None
         link = Link(target, query, arguments)
         # What a function makes may be a connection whose calls cannot be followed.

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-import posix
 import sqlite3
 from typing import Any, Callable, TypeVar
 
-from ... import runtime
-from . import files, routes, sessions
+from ...base import runtime, system
+from . import dbfile, routes, sessions
 
 Result = TypeVar("Result")
 
@@ -18,7 +17,7 @@ class Link:
         self.target, self.arguments, self._query = target, arguments, query
         self.route = routes.Route()
         self.is_read_only = query.get("mode") == "ro" or (
-            posix.access(target, os.F_OK) and not posix.access(target, os.W_OK)
+            system.access(target, os.F_OK) and not system.access(target, os.W_OK)
         )
         self.has_written = False
         # Keeps the session going until there is a connection.
@@ -47,7 +46,7 @@ class Link:
                 raise sqlite3.OperationalError(f"fsshim: {reason}")
             return call()
         _ = connection.total_changes  # raises if it is closed
-        with files.as_sqlite_errors():
+        with dbfile.as_sqlite_errors():
             if not self.route.is_final and not ends:
                 if writes or routes.is_stale(self.target, self.route, self.is_read_only):
                     self._move(connection, writes)
@@ -62,7 +61,7 @@ class Link:
             return result
         finally:
             if session:
-                with files.as_sqlite_errors():
+                with dbfile.as_sqlite_errors():
                     session.leave(connection, call, ended)
 
     def close(self, connection: sqlite3.Connection, native: Callable[[], None]) -> None:
@@ -70,7 +69,7 @@ class Link:
         routes.readers.pop(connection, None)
         if not session or self._is_inherited():
             return None if isinstance(session, sessions.ReplicaSession) else native()
-        with files.as_sqlite_errors(), session.mutex:
+        with dbfile.as_sqlite_errors(), session.mutex:
             session.before_close()
             native()
             return session.close(connection)
@@ -80,13 +79,13 @@ class Link:
 
     def _move(self, connection: sqlite3.Connection, writing: bool) -> None:
         old = self.route
-        if not posix.access(self.target, os.F_OK) and old.session:  # renamed or deleted, which a replica follows
+        if not system.access(self.target, os.F_OK) and old.session:  # renamed or deleted, which a replica follows
             self.route = old._replace(is_final=True)
             return
-        new = routes.choose(self.target, self._query, connection, writing, lambda: files.busy_timeout(connection))
+        new = routes.choose(self.target, self._query, connection, writing, lambda: dbfile.busy_timeout(connection))
         is_replaced = old.seen and new.seen and (old.seen[0] != new.seen[0] or (new.uri and old.seen != new.seen))
         if new.uri != old.uri or is_replaced:
-            self._reopen(connection, new.uri or files.uri(self.target, self._query))
+            self._reopen(connection, new.uri or dbfile.uri(self.target, self._query))
         self.route = new
         if new.is_final:
             self._settings.clear()

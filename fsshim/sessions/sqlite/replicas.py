@@ -9,20 +9,21 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import posix
 import sqlite3
 from typing import Iterator
 
-from ... import locks, report, runtime
-from ...errors import attempt, ignoring, is_failed_call, to_the_end
+from ... import locks
+from ...base import report, runtime, system
+from ...base.errors import attempt, ignoring, is_failed_call, to_the_end
+from ...base.pathnames import join
+from ...copies import entries, keeper, sweeping
+from ...copies.copy import KEPT, TORN, Copy
+from ...copies.entries import REPLICA, Ledger
+from ...files import streams
 from ...filesystem import host, mounts, scratch, versions
-from ...pathnames import join
-from ...publishing import records, recovery, transfer
-from ...publishing import uploads as publishing
-from ...staging import entries, keeping, streams, sweeping
-from ...staging.copies import KEPT, TORN, Copy
-from ...staging.entries import REPLICA, Ledger
-from . import files
+from ...publish import records, recovery, transfer
+from ...publish import uploads as publishing
+from . import dbfile
 
 _UNGUARDED_TRIES = 3
 
@@ -44,13 +45,13 @@ class Replica:
                 ledger.name = REPLICA
                 self._copy.library_pin(self._pin)
                 while not self._fetch(ledger, self.path):
-                    with recovery.guard(target):
+                    with recovery.publish_lock(target):
                         if not versions.version_of(target):
                             publishing.require_overwrite(target)
-                            posix.close(posix.open(target, os.O_WRONLY | os.O_CREAT, ledger.permissions))
-                self._header = files.header(self.path)
+                            system.close(system.open(target, os.O_WRONLY | os.O_CREAT, ledger.permissions))
+                self._header = dbfile.header(self.path)
                 with contextlib.suppress(sqlite3.DatabaseError):  # the program's first statement will say it
-                    files.make_whole(self.path)
+                    dbfile.make_whole(self.path)
                 self._mark_level(ledger)
                 self._copy.unshare(target)
         except BaseException:
@@ -69,7 +70,7 @@ class Replica:
         with self._locked() as ledger:
             if not ledger.target or self._is_current(ledger, thorough):
                 return True
-            if not files.can_begin(self.path, "EXCLUSIVE") or (self._is_level and not files.make_whole(self.path)):
+            if not dbfile.can_begin(self.path, "EXCLUSIVE") or (self._is_level and not dbfile.make_whole(self.path)):
                 return False
             if self._is_level and self._copy.is_dirty(ledger):
                 return True  # publishing will keep both versions
@@ -82,20 +83,20 @@ class Replica:
         with self._locked() as ledger:
             if ledger.target:
                 # Asked in any case, since it raises for a file that is no database.
-                if files.make_whole(self.path) and not self._is_level:
+                if dbfile.make_whole(self.path) and not self._is_level:
                     self._mark_level(ledger)
                 self._is_level = True
                 if not self._absorb_journals(ledger):
                     return False
                 self._wal_has_changed()
-                keeping.entrust(self._copy, ledger)
+                keeper.register(self._copy, ledger)
                 self._copy.index(ledger.target)  # so that `open` and `stat` see commits at once
         return True
 
     def note_commit(self) -> None:
         """Clean-up looks at the main file alone, and must not take one with commits in its WAL for unchanged."""
         if self._wal_has_changed():
-            posix.utime(self.path)
+            system.utime(self.path)
 
     def stop_writing(self) -> None:
         """Everything has been published."""
@@ -106,42 +107,42 @@ class Replica:
 
     def is_busy(self) -> bool:
         """Whether any connection is in the middle of a write."""
-        return not files.can_begin(self.path, "IMMEDIATE")
+        return not dbfile.can_begin(self.path, "IMMEDIATE")
 
     def has_news(self) -> bool:
         ledger = self._copy.read()
         with contextlib.suppress(sqlite3.DatabaseError, FileNotFoundError):
-            return bool(ledger and self._is_level and files.make_whole(self.path) and self._copy.is_dirty(ledger))
+            return bool(ledger and self._is_level and dbfile.make_whole(self.path) and self._copy.is_dirty(ledger))
         return False
 
     def publish(self) -> bool:
         """Publish every commit, unless a transaction has begun to overwrite them."""
-        with self._locked() as ledger, files.held_still(self.path) as is_still:
+        with self._locked() as ledger, dbfile.held_still(self.path) as is_still:
             if not ledger.target or not self._is_level:
                 return True
-            if is_still and files.make_whole(self.path):
+            if is_still and dbfile.make_whole(self.path):
                 self._send(self.path, ledger)
             elif is_still:  # a reader keeps commits in the WAL
                 snapshot = join(self._copy.folder, "backup")
                 try:
-                    is_still = files.back_up(self.path, snapshot)
+                    is_still = dbfile.back_up(self.path, snapshot)
                     if is_still:
                         self._send(snapshot, ledger)
                 finally:
-                    files.remove(snapshot)
+                    dbfile.remove(snapshot)
             return is_still
 
     def close(self, keep: bool) -> None:
         with ignoring(errno.ENOENT), self._copy.locked() as ledger:
             if ledger and keep and ledger.target:
-                self._copy.set_aside(ledger, KEPT if files.make_whole(self.path) else TORN)
+                self._copy.set_aside(ledger, KEPT if dbfile.make_whole(self.path) else TORN)
             elif ledger:
                 self._copy.remove(ledger)
         self._pin.close()
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[Ledger]:
-        if posix.access(self.path, os.F_OK):
+        if system.access(self.path, os.F_OK):
             with self._copy.locked() as ledger:
                 if ledger:
                     yield ledger
@@ -161,13 +162,13 @@ class Replica:
                 self._copy.publish(ledger, source)
             finally:
                 if entries.stamp(source) == ledger.synced:  # after a conflict too
-                    self._header = files.header(source)
+                    self._header = dbfile.header(source)
 
     def _is_current(self, ledger: Ledger, thorough: bool) -> bool:
         if thorough:
             streams.await_close(str(ledger.target))
         is_current = attempt(self._copy.is_current, ledger, thorough)  # it may be being replaced
-        return bool(is_current) and (not thorough or attempt(files.header, str(ledger.target)) == self._header)
+        return bool(is_current) and (not thorough or attempt(dbfile.header, str(ledger.target)) == self._header)
 
     def _fetch(self, ledger: Ledger, path: str) -> bool:
         """Return whether there is a database. A reader makes no claim, unless writers keep spoiling its copy."""
@@ -178,12 +179,12 @@ class Replica:
                 self._copy_from_mount(ledger, path)
                 mounts.refresh(target)
                 now, base = versions.version_of(target), ledger.base
-                if now and base and now[:2] == base[:2] and files.header(target) == files.header(path):
+                if now and base and now[:2] == base[:2] and dbfile.header(target) == dbfile.header(path):
                     if not records.touching(target, fresh=True):
                         return True
             if not versions.version_of(target) and not records.may_be_hiding(target):
                 return False
-        with recovery.guard(target):
+        with recovery.publish_lock(target):
             if not versions.version_of(target):
                 return False
             self._copy_from_mount(ledger, path)
@@ -192,10 +193,10 @@ class Replica:
     def _copy_from_mount(self, ledger: Ledger, path: str) -> None:
         """A journal that a killed program left on the mount is part of the database, so it comes along."""
         target = str(ledger.target)
-        files.remove(path)
+        dbfile.remove(path)
         streams.await_close(target)
-        found = posix.stat(target)
-        journals = {path + suffix: transfer.whole(target + suffix) for suffix in files.journals_of(target)}
+        found = system.stat(target)
+        journals = {path + suffix: transfer.whole(target + suffix) for suffix in dbfile.journals_of(target)}
         entries.fetch({path: transfer.Piece(target, 0, found.st_size), **journals}, target)
         ledger.base = versions.with_checksum(versions.Version(found.st_size, found.st_mtime_ns), path)
 
@@ -204,19 +205,19 @@ class Replica:
         incoming = join(self._copy.data, "incoming")
 
         def replace() -> bool:
-            if not files.back_up(incoming, self.path):
+            if not dbfile.back_up(incoming, self.path):
                 return False
-            self._header, self._is_level = header, files.make_whole(self.path)
+            self._header, self._is_level = header, dbfile.make_whole(self.path)
             self._mark_level(ledger)
             return True
 
         try:
             if not self._fetch(ledger, incoming):
                 return True
-            header = files.header(incoming)
+            header = dbfile.header(incoming)
             return to_the_end(replace)  # or what came from the mount would look like a change of our own
         finally:
-            files.remove(incoming)
+            dbfile.remove(incoming)
 
     def _mark_level(self, ledger: Ledger) -> None:
         ledger.synced = entries.backdate(self.path)
@@ -225,12 +226,12 @@ class Replica:
     def _absorb_journals(self, ledger: Ledger) -> bool:
         """First publish what replaying them gives, to which replaying them again does no harm. Then they can go."""
         target = str(ledger.target)
-        if files.journals_of(target):
-            if not files.make_whole(self.path):
+        if dbfile.journals_of(target):
+            if not dbfile.make_whole(self.path):
                 return False
             ledger.synced = None
             self._send(self.path, ledger)
-            files.remove(target, journals_only=True)
+            dbfile.remove(target, journals_only=True)
         return True
 
 
@@ -274,10 +275,10 @@ def _publish_orphan(copy: Copy, target: str) -> None:
         ledger.state = None
         if ledger.synced and copy.is_dirty(ledger):
             recovery.settle(target)
-            if not copy.is_current(ledger, thorough=True) or not files.is_intact(path):
+            if not copy.is_current(ledger, thorough=True) or not dbfile.is_intact(path):
                 ledger.name = f"{REPLICA}-left"
-                for suffix in ("", *files.journals_of(path)):
-                    posix.rename(path + suffix, copy.local(ledger) + suffix)
+                for suffix in ("", *dbfile.journals_of(path)):
+                    system.rename(path + suffix, copy.local(ledger) + suffix)
                 copy.set_aside(ledger, TORN)
                 report.warn(f"a writer of {target} died; its last commits may be only in {copy.local(ledger)}")
                 return

@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import errno
 import os
-import posix
 import weakref
 from typing import Callable, NamedTuple
 
-from ... import locks, report, settings
-from ...errors import attempt, is_failed_call
+from ... import locks
+from ...base import report, settings, system
+from ...base.errors import attempt, is_failed_call
 from ...filesystem import deleting, descriptors, kinds, mounts, probe, scratch, supervision
 from ...locks import claims
-from ...publishing import recovery, transfer
-from . import files, sessions
+from ...publish import recovery, transfer
+from . import dbfile, sessions
 from .sessions import Session
 
 _NEEDED = (*probe.LIKE_A_DISK, "fsync", "unlink", "mmap", "advisory-locks")
@@ -40,8 +40,8 @@ class Route(NamedTuple):
 
 def choose(target: str, query: dict[str, str], user: object, writing: bool, timeout: Callable[[], float]) -> Route:
     """`user` joins the route's session. Without `writing`, nothing is written unless SQLite could not do without."""
-    found = attempt(posix.stat, target)
-    read_only = query.get("mode") == "ro" or bool(found and not posix.access(target, os.W_OK))
+    found = attempt(system.stat, target)
+    read_only = query.get("mode") == "ro" or bool(found and not system.access(target, os.W_OK))
     is_reader, lacks = read_only or not writing, _known_lacks(target)
     if found and is_reader and not lacks:
         try:
@@ -63,7 +63,7 @@ def choose(target: str, query: dict[str, str], user: object, writing: bool, time
         # Writers put a new file in its place, so the one that is open does not change.
         remark = f"{report.lacking(lacks)}; SQLite reads large files unlocked"
         report.fallback(mounts.label(target), "sqlite reading", remark)
-        return Route(files.uri(target, {**query, "mode": "ro", "immutable": "1"}), None, False, _identity(found))
+        return Route(dbfile.uri(target, {**query, "mode": "ro", "immutable": "1"}), None, False, _identity(found))
     if lacks:
         return _to_replica(target, query, user, lacks, read_only)._replace(is_final=read_only or writing or not found)
     plan = locks.plan(target, locks.FCNTL)
@@ -77,7 +77,7 @@ def choose(target: str, query: dict[str, str], user: object, writing: bool, time
     session = sessions.join(sessions.HostSession, target, user, plan)
     if not (session.turn.take(0) or session.turn.take(max(timeout(), sessions.HANDOVER_SECONDS))):
         session.close(user)
-        raise files.locked_error()
+        raise dbfile.locked_error()
     return Route(None, session)
 
 
@@ -86,7 +86,7 @@ def is_stale(target: str, route: Route, read_only: bool) -> bool:
     if not route.seen:
         return False
     recovery.settle(target)
-    found = attempt(posix.stat, target)
+    found = attempt(system.stat, target)
     return bool(found and (_identity(found) != route.seen or (not read_only and _has_writer(target))))
 
 
@@ -102,7 +102,7 @@ def _in_place(target: str, found: os.stat_result, read_only: bool) -> Route | No
 
 def _is_too_large_to_copy(target: str, found: os.stat_result) -> bool:
     is_large = found.st_size > min(_LARGEST_COPY_FOR_READING, scratch.free_bytes())
-    return is_large and not sessions.exists(target) and not files.journals_of(target)
+    return is_large and not sessions.exists(target) and not dbfile.journals_of(target)
 
 
 def _to_replica(target: str, query: dict[str, str], user: object, lacks: list[str], read_only: bool) -> Route:
@@ -110,7 +110,7 @@ def _to_replica(target: str, query: dict[str, str], user: object, lacks: list[st
     report.fallback(mounts.label(target), "sqlite", remark)
     session = sessions.join(sessions.ReplicaSession, target, user)
     query = {name: value for name, value in query.items() if name not in ("vfs", "nolock")}
-    return Route(files.uri(session.replica.path, {**query, "mode": "ro" if read_only else "rw"}), session)
+    return Route(dbfile.uri(session.replica.path, {**query, "mode": "ro" if read_only else "rw"}), session)
 
 
 def _known_lacks(target: str) -> list[str]:
@@ -129,7 +129,7 @@ def _needs_no_lock(target: str, read_only: bool) -> bool:
 
 
 def _locks_itself(query: dict[str, str]) -> bool:
-    return files.is_set(query, "nolock") or query.get("vfs") in ("unix-none", "unix-dotfile")
+    return dbfile.is_set(query, "nolock") or query.get("vfs") in ("unix-none", "unix-dotfile")
 
 
 def _has_writer(target: str) -> bool:
@@ -142,21 +142,21 @@ def _has_writer(target: str) -> bool:
 def _byte_at(target: str, position: int, flags: int) -> bytes:
     """Closing a descriptor would end the locks of this process's other connections, so theirs is used if any."""
     for descriptor in descriptors.own_on_file(target) + descriptors.own_on_file(target, writers=False):
-        if (byte := attempt(posix.pread, descriptor, 1, position)) is not None:
+        if (byte := attempt(system.pread, descriptor, 1, position)) is not None:
             return byte
     try:
-        descriptor = posix.open(target, flags)
+        descriptor = system.open(target, flags)
     except OSError as error:
         if not is_failed_call(error, errno.EACCES, errno.EROFS):
             raise
         return b""  # SQLite meets that too, and knows what to do
     with transfer.closing(descriptor):
-        return posix.pread(descriptor, 1, position)
+        return system.pread(descriptor, 1, position)
 
 
 def _first_byte(path: str) -> bytes:
-    with transfer.closing(posix.open(path, os.O_RDONLY)) as descriptor:
-        return posix.read(descriptor, 1)
+    with transfer.closing(system.open(path, os.O_RDONLY)) as descriptor:
+        return system.read(descriptor, 1)
 
 
 def _identity(found: os.stat_result) -> tuple[int, int, int]:

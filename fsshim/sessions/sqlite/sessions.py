@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import errno
 import functools
-import posix
 import sqlite3
 import sys
 import threading
 import weakref
 from typing import Any, Callable, TypeVar
 
-from ... import locks, report, runtime, settings
-from ...errors import ignoring, is_failed_call
+from ... import locks
+from ...base import report, runtime, settings, system
+from ...base.errors import ignoring, is_failed_call
+from ...copies import writing
+from ...copies.merging import Conflict
 from ...filesystem import descriptors, host, kinds, probe
-from ...staging import watching
-from ...staging.syncing import Conflict
 from .. import unattended
-from . import files, replicas
+from . import dbfile, replicas
 from .turns import Turn, TurnOfHost
 
 # The holder may have committed already, so that on a disk nobody would wait. It gets this long to publish.
@@ -34,7 +34,7 @@ class Session:
         self.target, self.process = target, runtime.process.id
         # Connections, and whatever stands for one that is being made.
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.mutex = runtime.new_rlock()
+        self.mutex = system.new_rlock()
 
     def serves(self, target: str) -> bool:
         return self.target == target
@@ -53,7 +53,7 @@ class Session:
             self.users.discard(user)
             if self in _sessions:
                 self.tend(force=True)
-        watching.raise_failure(self.target)
+        writing.raise_failure(self.target)
 
     def tend(self, force: bool = False) -> None:
         """Publish and unlock what is due, and end the session after its last connection."""
@@ -110,10 +110,10 @@ class ReplicaSession(Session):
         self._publish_at = self._yield_at = self._publish_seconds = self._look_at = 0.0
 
     def serves(self, target: str) -> bool:
-        return self.replica.target == target and posix.access(target, posix.F_OK)
+        return self.replica.target == target and system.access(target, system.F_OK)
 
     def enter(self, connection: sqlite3.Connection, call: object, writes: bool, ends: bool) -> None:
-        watching.raise_failure(self.target)
+        writing.raise_failure(self.target)
         deadline = None
         while True:
             with self.mutex:
@@ -127,11 +127,11 @@ class ReplicaSession(Session):
                     return
                 turn = self._own_turn()
             if deadline is None:
-                deadline = runtime.now() + max(files.busy_timeout(connection), HANDOVER_SECONDS)
+                deadline = system.now() + max(dbfile.busy_timeout(connection), HANDOVER_SECONDS)
             else:
-                runtime.sleep(0.02)  # a reader here still needs the old version
-            if runtime.now() > deadline or not turn.take(deadline - runtime.now()):
-                raise files.locked_error()
+                system.sleep(0.02)  # a reader here still needs the old version
+            if system.now() > deadline or not turn.take(deadline - system.now()):
+                raise dbfile.locked_error()
 
     def leave(self, connection: sqlite3.Connection, call: object, ended: bool) -> None:
         with self.mutex:
@@ -144,10 +144,10 @@ class ReplicaSession(Session):
         super().close(user)
 
     def tend(self, force: bool = False) -> None:
-        if force or runtime.now() > self._look_at:
+        if force or system.now() > self._look_at:
             self._notice_unseen_commits(HANDOVER_SECONDS * 5 * (force and not self.users))
         if self._is_writing and (force or self._is_due()):
-            started = runtime.now()
+            started = system.now()
             try:
                 may_stop = not self._writers and not self.replica.is_busy()  # a finalizer may still be closing one
                 if (may_stop or force or self._unpublished_since) and self._publish() and may_stop:
@@ -181,24 +181,24 @@ class ReplicaSession(Session):
         return [user for user in list(self.users) if isinstance(user, sqlite3.Connection)]
 
     def _has_finished(self, connection: sqlite3.Connection, ended: bool = False) -> bool:
-        return id(connection) not in self._calls.values() and (ended or not files.in_transaction(connection))
+        return id(connection) not in self._calls.values() and (ended or not dbfile.in_transaction(connection))
 
     def _note_commit(self, connection: sqlite3.Connection) -> None:
-        self._unpublished_since = self._unpublished_since or runtime.now()
+        self._unpublished_since = self._unpublished_since or system.now()
         self.replica.note_commit()
         self._writers.discard(connection)
 
     def _notice_unseen_commits(self, seconds: float) -> None:
         """A cursor made by hand, another connection's backup and setting `isolation_level` all pass us by."""
-        self._look_at = runtime.now() + _LOOK_SECONDS
+        self._look_at = system.now() + _LOOK_SECONDS
         for writer in filter(self._has_finished, list(self._writers)):
             self._note_commit(writer)
         if not self._is_writing and self.replica.has_news() and self._own_turn().take(seconds):
             if self._start_writing():
-                self._unpublished_since = runtime.now()
+                self._unpublished_since = system.now()
 
     def _is_due(self) -> bool:
-        now = runtime.now()
+        now = system.now()
         if self._calls and now < (self._unpublished_since or now) + _PATIENCE_SECONDS:
             return False
         if runtime.can_afford_publishing() or now >= self._publish_at:
@@ -219,18 +219,18 @@ class ReplicaSession(Session):
 
     def _start_writing(self) -> bool:
         if not self._is_writing and self._own_turn().is_held():
-            started = runtime.now()
+            started = system.now()
             replicas.publish_orphans(self.target, is_locked=True)
             self._is_writing = self.replica.start_writing()
             runtime.count_publishing(started)
             # A handover costs two copies, so a turn lasts at least as long, within limits.
-            self._yield_at = runtime.now() + min(2 * self._publish_seconds, 0.5)
+            self._yield_at = system.now() + min(2 * self._publish_seconds, 0.5)
             if not self._is_writing:
                 self._own_turn().end()
         return self._is_writing
 
     def _publish(self) -> bool:
-        started = runtime.now()
+        started = system.now()
         try:
             if not self.replica.publish():
                 return False
@@ -243,8 +243,8 @@ class ReplicaSession(Session):
                 self._end(keep=not isinstance(error, Conflict))
             raise
         finally:
-            self._publish_seconds = runtime.now() - started
-            self._publish_at = runtime.now() + runtime.pause_after(self._publish_seconds)
+            self._publish_seconds = system.now() - started
+            self._publish_at = system.now() + runtime.pause_after(self._publish_seconds)
 
     def _end(self, keep: bool) -> None:
         self.replica.close(keep)
@@ -293,11 +293,19 @@ def _for_each(action: Callable[[Session], None], wait: bool = True) -> None:
 
 def _tick() -> None:
     """The collector may free an object of h5py's here, and would wait for h5py's lock with a session's in hand."""
-    h5pys_lock = getattr(sys.modules.get("h5py._objects"), "phil", None) or runtime.new_lock()
+    h5pys_lock = getattr(sys.modules.get("h5py._objects"), "phil", None) or system.new_lock()
     unattended.run(h5pys_lock, "", lambda: _for_each(lambda session: session.tend(), wait=False))
 
 
-def _forget_parent() -> None:
+def before_child() -> None:
+    _for_each(lambda session: session.tend(force=True))
+
+
+def close_all() -> None:
+    _for_each(lambda session: session.finish())
+
+
+def after_fork_in_child() -> None:
     inherited = [each for session in _sessions if isinstance(session, ReplicaSession) for each in session.connections()]
     _sessions.clear()
     if inherited:
@@ -308,6 +316,3 @@ def _forget_parent() -> None:
 
 _sessions: set[Session] = set()
 _timer = runtime.Timer(0.05, _tick, lambda: _sessions)
-runtime.before_children(lambda: _for_each(lambda session: session.tend(force=True)))
-runtime.at_exit(runtime.CLOSE, lambda: _for_each(lambda session: session.finish()))
-runtime.at_fork(_forget_parent)

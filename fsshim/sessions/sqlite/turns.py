@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ... import locks, runtime
+from ... import locks
+from ...base import system
 from ...filesystem import host
 
 
@@ -23,7 +24,7 @@ class Turn:
 
     def take(self, seconds: float) -> bool:
         """The next in line holds the gate, which tells the holder to give way."""
-        deadline, gate, lock = runtime.now() + seconds, host.HostLock(), locks.Lock(self.target, locks.FCNTL, self.plan)
+        deadline, gate, lock = system.now() + seconds, host.HostLock(), locks.Lock(self.target, locks.FCNTL, self.plan)
         try:
             is_taken = self.is_held()
             if not is_taken and gate.acquire(self._gate, seconds=seconds):
@@ -48,7 +49,7 @@ class Turn:
             self._lock.release()
 
     def _acquire(self, lock: locks.Lock, deadline: float) -> bool:
-        return lock.acquire(seconds=max(deadline - runtime.now(), 0))
+        return lock.acquire(seconds=max(deadline - system.now(), 0))
 
 
 class TurnOfHost(Turn):
@@ -71,6 +72,6 @@ class TurnOfHost(Turn):
                 if joins or (lock.acquire(wait=False, patient=True) and lock.acquire(shared=True)):
                     return self._membership.acquire(name, shared=True)
                 lock.release()
-            if runtime.now() >= deadline:
+            if system.now() >= deadline:
                 return False
-            runtime.sleep(0.05)
+            system.sleep(0.05)

@@ -1,0 +1,1 @@
+"""What every layer uses: the unpatched system calls, the clock, exit and fork, messages and settings."""

@@ -1,0 +1,79 @@
+"""Everything that fsshim does at exit, around a fork and before a child starts, in the order in which it does it.
+
+Each step is `module:function` below the package. A module that was never imported has no state, so its step is skipped.
+"""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable, Iterator
+
+# A step returns False, or raises, if data did not reach its mount. It must bear being run again.
+EXIT_START = ("filesystem.host:abandon_own",)
+# os._exit skips these, as it flushes nothing on a disk.
+EXIT_FLUSH = (
+    "calls.file_objects:flush_open_files",
+    "calls.locking.table:flush_locked_files",
+    "sessions.hdf5:close_all",
+)
+EXIT_FINISH = (
+    # Close libraries' files.
+    "sessions.hdf5:close_all_abruptly",
+    "sessions.sqlite.sessions:close_all",
+    "sessions.media:close_all",
+    "patches.tensorflow.functions:abandon_unfinished",
+    # Publish, and only then release locks.
+    "copies.writeback:publish_at_exit",
+    "locks.lock:leave_all",
+    "filesystem.deleted_open:clear_own",
+    "calls.endpoints:remove_nameless",
+    # Publish for descendants that were killed.
+    "patches.processes:finish_for_children",
+    # Say what is left.
+    "copies.writeback:report_failures",
+    "activation:hint_at_exit",
+    "locks.redis_client:hang_up",
+    "filesystem.flocks:sweep",
+)
+
+# Another program sees only the mount, and does not retry.
+BEFORE_CHILD = (
+    "filesystem.late_names:await_all",
+    "patches.tensorflow.summaries:before_child",
+    "sessions.hdf5:collect_all",
+    "sessions.sqlite.sessions:before_child",
+    "copies.writeback:before_child",
+    "calls.locking.table:sweep",
+)
+# No exit step will run.
+BEFORE_EXEC = ("copies.writeback:sync_all",)
+
+BEFORE_FORK = ("sessions.hdf5:before_fork", "locks.lock:before_fork")
+AFTER_FORK_IN_PARENT = ("sessions.hdf5:after_fork",)
+# A child publishes and releases nothing that its parent owns.
+AFTER_FORK_IN_CHILD = (
+    "filesystem.host:after_fork_in_child",
+    "filesystem.deleted_open:after_fork_in_child",
+    "locks.redis_client:hang_up",
+    "locks.lock:after_fork_in_child",
+    "files.streams:after_fork_in_child",
+    "copies.writing:after_fork_in_child",
+    "calls.file_objects:after_fork_in_child",
+    "calls.locking.table:after_fork_in_child",
+    "sessions.hdf5:after_fork",
+    "sessions.sqlite.sessions:after_fork_in_child",
+    "sessions.media:after_fork_in_child",
+    "patches.tensorflow.functions:after_fork_in_child",
+)
+
+
+def functions_of(steps: tuple[str, ...]) -> Iterator[Callable[[], Any]]:
+    """Each is looked up when its turn comes, since an earlier step may import a later one's module."""
+    for step in steps:
+        module, _, name = step.partition(":")
+        function = getattr(sys.modules.get(f"fsshim.{module}"), name, None)
+        if function:
+            yield function

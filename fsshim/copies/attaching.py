@@ -1,0 +1,207 @@
+"""Finding a file's copy, or making one."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+from typing import Iterator
+
+from ..base import report, system
+from ..base.errors import attempt
+from ..base.pathnames import dirname, is_within
+from ..files import streams
+from ..filesystem import deleting, descriptors, host, mounts, probe, scratch, versions
+from ..publish import recovery, uploads
+from . import diverting, entries, merging, sweeping, writeback, writing
+from .copy import WHOLE, Copy
+from .entries import APPEND, Ledger
+
+
+def copy_behind(descriptor: int) -> Copy | None:
+    local = attempt(mounts.descriptor_path, descriptor)
+    folder = local and entries.folder_holding(local)
+    return Copy(folder) if folder else None
+
+
+def target_of(local: str) -> tuple[Copy, str | None] | None:
+    """The copy that a local path is, and the real path that it stands for."""
+    folder = entries.folder_holding(local)
+    if not folder:
+        return None
+    watch = writing.watches.get(folder)
+    ledger = attempt(Copy(folder).read) or (watch.ledger if watch else None)
+    return (Copy(folder), ledger.target) if ledger and not ledger.is_tree else None
+
+
+@contextlib.contextmanager
+def existing(target: str, raise_failure: bool = True, only_adds: bool = False) -> Iterator[tuple[Copy, Ledger] | None]:
+    """Lock and yield the copy that is the present state of `target`, if there is one."""
+    if raise_failure:
+        writing.check_deferred(target)
+    shared = entries.indexed_folder(target)
+    for folder in entries.folders_for(target) if writing.watches else ():
+        # A log that another host has added to, while handles here still append to the older copy.
+        if folder != shared and folder in writing.watches and writing.watches[folder].ledger.access == APPEND:
+            writeback.sync(Copy(folder))
+    if shared:
+        copy = Copy(shared)
+        with copy.locked() as ledger:
+            if ledger and ledger.target == target and _is_usable(copy, ledger, only_adds):
+                yield copy, ledger
+                return
+    yield None
+
+
+@contextlib.contextmanager
+def attach(target: str, flags: int, access: str, permissions: int = 0o666) -> Iterator[tuple[Copy, Ledger]]:
+    """Lock and yield the copy of `target` for a writer, with the errors that open(2) would give for `flags`.
+
+    With O_TRUNC nothing is fetched, and it is for the caller to truncate a copy that was there already.
+    """
+    recovery.settle(target)
+    sweeping.sweep_once()
+    with host.exclusive(f"making a copy of {target} for {os.geteuid()}"):
+        with existing(target, only_adds=access == APPEND and not flags & os.O_RDWR) as found:
+            if found:
+                if flags & os.O_CREAT and flags & os.O_EXCL:
+                    raise OSError(errno.EEXIST, os.strerror(errno.EEXIST), target)
+                writing.watch(*found)
+                yield found
+                return
+        copy = Copy(entries.new_folder())
+        with copy.locked():
+            # A fetch must not meet a file that is half way through being replaced.
+            with contextlib.nullcontext() if flags & (os.O_TRUNC | os.O_EXCL) else recovery.publish_lock(target):
+                ledger = _create(copy, target, flags, access, permissions)
+            yield copy, ledger
+
+
+@contextlib.contextmanager
+def all_of(*paths: str, below: bool = True) -> Iterator[list[tuple[Copy, Ledger]]]:
+    """Lock and yield every copy in use, by any process of this user, of `paths` or, with `below`, of files in them."""
+
+    def is_wanted(ledger: Ledger | None) -> bool:
+        if not ledger or not ledger.target or ledger.is_tree or ledger.state:
+            return False
+        return any(is_within(ledger.target, path) for path in paths)
+
+    if below:
+        folders = [folder for root in scratch.existing_roots() for folder in entries.all_folders(root)]
+    else:
+        folders = [folder for path in paths for folder in entries.folders_for(path)]
+    with contextlib.ExitStack() as stack:
+        copies = [copy for copy in map(Copy, sorted(set(folders))) if is_wanted(copy.read())]
+        locked = [(copy, stack.enter_context(copy.locked())) for copy in copies]
+        yield [(copy, ledger) for copy, ledger in locked if ledger and is_wanted(ledger)]
+
+
+def publish_all(copies: list[tuple[Copy, Ledger]]) -> None:
+    """As they are now, unless a library is in the middle of one or its writer died there."""
+    for copy, ledger in copies:
+        writing.raise_failure(ledger.target)
+        if not copy.is_written_by_library() and (copy.is_open(ledger) or copy.state(ledger) == WHOLE):
+            copy.publish(ledger)
+
+
+def retarget(copy: Copy, ledger: Ledger, target: str | None) -> None:
+    writing.failures.pop(str(ledger.target), None)
+    watch = writing.watches.get(copy.folder)
+    if watch:
+        watch.ledger, watch.target, watch.has_deferred = ledger, target or watch.target, False
+    copy.retarget(ledger, target)
+
+
+def changing(copy: Copy, access: str) -> None:
+    """A descriptor that may be one for appending is about to change the copy in place."""
+    with copy.locked() as ledger:
+        if ledger:
+            copy.start_changing(ledger, access)
+
+
+def mapping(copy: Copy) -> None:
+    """It may be written through a mapping, which can outlast every file object."""
+    with copy.locked() as ledger:
+        if ledger:
+            copy.note_mapping(ledger)
+            writing.register_with_keeper(copy, ledger)
+
+
+def _is_usable(copy: Copy, ledger: Ledger, only_adds: bool) -> bool:
+    """Deal with what a dead process left, and with a mount that has moved on."""
+    if ledger.state or not ledger.is_mounted() or not system.access(copy.local(ledger), os.F_OK):
+        return False
+    if ledger.access != APPEND and copy.retire(ledger):
+        return False
+    if copy.is_written_by_library() or copy.is_current(ledger):
+        return True
+    if copy.is_dirty(ledger):
+        if ledger.access != APPEND and copy.is_written(ledger):
+            return True  # its writer hears of the conflict when it publishes
+        if only_adds and ledger.access == APPEND and _has_grown(ledger):
+            return True  # or loops on two hosts would set each other off at every row
+        copy.publish(ledger)
+    if not copy.retire(ledger):
+        copy.unshare(str(ledger.target))
+    return False
+
+
+def _has_grown(ledger: Ledger) -> bool:
+    now = versions.version_of(str(ledger.target))
+    return bool(now and ledger.base and now.size > ledger.base.size)
+
+
+def _create(copy: Copy, target: str, flags: int, access: str, permissions: int) -> Ledger:
+    base, created = _claim_name(target, flags, permissions)
+    try:
+        ledger = copy.create(target, access, base=base, permissions=permissions, expendable=bool(flags & os.O_TRUNC))
+        system.close(system.open(copy.local(ledger), os.O_WRONLY | os.O_CREAT, permissions | 0o600))
+        system.chmod(copy.local(ledger), stat.S_IMODE(system.stat(copy.local(ledger)).st_mode) | 0o600)
+        if not base or created or not diverting.writers(copy, ledger):
+            if base and not (flags & os.O_TRUNC and base.size):
+                merging.fetch(copy, ledger, copy.local(ledger))
+            else:
+                copy.save(ledger)
+            copy.index(target)
+        writing.watch(copy, ledger)
+        if not created:
+            diverting.readers(copy, ledger)
+    except BaseException as error:
+        if not descriptors.own_users(copy.data):
+            attempt(copy.remove)
+        if created:
+            attempt(deleting.delete, target)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise entries.no_room(target) from error
+        raise
+    lacks = [name for name in probe.LIKE_A_DISK if probe.known(target, name) is False]
+    if lacks:
+        remark = f"{report.lacking(lacks)}; files that need it are written locally and then copied"
+        report.fallback(mounts.label(target), "staging", remark)
+    return ledger
+
+
+def _claim_name(target: str, flags: int, permissions: int) -> tuple[versions.Version | None, bool]:
+    """Check the name as open(2) would. A new file appears at once, empty, where that can be overwritten."""
+    streams.await_close(target)
+    exists = versions.version_of(target) is not None
+    if flags & os.O_CREAT and (flags & os.O_EXCL or not exists):
+        if exists or uploads.can_overwrite(target):
+            try:
+                system.close(system.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, permissions))
+                return versions.Version(0, None), True
+            except FileExistsError:
+                if flags & os.O_EXCL:
+                    raise
+        elif system.access(dirname(target), os.W_OK):
+            return None, False
+    found = system.stat(target)
+    if stat.S_ISDIR(found.st_mode):
+        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), target)
+    if not system.access(target, os.W_OK, effective_ids=True):
+        number = errno.EROFS if mounts.mount_of(target).read_only else errno.EACCES
+        raise OSError(number, os.strerror(number), target)
+    if found.st_size:  # an empty one may be a lock file, which nobody writes
+        uploads.require_overwrite(target)
+    return versions.Version(found.st_size, found.st_mtime_ns), False

@@ -1,0 +1,1 @@
+"""The state of each descriptor that this process has open on a mount."""

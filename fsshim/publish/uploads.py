@@ -1,0 +1,106 @@
+"""The one way that local files reach a mount."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import re
+import stat
+from typing import NamedTuple
+
+from .. import locks
+from ..base import report, system
+from ..base.errors import ignoring
+from ..base.pathnames import dirname, join
+from ..base.progress import Progress
+from ..filesystem import hidden, host, mounts, probe, versions
+from ..filesystem.versions import Version
+from . import records, steps, transfer
+from .records import FILE, WRITE, Step
+from .transfer import Piece
+
+# host, token of the publish, number of the file
+SPARE = re.compile(r"v1\.\w+\.\w+\.\d+\.part")
+
+
+class Upload(NamedTuple):
+    pieces: list[Piece]
+    target: str
+    # For a new file. An existing one keeps its own.
+    permissions: int = 0o666
+    # An open that truncates has given up the old contents.
+    expendable: bool = False
+
+
+def publish(uploads: list[Upload], guarded: str | None = None) -> None:
+    """Make the targets appear in order. The caller holds the guard on `guarded`, by default the last one.
+
+    Old versions are touched only once all the new ones are whole on the mount, as spares.
+    """
+    locked = [guarded or uploads[-1].target]
+    old = [versions.version_of(upload.target) for upload in uploads]
+    for upload, version in zip(uploads, old):
+        if version:
+            require_overwrite(upload.target)
+    at_stake = any(version and version.size and not upload.expendable for upload, version in zip(uploads, old))
+    total = sum(transfer.length(upload.pieces) for upload in uploads)
+    with Progress(f"publishing {locked[0]}", total) as progress:
+        if at_stake or not probe.missing(locked[0], "rename"):
+            _through_spares(uploads, old, locked, progress)
+        else:
+            _directly(uploads, old, locked, progress)
+
+
+def can_overwrite(target: str) -> bool:
+    ways = ("overwrite", "unlink", "replace")
+    return any(probe.known(target, way) for way in ways) or len(probe.missing(target, *ways)) < len(ways)
+
+
+def require_overwrite(target: str) -> None:
+    if not can_overwrite(target):
+        reason = f"{mounts.label(target)} can neither overwrite nor delete; write to a new name"
+        raise report.error(errno.EPERM, reason, target)
+
+
+def _directly(uploads: list[Upload], old: list[Version | None], locked: list[str], progress: Progress) -> None:
+    """With no rename, a spare would double the traffic, and here there is nothing for it to protect."""
+    notes = [Step(WRITE, None, upload.target, _outline(upload), version) for upload, version in zip(uploads, old)]
+    locks.confirm(locked)
+    with contextlib.nullcontext() if probe.missing(locked[0], "unlink") else steps.recorded(notes, locked):
+        for upload in uploads:
+            transfer.send(upload.pieces, upload.target, upload.permissions, progress)
+
+
+def _outline(upload: Upload) -> Version:
+    first = upload.pieces[0]
+    head = versions.checksum(first.path, min(records.HEAD_BYTES, first.end)) if first.start == 0 else None
+    return Version(transfer.length(upload.pieces), None, head)
+
+
+def _through_spares(uploads: list[Upload], old: list[Version | None], locked: list[str], progress: Progress) -> None:
+    token = hidden.name_for(locked[0])
+    folder = join(dirname(locked[0]), hidden.WORK_FOLDER)
+    spares = [join(folder, f"v1.{host.identity()}.{token}.{n}.part") for n in range(len(uploads))]
+    with records.noted(dirname(folder), token):
+        try:
+            moves = []
+            for upload, version, spare in zip(uploads, old, spares):
+                _send_spare(upload, spare, system.stat(upload.target) if version else None, progress)
+                moves.append(Step(FILE, spare, upload.target, Version(transfer.length(upload.pieces), None), version))
+            steps.move(moves, locked)
+        except BaseException as error:
+            if not steps.is_half_done(error):  # in which case the spares are all that is whole
+                for spare in spares:
+                    with ignoring():
+                        hidden.discard(spare)
+            raise
+        finally:
+            hidden.tidy(folder)
+
+
+def _send_spare(upload: Upload, spare: str, old: os.stat_result | None, progress: Progress) -> None:
+    permissions = stat.S_IMODE(old.st_mode) if old else upload.permissions
+    hidden.write(spare, lambda: transfer.send(upload.pieces, spare, permissions, progress))
+    if old:
+        transfer.copy_metadata(old, spare, times=False)
