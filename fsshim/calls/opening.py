@@ -85,6 +85,10 @@ def is_followed(descriptor: int) -> bool:
     return bool(writing.watches) or descriptor in descriptors.close_hooks or descriptor in streams.names
 
 
+def has_streams() -> bool:
+    return streams.are_any()
+
+
 def is_busy(target: str) -> bool:
     """Whether this host has bytes for the file that the mount may not show. It costs the mount nothing."""
     return bool(streams.of(target) or entries.indexed_folder(target) or writing.concerns(target))

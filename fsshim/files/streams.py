@@ -72,6 +72,14 @@ def await_close(target: str) -> None:
         versions.once_finished(target, size)
 
 
+def are_any() -> bool:
+    return bool(names)
+
+
+def has(descriptor: int) -> bool:
+    return descriptor in names
+
+
 def of(target: str) -> list[int]:
     """Quick enough for every open, unlike a search through all descriptors."""
     if target not in names.values():
