@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 # No descriptor has this number. The supervisor answers an fsync of it, and the kernel refuses.
 GREETING = 0x7F55_5348
+# A flag that open(2) ignores. The filter lets a call that has it pass.
+UNTRAPPED = 1 << 30
 _MARK, _NEIGHBOURS = 61, (60, 62)
 
 _supervised: bool | None = None
@@ -61,3 +63,8 @@ def own_work() -> Any:
     block.close = partial([].extend, map(methodcaller("__call__"), ending))
     mark(ending)
     return block
+
+
+def open_untrapped(path: Any, flags: int) -> int:
+    """An opener for a path that is known to need no fallback."""
+    return system.open(path, flags | UNTRAPPED, 0o666)
