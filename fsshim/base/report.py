@@ -2,16 +2,39 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found,unused-ignore]
 import os
 import sys
-from stat import S_ISREG
+from stat import S_ISCHR, S_ISREG, S_ISSOCK
 
 from . import settings
-from .errors import attempt
+from .errors import attempt, ignoring
 
-_lstat = os.lstat  # before it is patched
-# (mount point, kind of fallback) -> what was said about it
-fallbacks: dict[tuple[str, str], str] = {}
+if os.name == "posix":
+    from . import system
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable
+
+# What a record in the site's log says happened.
+CURED, WOULD_CURE, FAILED, UNPUBLISHED, PUBLISHED = "cured", "would-cure", "failed", "unpublished", "published"
+# How long a line waits for room in a pipe, a socket or a terminal, before it is dropped.
+_READER_SECONDS = 0.25
+
+
+class _State:
+    def __init__(self) -> None:
+        # (subject, kind) -> what was said about it
+        self.said: dict[tuple[str, str], str] = {}
+        # The file that was given as standard error, by device and inode.
+        self.stderr: tuple[int, int] | None = None
+        # Writes (outcome, path or mount point, kind of fallback, text) to the site's log, if there is one.
+        self.log: Callable[[str, str, str, str], None] | None = None
+
+
+state = _State()
+fallbacks = state.said
 
 
 def alarm(text: str) -> None:
@@ -19,26 +42,70 @@ def alarm(text: str) -> None:
 
     It bypasses sys.stderr, which may be the job's own object, with a lock and a file on the mount.
     """
-    if _is_still_stderr():
-        attempt(os.write, 2, f"fsshim: {text}\n".encode(sys.getfilesystemencoding(), "backslashreplace"))
+    line = f"fsshim: {text}\n".encode(sys.getfilesystemencoding(), "backslashreplace")
+    if os.name != "posix":
+        attempt(os.write, 2, line)
+    elif (found := attempt(system.fstat, 2)) and _is_still_stderr(found):
+        with ignoring():
+            _write_without_signals(line, found.st_mode)
 
 
-def _is_still_stderr() -> bool:
-    """Once descriptor 2 is closed, the next file that is opened gets its number."""
-    found = _file_at(2)
-    if found is None or found == _first_stderr or not attempt(os.get_inheritable, 2):
-        return found is not None and found == _first_stderr
-    # C code leaves its data files inheritable too, but reads them as well.
-    link = attempt(_lstat, "/proc/self/fd/2")
-    return found == _file_at(1) or not found[0] or (link is not None and not link.st_mode & 0o400)
+def adopt_stderr() -> None:
+    """Descriptor 2 is as the job was started with it, or the job has just redirected it on purpose."""
+    found = attempt(system.fstat, 2)
+    state.stderr = found and (found.st_dev, found.st_ino)
 
 
-def _file_at(descriptor: int) -> tuple[bool, int, int] | None:
-    found = attempt(os.fstat, descriptor)
-    return found and (S_ISREG(found.st_mode), found.st_dev, found.st_ino)
+def _is_still_stderr(found: os.stat_result) -> bool:
+    """Once descriptor 2 is closed, the next file or socket that is opened gets its number."""
+    if not attempt(system.get_inheritable, 2):
+        return False
+    output, file = attempt(system.fstat, 1), (found.st_dev, found.st_ino)
+    is_terminal = S_ISCHR(found.st_mode) and system.isatty(2)
+    return file == state.stderr or is_terminal or (output is not None and file == (output.st_dev, output.st_ino))
 
 
-_first_stderr = _file_at(2) if sys.__stderr__ else None
+def _write_without_signals(line: bytes, mode: int) -> None:
+    """A pipe with no reader would kill the job, and a terminal can stop one that is in the background."""
+    before = _signal.pthread_sigmask(_signal.SIG_BLOCK, ())
+    was_pending = _signal.SIGPIPE in _signal.sigpending()
+    try:
+        _signal.pthread_sigmask(_signal.SIG_BLOCK, (_signal.SIGPIPE, _signal.SIGTTOU))
+        for _ in system.attempts(_READER_SECONDS):
+            try:
+                line = line[_write_without_waiting(line, mode) :]
+            except BlockingIOError:
+                continue
+            if not line:
+                break
+    finally:
+        try:
+            if not was_pending and _signal.SIGPIPE in _signal.sigpending():
+                _signal.sigwait([_signal.SIGPIPE])
+        finally:
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, before)
+
+
+def _write_without_waiting(line: bytes, mode: int) -> int:
+    """O_NONBLOCK would reach everybody who shares the descriptor, so it is set on a new one."""
+    if S_ISSOCK(mode) and hasattr(os, "RWF_NOWAIT"):
+        return system.pwritev(2, [line], -1, os.RWF_NOWAIT)
+    if not S_ISREG(mode):
+        own = None
+        try:
+            own = system.open("/proc/self/fd/2", os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
+            return system.write(own, line)
+        except OSError as error:
+            if own is not None or error.errno is None:
+                raise
+        finally:
+            if own is not None:
+                system.close(own)
+    return system.write(2, line)
+
+
+if os.name == "posix" and sys.__stderr__:
+    adopt_stderr()
 
 
 def warn(text: str) -> None:
@@ -51,11 +118,23 @@ def debug(text: str) -> None:
         alarm(text)
 
 
+def notice(subject: str, kind: str, text: str) -> None:
+    """Warn once for each subject and kind."""
+    if (subject, kind) not in state.said:
+        state.said[subject, kind] = text
+        warn(f"{subject} {text}")
+
+
 def fallback(mount_point: str, kind: str, text: str) -> None:
-    """Announce a fallback, once per mount and kind."""
-    if (mount_point, kind) not in fallbacks:
-        fallbacks[mount_point, kind] = text
-        warn(f"{mount_point} {text}")
+    """A fallback is serving a call. Say so once, and tell the site's log."""
+    notice(mount_point, kind, text)
+    record(CURED, mount_point, kind, text)
+
+
+def record(outcome: str, path: str, kind: str = "publish", text: str = "") -> None:
+    """Tell the site's log alone."""
+    if state.log:
+        state.log(outcome, path, kind, text)
 
 
 def lacking(capabilities: list[str]) -> str:

@@ -26,6 +26,10 @@ class Settings:
     scratch = ""
     assume: tuple[tuple[str, dict[str, bool]], ...] = ()
     disable: tuple[str, ...] = ()
+    mounts: tuple[str, ...] | None = None  # None: all
+    skip_mounts: tuple[str, ...] = ()
+    scratch_limit: int | None = None
+    log_dir = ""
 
     def as_variables(self) -> dict[str, str]:
         """The settings in a form that means the same from any working directory."""
@@ -40,6 +44,10 @@ class Settings:
                 for path, assumed in self.assume
             ),
             "FSSHIM_DISABLE": ",".join(self.disable),
+            "FSSHIM_MOUNTS": ":".join(self.mounts or ()),
+            "FSSHIM_SKIP_MOUNTS": ":".join(self.skip_mounts),
+            "FSSHIM_SCRATCH_LIMIT": "" if self.scratch_limit is None else str(self.scratch_limit),
+            "FSSHIM_LOG_DIR": self.log_dir,
         }
 
 
@@ -85,11 +93,19 @@ def read(
             problem = f"{variable}={without_password(text)!r} is not valid: use {accepted}"
             if complain is None:
                 raise ValueError(problem) from None
-            if name == "locks":
-                settings.locks = INVALID
-            outcome = "Locks on mounts are refused until then." if name == "locks" else "Using the default."
-            complain(f"{problem}. {outcome}")
+            complain(f"{problem}. {_do_without(name, settings)}")
     return settings
+
+
+def _do_without(name: str, settings: Settings) -> str:
+    """Where the default might do more, or protect less, than what was meant, it is not used."""
+    if name == "locks":
+        settings.locks = INVALID
+        return "Locks on mounts are refused until then."
+    if name in ("mounts", "skip_mounts"):
+        settings.mounts = ()
+        return "No mount is served until then."
+    return "Using the default."
 
 
 def switch() -> bool | None:
@@ -98,9 +114,13 @@ def switch() -> bool | None:
     if text is None:
         return None
     word = text.strip().lower()
-    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off", ""):
-        raise ValueError(f"FSSHIM={text!r} is not valid: use 1, true, yes or on; 0, false, no or off")
-    return word in ("1", "true", "yes", "on")
+    if word not in ("1", "true", "yes", "on", "report", "0", "false", "no", "off", ""):
+        raise ValueError(f"FSSHIM={text!r} is not valid: use 1, true, yes or on; report; or 0, false, no or off")
+    return word in ("1", "true", "yes", "on", "report")
+
+
+def only_reports() -> bool:
+    return os.environ.get("FSSHIM", "").strip().lower() == "report"
 
 
 def without_password(text: str) -> str:
@@ -140,6 +160,39 @@ def _words(text: str) -> list[str]:
 
 def _folder(text: str) -> str:
     return os.path.realpath(os.path.expanduser(text.strip()))
+
+
+def _unvisited_folder(text: str) -> str:
+    """Its links are not followed here, since it may be on a mount that is slow or is to be left alone."""
+    if "://" in text or not text.strip():
+        raise ValueError("the path of a folder, as it is mounted on this host")
+    path = os.path.expanduser(text.strip())
+    try:
+        return "/" + os.path.abspath(path[:-1] if path.endswith("/*") else path).lstrip("/")
+    except FileNotFoundError:
+        raise ValueError("an absolute path, since the working directory is gone") from None
+
+
+def _folders(text: str) -> tuple[str, ...]:
+    """A separator, or a space, ends an absolute path only if another one follows: a name may hold either."""
+    names = [text.strip(",:; \n")]
+    for separator in ",:;\n " if "://" not in text else "":
+        pieces = [(index, piece) for name in names for index, piece in enumerate(name.split(separator))]
+        names = []
+        for index, piece in pieces:
+            if index and not piece.lstrip().startswith(("/", "~", "./", "../")):
+                if separator == " " or names[-1].lstrip().startswith(("/", "~")):
+                    piece = names.pop() + separator + piece
+            names.append(piece)
+    return tuple(_unvisited_folder(name.strip(",:; \n")) for name in names)
+
+
+def _size(text: str) -> int:
+    number = text.upper().rstrip("KMGTIB ")
+    unit = text.upper()[len(number) :].strip()
+    if not number.replace(".", "", 1).isdecimal() or unit[1:] not in ("", "B", "I", "IB") or unit[:1] == "I":
+        raise ValueError("a number of bytes, or a size such as 500M or 20G")
+    return int(float(number) * 1024 ** "BKMGT".index(unit[:1]))
 
 
 def _locks(text: str) -> str:
@@ -184,4 +237,8 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "scratch": _folder,
     "assume": _assume,
     "disable": lambda text: tuple(_words(text)),
+    "mounts": _folders,
+    "skip_mounts": _folders,
+    "scratch_limit": _size,
+    "log_dir": _unvisited_folder,
 }

@@ -24,7 +24,7 @@ def from_scratch(dry_run: bool = False) -> Iterator[Outcome]:
             if not dry_run and not records.paths_in(folder):
                 with contextlib.suppress(FileNotFoundError):
                     system.unlink(note)
-        yield from _clear_lingering(deleted_open.noted(root), dry_run)
+        yield from _clear_deleted(deleted_open.noted(root), dry_run)
     yield from orphans.recover(dry_run)
 
 
@@ -53,9 +53,7 @@ def _in_folders(folders: list[str], scope: str, dry_run: bool) -> Iterator[Outco
         yield from _remove_spares(folder, spares[folder], started, dry_run)
         # The mount's own names are left to it: deleting one would take the file from a reader on another host.
         names = [name for name in hidden.names_in(folder) if name.startswith(deleted_open.PREFIX)]
-        yield from _clear_lingering(
-            [os.path.join(folder, n) for n in names if deleted_open.is_leftover_name(n)], dry_run
-        )
+        yield from _clear_deleted([os.path.join(folder, n) for n in names if deleted_open.is_leftover_name(n)], dry_run)
     if not dry_run:
         for path in lock_folders:
             claims.FolderLease(path).clear_if_dead()
@@ -64,7 +62,7 @@ def _in_folders(folders: list[str], scope: str, dry_run: bool) -> Iterator[Outco
             _remove_dead_probes(folder)
 
 
-def _clear_lingering(paths: list[str], dry_run: bool) -> Iterator[Outcome]:
+def _clear_deleted(paths: list[str], dry_run: bool) -> Iterator[Outcome]:
     for path in paths:
         was_there = versions.version_of(path)
         if not dry_run and not deleted_open.clear(path):
@@ -87,9 +85,10 @@ def _watch_other_hosts(lock_folders: list[str]) -> None:
     doubtful = {lease: names for lease in leases if (names := lease.in_doubt())}
     if doubtful:
         report.warn("watching the locks of other hosts, for one lease at most, to see whether they are alive")
-    while doubtful:
-        system.sleep(0.1)
+    for _ in system.attempts(longest_pause=0.1):
         doubtful = {lease: same for lease, names in doubtful.items() if (same := names & lease.in_doubt())}
+        if not doubtful:
+            return
 
 
 def _recover(path: str, about: str | None, dry_run: bool) -> Outcome | None:
@@ -107,8 +106,8 @@ def _recover(path: str, about: str | None, dry_run: bool) -> Outcome | None:
 
 
 def _remove_empty_record(path: str, dry_run: bool) -> None:
-    system.sleep(1)  # a live writer fills it at once
-    if not dry_run and records.read(path) is None:
+    # A live writer fills it at once.
+    if not dry_run and not system.wait_until(lambda: records.read(path), 1, longest_pause=0.25):
         records.remove(path)
 
 

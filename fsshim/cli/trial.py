@@ -47,7 +47,7 @@ class Board:
         self._send = functools.partial(redis_client.send, url, folder) if url.startswith("redis") else None
         self._key = redis.keys_for(folder, "verify")[0]
 
-    def post(self, *words: object) -> None:
+    def write(self, *words: object) -> None:
         name = ".".join(map(str, words))
         if self._send:
             self._send("SADD", self._key, name)
@@ -66,10 +66,9 @@ class Board:
     def clear(self) -> None:
         if self._send:
             self._send("DEL", self._key)
-        for _ in range(20):  # a file that another member has just closed may linger
+        for _ in system.attempts(1):  # a file that another member has just closed may keep its name for a moment
             with ignoring():
                 return scratch.remove_tree(self._folder)
-            system.sleep(0.05)
 
 
 def run(path: str) -> Result:
@@ -90,7 +89,7 @@ def run(path: str) -> Result:
             for index, lock in enumerate(LOCKS):
                 rounds[lock].append("".join(outcomes[index] for outcomes in everybody))
             _exchange(board, f"released{number}", me, "", members)
-        board.post("done", me)
+        board.write("done", me)
     except BaseException:
         with ignoring():
             board.clear()
@@ -101,42 +100,37 @@ def run(path: str) -> Result:
 
 
 def _meet(board: Board, me: str) -> set[str]:
-    """Everybody keeps posting whom it sees, until all agree. Posts from before we came may be an old trial's."""
+    """Everybody keeps saying whom it sees, until all agree. Notes from before we came may be an old trial's."""
     sizes = [int(size) for size in map(os.environ.get, _SIZE_VARIABLES) if size and size.isdecimal()]
     old = board.read("hello")
-    members, beat = {me}, 0
-    started = changed_at = system.now()
-    while system.now() - started < _PATIENCE_SECONDS:
-        beat += 1
-        view = host.digest(*sorted(members))
-        board.post("hello", f"{beat:04}", me, view)
-        system.sleep(min(0.1 * beat, 1))
-        views = {post[1]: post[2] for post in sorted(board.read("hello")) if post not in old and len(post) == 3}
+    members, view, changed_at = {me}, None, system.now()
+    for beat, _ in enumerate(system.attempts(_PATIENCE_SECONDS, longest_pause=1), 1):
+        views = {note[1]: note[2] for note in sorted(board.read("hello")) if note not in old and len(note) == 3}
         if views.keys() - members:
             members, changed_at = members | views.keys(), system.now()
         elif len(members) > 1 and all(views.get(member) == view for member in members):
             if len(members) >= sizes[0] if sizes else system.now() - changed_at > _QUIET_SECONDS:
                 return members
+        view = host.digest(*sorted(members))
+        board.write("hello", f"{beat:04}", me, view)
     reason = "start it on several hosts at once; if you did, the mount's caches hide them from each other, so "
     raise report.error(errno.ETIMEDOUT, f"met {len(members) - 1} others: {reason}{choice.USE_REDIS}")
 
 
 def _exchange(board: Board, topic: str, me: str, news: str, members: set[str]) -> list[str]:
-    """Post `news`, and wait for everybody's."""
-    board.post(topic, me, news or "-")
-    started = system.now()
-    while system.now() - started < _PATIENCE_SECONDS:
-        heard = {post[0]: post[-1] for post in board.read(topic)}
+    """Write `news`, and wait for everybody's."""
+    board.write(topic, me, news or "-")
+    for _ in system.attempts(_PATIENCE_SECONDS, longest_pause=1):
+        heard = {note[0]: note[-1] for note in board.read(topic)}
         if members <= heard.keys():
             return [heard[member] for member in members]
-        system.sleep(min(0.002 + (system.now() - started) / 10, 1))
     raise report.error(errno.ETIMEDOUT, f"{len(members - heard.keys())} of {len(members)} processes fell silent")
 
 
 def _try(folder: str, whose: str, family: str, held: contextlib.ExitStack) -> str:
     path = os.path.join(folder, f"{whose}-{family}")  # a file each, since on NFS the families collide
-    call: Callable[[int, int], None] = fcntl.flock if family == locks.FLOCK else fcntl.lockf
-    call = native = getattr(call, "__wrapped__", call)
+    native: Callable[[int, int], None] = system.flock if family == locks.FLOCK else system.lock_range
+    call = native
     if whose == "fsshim":
         call = lambda descriptor, operation: locking.call(family, descriptor, path, operation, native)  # noqa: E731
     elif probe.scope(path, family) == kinds.FAILS:

@@ -11,28 +11,23 @@ from ..base import settings, system
 from ..base.errors import attempt, is_failed_call
 from ..base.pathnames import dirname, is_within, join, split
 from ..base.system import now
+from . import mount_table
+from .mount_table import CLUSTER_TYPES as CLUSTER_TYPES
+from .mount_table import LOCAL_TYPES as LOCAL_TYPES
+from .mount_table import MOST_LINKS, TRUST_SECONDS
+from .mount_table import Mount as Mount
+from .mount_table import read_file as read_file
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
-
-LOCAL_TYPES = frozenset(
-    "ext2 ext3 ext4 xfs btrfs zfs f2fs bcachefs jfs reiserfs nilfs2 overlay aufs tmpfs ramfs rootfs local "
-    "squashfs erofs iso9660 devtmpfs devpts proc sysfs cgroup cgroup2 debugfs tracefs securityfs configfs "
-    "bpf mqueue hugetlbfs pstore efivarfs selinuxfs binfmt_misc fusectl nsfs resctrl fuse.lxcfs "
-    "fuse.fuse-overlayfs".split()
-)
-# Complete in everything but locks.
-CLUSTER_TYPES = frozenset(("lustre", "gpfs", "beegfs", "ceph"))
 
 # Everything that fsshim keeps on a mount has a name that starts with this.
 HIDDEN_PREFIX = ".fsshim"
 PROBE_PREFIX = ".fsshim-probe-"
 DELETED = " (deleted)"
 
-# The next mount may get the same device number, and a link may be turned, so nothing is believed for long.
-_TRUST_SECONDS = 1.0
-# Except that a folder on a mount is no link, which costs requests to find out.
+# How long a folder on a mount is believed to be no link, which costs requests to find out.
 _FOLDER_SECONDS = 60.0
 EVERY_DEVICE = -1
 # device -> until when its files need no fallback, locks aside
@@ -43,28 +38,6 @@ folders: dict[str, tuple[float, str | None]] = {}
 _parts_of_folders: set[str] = set()
 # The same for local folders alone, and by relative names too, for the calls that must cost next to nothing.
 local_until: dict[str, float] = {}
-_table: dict[tuple[object, str], Mount] = {}
-_table_until = 0.0
-_found: dict[str, Mount] = {}
-
-
-class Mount:
-    """One line of /proc/self/mountinfo."""
-
-    def __init__(self, line: str) -> None:
-        head, _, tail = line.partition(" - ")
-        self.id, self.parent, self.device, root, point, options = head.split(" ")[:6]
-        self.type, source, super_options = tail.split(" ")[:3]
-        self.root, self.point, self.source = map(_unescape, (root, point, source))
-        self.options = f"{options},{super_options}".split(",")
-        self.local = self.type in LOCAL_TYPES
-        self.complete = self.local or self.type in CLUSTER_TYPES
-        self.read_only = "ro" in self.options
-
-    def relative(self, path: str) -> str:
-        """`path` from the filesystem's own root, which is the same wherever that is mounted."""
-        below = path[len(self.point) :].strip("/")
-        return join(self.root, below) if below else self.root
 
 
 class Place(str):
@@ -90,19 +63,8 @@ def place(path: str) -> Place:
 
 
 def mount_of(path: str) -> Mount:
-    """The mount that holds a real path, found as the kernel does, since one mount can hide another."""
-    if type(path) is Place:
-        return path.mount
-    children = table()
-    found, prefix = _found.get(path), ""
-    if found:
-        return found
-    for part in path.split("/"):
-        prefix = join(prefix or "/", part)
-        while (found and found.id, prefix) in children:
-            found = children[found and found.id, prefix]
-    _found[path] = found = found or _mount_without_table(path)
-    return found
+    """The mount that holds a real path."""
+    return path.mount if type(path) is Place else mount_table.current().holder(path)
 
 
 def label(path: str) -> str:
@@ -114,18 +76,11 @@ def label(path: str) -> str:
 
 def table() -> dict[tuple[object, str], Mount]:
     """Every mount, by its parent's id and its own mount point."""
-    global _table, _table_until
-    if now() > _table_until:
-        found = {mount.id: mount for mount in map(Mount, filter(None, _read_table().split("\n")))}
-        _table = {(m.parent if m.parent in found and m.parent != m.id else None, m.point): m for m in found.values()}
-        _found.clear()
-        _table_until = now() + _TRUST_SECONDS
-    return _table
+    return mount_table.current().mounts
 
 
 def forget() -> None:
-    global _table_until
-    _table_until = 0.0
+    mount_table.expire()
     ordinary_until.update(dict.fromkeys(ordinary_until, 0.0))
     _suspect_until.clear()
     _forget_folders()
@@ -161,7 +116,7 @@ def locate_by_folder(path: Any, dir_fd: int | None = None, follow: bool = True, 
         elif leaf != ".." and path:
             found = Place(real if leaf in ("", ".") else join(real, leaf))
             found.mount, found.given = mount_of(real), (path, dir_fd)
-            if (found.mount.id, found) not in _table and not settings.current().assume:
+            if (found.mount.id, found) not in table() and not settings.current().assume:
                 return None if found.mount.complete or f"/{PROBE_PREFIX}" in found else found
     except (OSError, TypeError, ValueError, OverflowError) as error:
         return _if_bad_argument(error)
@@ -195,7 +150,7 @@ def locate(path: Any, dir_fd: int | None = None, follow: bool = True, for_locks:
 def real_path(path: settings.AnyPath, dir_fd: int | None = None, follow: bool = True) -> str:
     """Like os.path.realpath, in one walk over the mount rather than one per component. The folder must exist."""
     name = fsdecode(path)
-    for _ in range(40):  # the kernel's own limit on links
+    for _ in range(MOST_LINKS):
         parent, leaf = split(name.rstrip("/") or name)
         if leaf in ("", ".", ".."):
             parent, leaf = name, ""
@@ -238,17 +193,9 @@ def assumptions(path: str) -> dict[str, bool]:
     """What FSSHIM_ASSUME says about a real path. The longest prefix has the last word."""
     assumed: dict[str, bool] = {}
     for folder, capabilities in settings.current().assume:
-        if is_within(path, folder):
+        if is_within(path, folder) and mount_of(path).served:
             assumed.update(capabilities)
     return assumed
-
-
-def read_file(path: str) -> bytes:
-    descriptor = system.open(path, os.O_RDONLY)
-    try:
-        return b"".join(iter(lambda: system.read(descriptor, 1 << 16), b""))
-    finally:
-        system.close(descriptor)
 
 
 def _if_bad_argument(error: Exception) -> Place | None:
@@ -273,20 +220,20 @@ def _look_at(folder: str) -> tuple[float, str | None]:
         _forget_folders()
     _parts_of_folders.update(folder.split("/"))
     spelled = folder[:-1] or "/"
-    if ordinary_until[EVERY_DEVICE] > now() or not _table or mount_of(spelled).local:
+    if ordinary_until[EVERY_DEVICE] > now() or not mount_table.was_read() or mount_of(spelled).local:
         real: str | None = locate(folder) if system.access(folder, os.F_OK) else spelled
     else:
         real = attempt(real_path, folder + ".", follow=False) or spelled
     if real and mount_of(real).local:
         real = None
-    return now() + (_FOLDER_SECONDS if real == spelled else _TRUST_SECONDS), real and str(real)
+    return now() + (_FOLDER_SECONDS if real == spelled else TRUST_SECONDS), real and str(real)
 
 
 def _is_listed_as_local(device: int) -> bool:
     """The usual case, settled without resolving the path or parsing every line of a long table."""
     if settings.current().assume or _suspect_until.get(device, 0.0) > now():
         return False
-    text, until = _read_table(), now() + _TRUST_SECONDS
+    text, until = mount_table.read_text(), now() + TRUST_SECONDS
     types = {rest.partition(" ")[0] for rest in text.split(" - ")[1:]}
     ordinary_until[EVERY_DEVICE] = until if types and types <= LOCAL_TYPES else 0.0
     line = text.partition(f" {os.major(device)}:{os.minor(device)} /")[2]
@@ -296,17 +243,12 @@ def _is_listed_as_local(device: int) -> bool:
     return True
 
 
-def _read_table() -> str:
-    return fsdecode(attempt(read_file, "/proc/self/mountinfo") or b"")
-
-
 def _may_need_fallback(path: str, device: int | None, for_locks: bool) -> bool:
-    global _table_until
     if not path.startswith("/") or f"/{PROBE_PREFIX}" in path:
         return False  # a pipe or a socket, or a probe that runs in this process
     moment = now()
     if device is not None and max(_suspect_until.get(device, 0.0), ordinary_until.get(device, 0.0)) < moment:
-        _table_until = 0.0  # it may have been mounted this instant
+        mount_table.expire()  # it may have been mounted this instant
     mount = mount_of(path)
     # Assumptions are about paths, so their devices cannot take the short cut.
     assumed = any(
@@ -316,22 +258,8 @@ def _may_need_fallback(path: str, device: int | None, for_locks: bool) -> bool:
     if not mount.complete:
         ordinary_until[EVERY_DEVICE] = 0.0
     if device is not None:
-        (ordinary_until if mount.complete and not assumed else _suspect_until)[device] = _table_until
+        # A bind mount that is served has the device of one that is left alone.
+        is_shared = not mount.served and any(m.device == mount.device and not m.complete for m in table().values())
+        is_ordinary = mount.complete and not assumed and not is_shared
+        (ordinary_until if is_ordinary else _suspect_until)[device] = mount_table.current().until
     return not (mount.local if for_locks else mount.complete) or bool(assumed and assumptions(path))
-
-
-def _mount_without_table(path: str) -> Mount:
-    """With no /proc, as on macOS, the system's own disks count as local and all else is probed."""
-    while not system.access(path, os.F_OK):
-        path = dirname(path)
-    device = system.stat(path).st_dev
-    while path != "/" and system.stat(dirname(path)).st_dev == device:
-        path = dirname(path)
-    disks = [system.stat(folder).st_dev for folder in ("/", "/tmp", "/dev") if system.access(folder, os.F_OK)]
-    point = path.replace("\\", "\\134").replace(" ", "\\040")
-    return Mount(f"0 0 {device} / {point} rw - {'local' if device in disks else 'unknown'} none rw")
-
-
-def _unescape(field: str) -> str:
-    first, *rest = field.split("\\")
-    return first + "".join(chr(int(part[:3], 8)) + part[3:] for part in rest)

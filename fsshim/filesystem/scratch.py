@@ -8,7 +8,7 @@ import errno
 import json
 import os
 import stat
-from typing import Any
+from typing import Any, Iterator
 
 from ..base import report, settings, system
 from ..base.errors import attempt, ignoring
@@ -17,6 +17,7 @@ from . import mounts
 
 _VARIABLES = ("SLURM_TMPDIR", "PBS_JOBFS", "LSF_TMPDIR", "_CONDOR_SCRATCH_DIR", "TMPDIR")
 _SYSTEM_FOLDERS = ("/local_disk0/tmp", "/tmp", "/var/tmp", "/dev/shm")
+_COUNTING_SHARE = 0.05  # of the running time
 
 _roots: dict[tuple[settings.Settings, int], str] = {}
 
@@ -71,15 +72,48 @@ def is_root(path: str) -> bool:
 
 def existing_roots() -> list[str]:
     """The scratch folders that processes with these settings may have used."""
-    roots = list(dict.fromkeys(map(_private_folder_in, _candidates())))
+    roots = list(dict.fromkeys(map(_private_folder_in, candidates())))
     if settings.current().scratch and _is_healthy(roots[0]):
         del roots[1:]
     return [path for path in roots if _is_private(path)]
 
 
 def free_bytes() -> int:
+    """The room on the disk, or what is left of FSSHIM_SCRATCH_LIMIT if that is less."""
     space = system.statvfs(root())
-    return space.f_bavail * space.f_frsize
+    free, limit = space.f_bavail * space.f_frsize, settings.current().scratch_limit
+    return free if limit is None else min(free, max(limit - _usage.at_most(limit, free), 0))
+
+
+class _Usage:
+    """The bytes in this user's scratch. Counting visits every file, so it is spared while the limit is far away."""
+
+    def __init__(self) -> None:
+        self._counted, self._free_then, self._until = 0, 0, 0.0
+
+    def at_most(self, limit: int, free: int) -> int:
+        # Whatever scratch has gained since the count, the disk has lost.
+        estimate = self._counted + max(self._free_then - free, 0)
+        if system.now() < self._until and estimate < limit / 2:
+            return estimate
+        started = system.now()
+        sizes = dict(file for path in existing_roots() for file in _sizes_below(path))
+        self._counted, self._free_then = sum(sizes.values()), free
+        self._until = system.now() + (system.now() - started) / _COUNTING_SHARE
+        return self._counted
+
+
+_usage = _Usage()
+
+
+def _sizes_below(folder: str) -> Iterator[tuple[tuple[int, int], int]]:
+    """By device and inode, since a copy can have two names. Other processes delete files meanwhile."""
+    for name in attempt(system.listdir, folder) or ():
+        found = attempt(system.lstat, join(folder, name))
+        if found and stat.S_ISDIR(found.st_mode):
+            yield from _sizes_below(join(folder, name))
+        elif found:
+            yield (found.st_dev, found.st_ino), found.st_blocks * 512
 
 
 def load(path: str) -> Any:
@@ -109,14 +143,14 @@ def remove_tree(path: str) -> None:
         system.rmdir(path)
 
 
-def _candidates() -> list[str]:
+def candidates() -> list[str]:
     folders = [settings.current().scratch, *map(os.environ.get, _VARIABLES), *_SYSTEM_FOLDERS]
     return [path if path[0] == "/" else join(system.getcwd(), path) for path in folders if path]
 
 
 def _choose() -> str:
     wanted = settings.current().scratch
-    for candidate in _candidates():
+    for candidate in candidates():
         try:
             path = _private_folder_in(candidate)
             if not _is_healthy(path):
@@ -130,7 +164,7 @@ def _choose() -> str:
             if problem.errno is None:
                 raise
             if candidate == wanted:
-                report.fallback(wanted, "scratch", f"cannot be FSSHIM_SCRATCH ({problem.strerror}); using the default")
+                report.notice(wanted, "scratch", f"cannot be FSSHIM_SCRATCH ({problem.strerror}); using the default")
     raise report.error(errno.ENOSPC, "found no local folder for copies; set FSSHIM_SCRATCH to one")
 
 
@@ -143,7 +177,7 @@ def _private_folder_in(parent: str) -> str:
 def _is_healthy(path: str) -> bool:
     mount = mounts.mount_of(path)
     # A sandbox's root can be 9p or virtiofs. It is still a better place than memory.
-    is_local = mount.local or (mount.point == "/" and mount.type in ("9p", "virtiofs"))
+    is_local = mount.is_disk or (mount.point == "/" and mount.type in ("9p", "virtiofs"))
     return is_local and False not in mounts.assumptions(path).values()
 
 
