@@ -6,13 +6,16 @@ import errno
 import marshal
 import sys
 
-from ..base import report, system
+from ..base import late, report, system
 from ..base.errors import ignoring
 from . import kinds, launching, mounts
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from . import prober
     from .prober import Finding
+else:
+    prober = late.Module(f"{__package__}.prober")
 
 _PROBE_SECONDS = 40.0
 _HOME = __file__.rsplit("/", 3)[0]
@@ -30,7 +33,7 @@ def ask(path: str, names: list[str]) -> dict[str, Finding]:
                 return found
     found = dict.fromkeys(names, (None, "no process could be started to try it"))
     others = [name for name in names if name not in on_locks]
-    if others and (prober := launching.load_if_possible(f"{__package__}.prober")):
+    if others and launching.load_if_possible(prober):
         found.update(prober.probe_folder(path, others, list(kind.known), prober.run_here))
     return found
 

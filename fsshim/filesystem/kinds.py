@@ -11,6 +11,7 @@ from ..base.errors import attempt, ignoring
 from ..base.pathnames import basename
 from . import mounts
 from .mounts import Mount
+from .quirks import Quirk as Quirk
 
 FAILS = "fails"
 HOST = "host"
@@ -27,12 +28,15 @@ class Kind(NamedTuple):
     advice: str | None = None
     # Answers that need no probe. The others are probed.
     known: Mapping[str, bool] = {}
-    # It takes the close of any duplicate, such as a child's, for the end of the file.
-    any_close_ends_upload: bool = False
+    quirks: tuple[Quirk, ...] = ()
     # The advice is given only where one of these is missing. With none, it always is.
     advice_cures: tuple[str, ...] = ()
     # If the first of these is missing, all are. The others are slow to test.
     missing_together: tuple[str, ...] = ()
+
+    @property
+    def any_close_ends_upload(self) -> bool:
+        return Quirk.CHILD_CLOSE_ENDS_UPLOAD in self.quirks
 
 
 def _facts(works: str, lacks: str = "") -> dict[str, bool]:
@@ -45,7 +49,6 @@ def _fuse(name: str, works: str = "", lacks: str = "") -> Kind:
 
 
 MOUNTPOINT = "Mountpoint for S3"
-NFS = "NFS"
 SMB = "SMB"
 
 _NFS_ADVICE = "mount with vers=4 and without nolock or local_lock, for kernel locks across hosts"
@@ -57,6 +60,7 @@ _FUSE_KINDS = {
         protocol="mkdir",
         advice="use a hierarchical bucket or --rename-dir-limit to rename folders",
         advice_cures=("rename-directory",),
+        quirks=(Quirk.DESCRIPTORS_GO_STALE, Quirk.LISTING_RENEWS_FILES),
     ),
     "blobfuse": _fuse("blobfuse", "rename replace"),
     "blobfuse2": _fuse("blobfuse2", "rename replace", "fresh-names"),
@@ -64,19 +68,36 @@ _FUSE_KINDS = {
     "rclone": _fuse("rclone", "rename replace overwrite write-after-fsync fsync", "fresh-names")._replace(
         advice="mount with --vfs-cache-mode writes for random writes and appends",
         advice_cures=("random-write", "append"),
-        any_close_ends_upload=True,
+        quirks=(
+            Quirk.OWN_CLOSE_ENDS_UPLOAD,
+            Quirk.CHILD_CLOSE_ENDS_UPLOAD,
+            Quirk.STORES_EMPTY_FILES_LATE,
+            Quirk.READER_WAITS_FOR_WRITER,
+            Quirk.OLD_SIZE_AFTER_O_TRUNC,
+            Quirk.EIO_FOR_MISSING_FOLDER,
+        ),
         missing_together=("read-back", "random-write", "update", "append", "truncate", "read-while-writing"),
     ),
     "s3fs": _fuse("s3fs", f"{_WRITES} rename replace", "fresh-names"),
     "goofys": _fuse("goofys", "rename replace", "random-write update append truncate symlink"),
     "alluxio-fuse": _fuse("Alluxio", "rename replace", "random-write update append read-back symlink"),
 }
-# By default it keeps every file that is created, a probe's too, so all that can be is described.
+# A probe's files may stay for good, so all that no flag and no kind of bucket can change is described.
 _MOUNTPOINT = _fuse(
     MOUNTPOINT,
     "fsync directory-fsync fresh-names sendfile copy-xattr",
-    "random-write update append read-back read-while-writing truncate write-after-fsync rename replace "
-    "rename-directory replace-open symlink chmod chown utime xattr socket fifo",
+    "random-write update read-back read-while-writing truncate rename-directory replace-open symlink chmod chown "
+    "utime xattr socket fifo",
+)._replace(
+    protocol="listing",
+    advice="mount with --allow-delete and --allow-overwrite",
+    quirks=(
+        Quirk.OWN_CLOSE_ENDS_UPLOAD,
+        Quirk.STORES_EMPTY_FILES_LATE,
+        Quirk.FOLDERS_VANISH,
+        Quirk.READER_BLOCKS_OVERWRITE,
+        Quirk.KEEPS_PROBE_FILES,
+    ),
 )
 # The block size, blocks and inodes that gcsfuse makes up for statfs.
 _GCSFUSE_SPACE = (1 << 17, 1 << 33, 1 << 50)
@@ -91,10 +112,19 @@ def kind_of(mount: Mount) -> Kind:
     return _kinds[key]
 
 
-def ends_upload_at_any_close(mount: Mount) -> bool:
+def has(path: str, quirk: Quirk) -> bool:
+    return quirk in kind_of(mounts.mount_of(path)).quirks
+
+
+def child_may_end_upload(mount: Mount) -> bool:
     """Unlike `kind_of`, this is safe to ask of every mount in the table, a hung one too."""
-    kind = _FUSE_KINDS.get(_program(mount))
-    return kind is not None and kind.any_close_ends_upload
+    if _program(mount) not in _FUSE_KINDS and not _is_mountpoint(mount):
+        return False
+    return bool({Quirk.CHILD_CLOSE_ENDS_UPLOAD, Quirk.CHILD_CLOSE_MAY_END_UPLOAD} & set(kind_of(mount).quirks))
+
+
+def _is_mountpoint(mount: Mount) -> bool:
+    return mount.type.startswith("fuse") and "mountpoint-s3" in (_program(mount), mount.source)
 
 
 def _program(mount: Mount) -> str:
@@ -106,7 +136,7 @@ def classify(mount: Mount, kernel_release: str, proc: str = "/proc") -> Kind:
     if mount.local:
         return Kind("local disk", HOST, HOST)
     if mount.type in ("nfs", "nfs4"):
-        return _nfs(set(options))
+        return _nfs(mount.type, set(options))
     if mount.type == "lustre":
         if "flock" in options:
             return Kind("Lustre", CLUSTER, CLUSTER, "mkdir")
@@ -126,13 +156,13 @@ def classify(mount: Mount, kernel_release: str, proc: str = "/proc") -> Kind:
         return Kind("VirtualBox shared folder", HOST, HOST)
     if mount.type.startswith("fuse"):
         program = _program(mount)
-        if "mountpoint-s3" in (program, mount.source):
+        if _is_mountpoint(mount):
             return _mountpoint(mount, proc)
         return _FUSE_KINDS.get(program) or (_FUSE_KINDS["gcsfuse"] if _is_gcsfuse_in_a_pod(mount) else Kind("FUSE"))
     return Kind(mount.type)
 
 
-def _nfs(options: set[str]) -> Kind:
+def _nfs(mount_type: str, options: set[str]) -> Kind:
     flock, fcntl = (
         HOST if {"nolock", "local_lock=all", f"local_lock={family}"} & options else CLUSTER
         for family in ("flock", "posix")
@@ -142,16 +172,18 @@ def _nfs(options: set[str]) -> Kind:
         known["replace"] = True
     if not {"lookupcache=none", "lookupcache=pos", "lookupcache=positive", "noac", "acdirmax=0"} & options:
         known["fresh-names"] = False
-    return Kind(NFS, flock, fcntl, "mkdir", _NFS_ADVICE if HOST in (flock, fcntl) else None, known)
+    on_locks = Quirk.LOCKS_NEVER_HANG if mount_type == "nfs4" else Quirk.LOCKS_WAIT_AFTER_RESTART
+    advice = _NFS_ADVICE if HOST in (flock, fcntl) else None
+    return Kind("NFS", flock, fcntl, "mkdir", advice, known, (Quirk.MAY_BE_HDFS_GATEWAY, on_locks))
 
 
 def _smb(options: set[str], kernel_release: str) -> Kind:
-    known = _facts("rename replace")
+    known, quirks = _facts("rename replace"), (Quirk.DELETE_PINS_OPEN_FILE,)
     if "nobrl" in options:
-        return Kind(SMB, HOST, HOST, None, "mount without nobrl, for kernel locks across hosts", known)
+        return Kind(SMB, HOST, HOST, None, "mount without nobrl, for kernel locks across hosts", known, quirks)
     known["advisory-locks"] = bool({"unix", "posix"} & options) and "forcemand" not in options
     sends_flock = [int(number) for number in re.findall(r"\d+", kernel_release)[:2]] >= [5, 5]
-    return Kind(SMB, CLUSTER if sends_flock else HOST, CLUSTER, known=known)
+    return Kind(SMB, CLUSTER if sends_flock else HOST, CLUSTER, known=known, quirks=quirks)
 
 
 def _is_gcsfuse_in_a_pod(mount: Mount) -> bool:
@@ -166,7 +198,7 @@ def _beegfs_scope(options: list[str], proc: str) -> str:
     """The setting is not a mount option. Each client lists it with its configuration file."""
     own_file = [option.replace("=", " = ", 1) for option in options if option.startswith("cfgFile=")]
     answers = set()
-    for text in _contents(f"{proc}/fs/beegfs", "config"):
+    for _, text in _contents(f"{proc}/fs/beegfs", "config"):
         if all(line in text for line in own_file):
             answers.update(re.findall(r"tuneUseGlobalFileLocks\s*=\s*(\w+)", text))
     return CLUSTER if answers and answers <= {"1", "true"} else HOST
@@ -174,22 +206,37 @@ def _beegfs_scope(options: list[str], proc: str) -> str:
 
 def _mountpoint(mount: Mount, proc: str) -> Kind:
     """Its flags are not mount options either, but its command line shows them, if that is in view."""
-    known = dict(_MOUNTPOINT.known)
-    protocol: str | None = "listing"
-    for command in _contents(proc, "cmdline"):
+    kind, sees_us = _MOUNTPOINT, False
+    for process, command in _contents(proc, "cmdline"):
         program, *arguments = command.split("\0")
         if basename(program).endswith("mount-s3") and mount.point in [word.rstrip("/") for word in arguments]:
-            flags = _mountpoint_flags(arguments)
-            known.update(unlink="allow-delete" in flags, overwrite="allow-overwrite" in flags)
-            known["unlink-open"] = known["unlink"]
-            if any(re.search(r"--x-s3(/|$)", word) for word in arguments):  # a bucket of S3 Express
-                known.update(rename=True, replace=known["overwrite"])
-                known.update(dict.fromkeys(("append", "write-after-fsync"), "incremental-upload" in flags))
-            if flags.get("metadata-ttl", "60" if {"cache", "cache-xz"} & set(flags) else "0") not in ("minimal", "0"):
-                protocol, known["fresh-names"] = None, False
-    complete = known.get("unlink") and known.get("overwrite")
-    advice = None if complete else "mount with --allow-delete and --allow-overwrite"
-    return _MOUNTPOINT._replace(protocol=protocol, advice=advice, known=known)
+            kind = _mountpoint_started_with(arguments)
+            ours, its = (attempt(mounts.read_file, f"{proc}/{name}/status") or b"" for name in ("self", process))
+            sees_us = _pid_namespace_depth(ours) >= _pid_namespace_depth(its)
+    # A process outside the daemon's PID namespace has the id 0 there, as have its children.
+    return kind if sees_us else kind._replace(quirks=(*kind.quirks, Quirk.CHILD_CLOSE_MAY_END_UPLOAD))
+
+
+def _pid_namespace_depth(status: bytes) -> int:
+    return len(status.partition(b"NSpid:")[2].partition(b"\n")[0].split())
+
+
+def _mountpoint_started_with(arguments: list[str]) -> Kind:
+    flags = _mountpoint_flags(arguments)
+    deletes, overwrites = "allow-delete" in flags, "allow-overwrite" in flags
+    is_express = any(re.search(r"--xa?-s3(/|$)", word) for word in arguments)  # a bucket, or its access point
+    is_cached = flags.get("metadata-ttl", "60" if {"cache", "cache-xz"} & set(flags) else "0") not in ("minimal", "0")
+    known = {
+        **_MOUNTPOINT.known,
+        **dict.fromkeys(("unlink", "unlink-open"), deletes),
+        **dict.fromkeys(("append", "write-after-fsync"), "incremental-upload" in flags),
+        "overwrite": overwrites,
+        "rename": is_express,
+        "replace": is_express and overwrites,
+        "fresh-names": not is_cached,
+    }
+    advice = None if deletes and overwrites else _MOUNTPOINT.advice
+    return _MOUNTPOINT._replace(protocol=None if is_cached else "listing", advice=advice, known=known)
 
 
 def _mountpoint_flags(arguments: list[str]) -> dict[str, str]:
@@ -203,8 +250,8 @@ def _mountpoint_flags(arguments: list[str]) -> dict[str, str]:
     return {name: value for name, _, value in (flag.partition("=") for flag in flags)}
 
 
-def _contents(folder: str, name: str) -> Iterator[str]:
-    """The text of the file `name` in each subfolder."""
+def _contents(folder: str, name: str) -> Iterator[tuple[str, str]]:
+    """Each subfolder, and the text of the file `name` in it."""
     for subfolder in attempt(system.listdir, folder) or ():
         with ignoring():  # it is gone, or somebody else's
-            yield os.fsdecode(mounts.read_file(f"{folder}/{subfolder}/{name}"))
+            yield subfolder, os.fsdecode(mounts.read_file(f"{folder}/{subfolder}/{name}"))

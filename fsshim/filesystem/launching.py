@@ -12,17 +12,20 @@ import _thread
 import os
 import sys
 
-from ..base import runtime, system
+from ..base import late, system
 from ..base.errors import attempt
 from ..base.pathnames import basename
 from . import descriptors, kinds, mounts
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import ctypes
     from typing import Any, Mapping, Sequence, Tuple
 
     # the name of a function of the C library, and its arguments
     Call = Tuple[Any, ...]
+else:
+    ctypes = late.Module("ctypes")
 
 _CLONE_VM, _CLONE_VFORK, _WALL = 0x100, 0x4000, 0x40000000
 _SPAWN_FLAGS = 0x04 | 0x08 | 0x40  # POSIX_SPAWN_SETSIGDEF, SETSIGMASK and USEVFORK
@@ -50,21 +53,19 @@ def start_detached(
         return False
     try:
         wanted = {0: null, 1: null, 2: null, **(keep or {})}
-        ctypes = load_if_possible("ctypes")
         command = [sys.executable, *arguments]
-        if ctypes and sys.platform == "linux" and hasattr(ctypes.CDLL(None), "makecontext"):
-            if attempt(_start_unseen, ctypes, command, wanted, variables):
-                return True
+        if _is_tested_platform() and load_if_possible(ctypes) and attempt(_start_unseen, command, wanted, variables):
+            return True
         return bool(attempt(_start_as_child, command, wanted, variables))
     finally:
         system.close(null)
 
 
 def uploads_that_a_child_would_end() -> dict[str, list[int]]:
-    """A child closes its copy of every descriptor, and rclone takes any close for the end of the file."""
+    """A child closes its copy of every descriptor, and some mounts take that for the end of the file."""
     found: dict[str, list[int]] = {}
     for mount in list(mounts.table().values()):
-        if kinds.ends_upload_at_any_close(mount):
+        if kinds.child_may_end_upload(mount):
             found.update(descriptors.own_users(mount.point))
     return found
 
@@ -75,12 +76,18 @@ def would_end_an_upload() -> bool:
     return any(attempt(system.lseek, writer, 0, os.SEEK_CUR) for writer in writers)
 
 
-def load_if_possible(module: str) -> Any:
-    """None if this Python lacks it, or the job has become a user who cannot read it."""
+def load_if_possible(module: Any) -> bool:
+    """False if this Python lacks it, or the job has become a user who cannot read it."""
     try:
-        return attempt(runtime.load, module)
+        return bool(attempt(late.load, module))
     except ImportError:
-        return None
+        return False
+
+
+def _is_tested_platform() -> bool:
+    """`_link` relies on the layout of ucontext_t and on how makecontext uses a stack: those of glibc on x86-64."""
+    is_x86_64 = sys.platform == "linux" and system.uname().machine == "x86_64" and sys.maxsize > 1 << 32
+    return is_x86_64 and "CS_GNU_LIBC_VERSION" in os.confstr_names and bool(attempt(os.confstr, "CS_GNU_LIBC_VERSION"))
 
 
 def _moves(wanted: dict[int, int]) -> list[tuple[int, int]]:
@@ -93,7 +100,7 @@ def _unwanted(wanted: dict[int, int]) -> list[int]:
     return sorted({*(attempt(descriptors.own) or range(256)), *(to for _, to in _moves(wanted))} - set(wanted))
 
 
-def _start_unseen(ctypes: Any, command: list[str], wanted: dict[int, int], variables: dict[str, str]) -> bool:
+def _start_unseen(command: list[str], wanted: dict[int, int], variables: dict[str, str]) -> bool:
     libc = ctypes.CDLL(None)
     attributes, no_signals, all_signals = (ctypes.create_string_buffer(1024) for _ in range(3))
     libc.sigfillset(all_signals)
@@ -120,7 +127,7 @@ def _start_unseen(ctypes: Any, command: list[str], wanted: dict[int, int], varia
     stays = _thread.get_native_id() == 1
     if stays:
         calls += [*(("close", number) for number in wanted), ("wait", None)]
-    first, stack = memory = _link(ctypes, libc, [*calls, ("_exit", 0)])
+    first, stack = memory = _link(libc, [*calls, ("_exit", 0)])
 
     for key, (earlier, _) in list(_go_betweens.items()):
         if earlier and _has_ended(earlier[0], os.WNOHANG):
@@ -129,12 +136,11 @@ def _start_unseen(ctypes: Any, command: list[str], wanted: dict[int, int], varia
     _go_betweens[id(started)] = (started, (memory, calls))
     flags = _CLONE_VM if stays else _CLONE_VM | _CLONE_VFORK
     started.append(libc.clone(libc.setcontext, ctypes.byref(stack, _STACK_BYTES // 2), flags, first))
-    while not _has_ended(started[0], os.WNOHANG if stays else 0) and not daemon[0]:
-        system.sleep(0.0005)
+    system.wait_until(lambda: _has_ended(started[0], os.WNOHANG if stays else 0) or daemon[0])
     return bool(daemon[0])
 
 
-def _link(ctypes: Any, libc: Any, calls: list[Call]) -> tuple[Any, Any]:
+def _link(libc: Any, calls: list[Call]) -> tuple[Any, Any]:
     """An array of contexts, each of which makes one call and goes on to the next, and the stack that they share."""
     stack = ctypes.create_string_buffer(_STACK_BYTES + _FRAME_BYTES * len(calls))
     contexts = (ctypes.c_size_t * _CONTEXT_WORDS * (len(calls) + 1))()
@@ -142,7 +148,7 @@ def _link(ctypes: Any, libc: Any, calls: list[Call]) -> tuple[Any, Any]:
         libc.getcontext(contexts[index])
         # uc_link and uc_stack. Each call starts above those before it, so they leave its first frame alone.
         size = _STACK_BYTES + _FRAME_BYTES * index
-        contexts[index][1:5] = ctypes.addressof(contexts[index + 1]), ctypes.addressof(stack), 0, size
+        contexts[index][1:5] = [ctypes.addressof(contexts[index + 1]), ctypes.addressof(stack), 0, size]
         libc.makecontext(contexts[index], getattr(libc, name), len(arguments), *arguments)
     return contexts, stack
 
@@ -152,7 +158,7 @@ def _has_ended(go_between: int, options: int) -> bool:
 
 
 def _start_as_child(command: list[str], wanted: dict[int, int], variables: dict[str, str]) -> bool:
-    """Without glibc or ctypes. The job gets one SIGCHLD."""
+    """The plain way. The job gets one SIGCHLD."""
     actions: list[Call] = [(os.POSIX_SPAWN_DUP2, *move) for move in _moves(wanted)]
     spares = [to for _, to in _moves(wanted)]
     inherited = [number for number in _unwanted(wanted) if number in spares or attempt(system.get_inheritable, number)]

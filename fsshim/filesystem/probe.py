@@ -16,6 +16,7 @@ from ..base.system import now
 from . import answers, asking, host, kinds, mounts
 from .answers import Answer as Answer
 from .mounts import Mount
+from .quirks import Quirk
 
 # What a library that goes back and forth in its file relies on.
 IN_PLACE = ("random-write", "update", "read-back", "truncate")
@@ -75,8 +76,8 @@ def ask(path: str, capabilities: Iterable[str], fresh: bool = False) -> dict[str
     mount, names = mounts.mount_of(path), list(dict.fromkeys(capabilities))
     kind = kinds.kind_of(mount)
     found = dict(_described(mount) if fresh else _settled_about(mount))
-    is_tested = fresh and kind.name != kinds.MOUNTPOINT
-    if kind.name == kinds.MOUNTPOINT:
+    is_tested = fresh and Quirk.KEEPS_PROBE_FILES not in kind.quirks
+    if Quirk.KEEPS_PROBE_FILES in kind.quirks:
         for name in names if fresh else ["mmap"]:
             found.setdefault(name, Answer(None, "a probe file might stay for good", "known"))
     retested = [name for name in kind.known if kind.known[name] and name != _NEVER_PROBED] if is_tested else []
@@ -164,8 +165,8 @@ def _run(path: str, mount: Mount, names: list[str]) -> dict[str, Answer]:
     status = attempt(system.stat, path)
     mode = status.st_mode if status else 0
     folder = path if stat.S_ISDIR(mode) and (path == mount.point or system.access(path, os.W_OK)) else dirname(path)
-    # On Mountpoint, the job's empty folder would go with the probe's last file. The top one never does.
-    places = [mount.point, folder] if kinds.kind_of(mount).name == kinds.MOUNTPOINT else [folder]
+    # The job's empty folder would go with the probe's last file. The top one never does.
+    places = [mount.point, folder] if Quirk.FOLDERS_VANISH in kinds.kind_of(mount).quirks else [folder]
     found: dict[str, tuple[bool | None, str | None]] = dict.fromkeys(names, (None, "the folder cannot be written"))
     for place in dict.fromkeys(places):
         if all(found[name][0] is None for name in names) and not mount.read_only and system.access(place, os.W_OK):

@@ -15,7 +15,7 @@ _large_folders: set[str] = set()
 
 def refresh(path: str, mount: mounts.Mount, family: str) -> None:
     folder = dirname(path)
-    if kinds.kind_of(mount).name == choice.GCSFUSE and family != choice.PUBLISH and folder not in _large_folders:
+    if kinds.has(path, kinds.Quirk.LISTING_RENEWS_FILES) and family != choice.PUBLISH and folder not in _large_folders:
         # Only a listing renews gcsfuse's own cache. That covers the files beside the lock, which it usually guards.
         if len(attempt(system.listdir, folder) or ()) > _NAMES_PER_REQUEST:
             _large_folders.add(folder)

@@ -18,7 +18,6 @@ PUBLISH = "publish"
 FILES, REDIS = "files", "redis"
 
 USE_REDIS = "for exclusion between hosts set FSSHIM_LOCKS=redis://host:port/db"
-GCSFUSE = "gcsfuse"
 _GCSFUSE_CACHE = (
     "; files in other folders than the lock's stay cached for 60 s, so if hosts that take turns get "
     "'Stale file handle', mount with --metadata-cache-ttl-secs=0"
@@ -71,7 +70,7 @@ def _plan(path: str, family: str, mount: mounts.Mount, _: settings.Settings) -> 
     scope = probe.scope(path, FCNTL if family == FCNTL else FLOCK)
     chosen = choose(path, family, scope, functools.partial(probe.missing, path))
     if chosen.remark and family in (FLOCK, FCNTL):
-        advice = _GCSFUSE_CACHE if chosen.backend and kinds.kind_of(mount).name == GCSFUSE else ""
+        advice = _GCSFUSE_CACHE if chosen.backend and kinds.has(path, kinds.Quirk.LISTING_RENEWS_FILES) else ""
         report.fallback(mounts.label(path), f"{family} locks", chosen.remark + advice)
     return chosen
 
@@ -120,8 +119,7 @@ def _spans_hosts() -> bool:
 def has_sound_protocol(mount: mounts.Mount, missing: Callable[..., list[str]]) -> bool:
     """Whether lock files are known to hold between hosts."""
     kind = kinds.kind_of(mount)
-    # The HDFS gateway has the line of any NFS server, and a mkdir that succeeds for everybody.
-    return bool(kind.protocol) and not (kind.name == kinds.NFS and missing("random-write"))
+    return bool(kind.protocol) and not (kinds.Quirk.MAY_BE_HDFS_GATEWAY in kind.quirks and missing("random-write"))
 
 
 def _lacks_any(path: str, missing: Callable[..., list[str]], first: str, *others: str) -> bool:

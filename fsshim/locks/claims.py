@@ -111,6 +111,9 @@ class FolderLease:
     def is_taken(self) -> bool:
         return self._folder.has_claims()
 
+    def is_held_on_this_host(self) -> bool:
+        return any(claim and claim.host == host.identity() for claim in map(liveness.parse, self._folder.names()))
+
     def follow(self, folder: str) -> None:
         """A folder above was renamed, and may have taken the claim along."""
         if self._own(LockFolder(folder).names()):

@@ -35,8 +35,7 @@ class LockFolder:
         self.was_denied = False
         kind = kinds.kind_of(self.mount)
         self._is_object_store = self.mount.type.startswith("fuse") and kind.flock == kinds.HOST
-        # These upload an empty file only after close has returned, and so perhaps after it was deleted.
-        self._needs_contents = kind.name == kinds.MOUNTPOINT or kind.any_close_ends_upload
+        self._needs_contents = kinds.Quirk.STORES_EMPTY_FILES_LATE in kind.quirks
 
     def make(self) -> bool:
         """Return whether this call made it."""

@@ -56,7 +56,7 @@ class Lock:
             self.shared = shared
             return True
         mount = mounts.mount_of(self.path)
-        name = f"{self.family} lock on {mount.relative(self.path)} of device {mount.device}"
+        name = _name_on_this_host(self.path, self.family)
         self._deadline = None if seconds is None else _now() + seconds
         try:
             if before is None:
@@ -69,6 +69,7 @@ class Lock:
                 return False
             self.shared = shared
             if self._lease and before is None:
+                self._host.acquire(f"a {self.plan.backend} lease for the {name}", shared=True)
                 _heartbeat.start()
                 caches.refresh(self.path, mount, self.family)
             return True
@@ -167,7 +168,9 @@ class Lock:
     def _acquire_afar(self, shared: bool, wait: bool, patient: bool) -> bool:
         if self.plan.backend is None:
             return True
-        lease = self._lease = self._lease or self._new_lease()
+        lease = self._lease = self._lease or _lease_on(
+            self.path, self.family, self.plan.backend, self._token, self._seconds
+        )
         holders: list[str] | None = None
         give_up_at = changed_at = 0.0
         while True:
@@ -197,11 +200,6 @@ class Lock:
             # Waiters slow down together while one holder stays, so that none is outpaced by a newcomer.
             pause = min(0.002 + (started - changed_at) / 10, _LONGEST_POLL_SECONDS)
             system.sleep(pause * (0.5 + system.urandom(1)[0] / 512))
-
-    def _new_lease(self) -> claims.FolderLease | RedisLease:
-        if self.plan.backend == choice.REDIS:
-            return RedisLease(self.path, self.family, self._token, self._seconds)
-        return claims.FolderLease(claims.folder_for(self.path, self.family), self._token, self._seconds)
 
     def _end_lease(self, was_held: bool) -> None:
         lease = self._lease
@@ -269,6 +267,29 @@ def confirm(paths: Iterable[str]) -> None:
     for lock in list(_active):
         if lock.path in wanted:
             lock.confirm()
+
+
+def is_lost_on_this_host(path: str) -> bool:
+    """Whether any process here, a stopped one too, counts on a lock on `path` that other hosts no longer respect."""
+    for family in (choice.FLOCK, choice.FCNTL):
+        for backend in (choice.FILES, choice.REDIS):
+            name = f"a {backend} lease for the {_name_on_this_host(path, family)}"
+            if host.is_held(name) and not _lease_on(path, family, backend).is_held_on_this_host():
+                return host.is_held(name)  # it may have been released this instant
+    return False
+
+
+def _name_on_this_host(path: str, family: str) -> str:
+    mount = mounts.mount_of(path)
+    return f"{family} lock on {mount.relative(path)} of device {mount.device}"
+
+
+def _lease_on(
+    path: str, family: str, backend: str, token: str = "", seconds: float = 0
+) -> claims.FolderLease | RedisLease:
+    if backend == choice.REDIS:
+        return RedisLease(path, family, token, seconds)
+    return claims.FolderLease(claims.folder_for(path, family), token, seconds)
 
 
 def renew_all() -> None:

@@ -47,6 +47,12 @@ _RENEW = """
 if own then keep(own, lease) end
 return own and 1 or 0
 """
+_IS_HELD_BY = """
+for _, claim in ipairs(others) do
+    if claim:sub(3, 2 + #ARGV[3]) == ARGV[3] then return 1 end
+end
+return 0
+"""
 _RELEASE = """
 local was_ours = own and redis.call('HDEL', key, own) or 0
 return {was_ours, #others == 0 and redis.call('HDEL', key, 'wanted') or 0}
@@ -87,6 +93,9 @@ class RedisLease:
 
     def is_taken(self) -> bool:
         return any(claim != b"wanted" for key in self._keys for claim in self._send("HKEYS", key))
+
+    def is_held_on_this_host(self) -> bool:
+        return all(self._send("EVAL", _PRELUDE + _IS_HELD_BY, 1, key, "", 0, host.identity()) for key in self._keys)
 
     def _take(self, key: str, shared: bool, announce: bool) -> bool:
         earlier, self._claimed = self._claimed, {*self._claimed, key}  # an interrupted request may have been served

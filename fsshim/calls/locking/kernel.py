@@ -47,8 +47,8 @@ class KernelLock:
     def lock(self, descriptor: int, operation: int, is_copy: bool) -> None:
         self._unlock_stand_in()
         if is_copy:
-            # Mountpoint refuses to overwrite a file that is open, and lockf needs a descriptor that can write.
-            if self._family == FLOCK and kinds.kind_of(mounts.mount_of(self._path)).name != kinds.MOUNTPOINT:
+            # lockf would need a descriptor that can write.
+            if self._family == FLOCK and not kinds.has(self._path, kinds.Quirk.READER_BLOCKS_OVERWRITE):
                 with ignoring(errno.ENOENT, errno.EBADF):
                     self._lock_stand_in(os.O_RDONLY, operation)
         elif not self.tries(descriptor, operation):

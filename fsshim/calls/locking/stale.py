@@ -8,8 +8,7 @@ import os
 from ...base import system
 from ...base.errors import attempt, ignoring
 from ...base.pathnames import dirname
-from ...filesystem import descriptors, kinds, mounts
-from ...locks import choice
+from ...filesystem import descriptors, kinds
 
 
 def before_locking(descriptor: int, path: str) -> None:
@@ -31,7 +30,7 @@ def after_locking(descriptor: int, path: str) -> bool:
 
 
 def _is_affected(path: str) -> bool:
-    return kinds.kind_of(mounts.mount_of(path)).name == choice.GCSFUSE
+    return kinds.has(path, kinds.Quirk.DESCRIPTORS_GO_STALE)
 
 
 def _is_empty(descriptor: int) -> bool:

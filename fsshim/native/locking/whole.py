@@ -11,7 +11,7 @@ from ... import locks
 from ...base import system
 from ...base.errors import attempt, ignoring
 from ...calls.locking.kernel import KernelLock
-from ...filesystem import host, kinds, mounts, probe
+from ...filesystem import host, kinds, probe
 from ...locks import FCNTL, FLOCK
 from .. import seccomp
 from .holders import KINDS
@@ -80,8 +80,7 @@ class WholeFileLock:
             changed.notify_all()
 
     def _lock_in_kernel(self, shared: bool) -> bool:
-        # Mountpoint refuses to overwrite a file that is open.
-        if not self._own.plan.kernel or kinds.kind_of(mounts.mount_of(self.path)).name == kinds.MOUNTPOINT:
+        if not self._own.plan.kernel or kinds.has(self.path, kinds.Quirk.READER_BLOCKS_OVERWRITE):
             return True
         self.leave_kernel()
         # Where the file cannot be opened for writing, a shared fcntl lock at least keeps writers out.
