@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import functools
+import os
 from typing import Callable
 
 from ..base import report, system
@@ -121,9 +122,11 @@ def _rmdir(folder: str, native: Callable[[], None]) -> None:
     except OSError as error:
         if error.errno == errno.ENOENT and late_names.was_emptied(folder) and "fuse" in mounts.mount_of(folder).type:
             return None  # in a bucket, it went with its last object
+        if error.errno == errno.EPERM and kinds.has(folder, kinds.Quirk.FOLDERS_VANISH) and hidden.names_in(folder):
+            error = OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), error.filename)
         exact = mounts.place(folder).exact(follow=False) if error.errno in (*_NOT_EMPTY, errno.EBUSY) else None
         if not exact or exact == exact.mount.point:
-            raise
+            raise error from None
         locking.sweep()
         attempt(recovery.settle, exact, fresh=True, inside=True)
         deadline = system.now() + _BUSY_SECONDS

@@ -14,7 +14,18 @@ from ..base.errors import attempt, is_failed_call, repeating, to_the_end
 from ..base.pathnames import dirname, is_within
 from ..copies import attaching, entries, takeover
 from ..files import streams
-from ..filesystem import deleted_open, deleting, descriptors, hidden, host, late_names, mounts, probe, versions
+from ..filesystem import (
+    deleted_open,
+    deleting,
+    descriptors,
+    hidden,
+    host,
+    late_names,
+    mounts,
+    probe,
+    unfinished,
+    versions,
+)
 from ..publish import records, recovery, steps
 from ..publish.records import FILE, FOLDER, LINK, Step
 from . import opening, removing
@@ -161,7 +172,7 @@ def _rename_natively(source: str, target: str, native: Callable[[], None]) -> No
     if deleted_open.must_step_aside(target, "replace-open"):
         raise _Open
     try:
-        return native()
+        return unfinished.retrying(native, source, target)
     except OSError as error:
         if error.errno in probe.UNSUPPORTED and (lacks := probe.missing(target, *_needed(source, target))):
             raise _Unsupported(error, lacks) from None

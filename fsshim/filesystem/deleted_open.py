@@ -49,7 +49,7 @@ def is_leftover_name(name: str) -> bool:
 
 
 def is_smb(path: str) -> bool:
-    return kinds.kind_of(mounts.mount_of(path)).name == kinds.SMB
+    return kinds.has(path, kinds.Quirk.DELETE_PINS_OPEN_FILE)
 
 
 def must_step_aside(path: str, capability: str, own_too: bool = True) -> bool:

@@ -12,7 +12,7 @@ from typing import Callable
 from ..base import report, system
 from ..base.errors import attempt, is_failed_call
 from ..base.pathnames import dirname
-from . import deleted_open, descriptors, late_names, mounts, probe
+from . import deleted_open, descriptors, late_names, mounts, probe, unfinished
 
 _CLOSING_SECONDS = 3.0
 # Where there is another way, since whoever has the file open may be waiting for us.
@@ -40,7 +40,7 @@ def free_name(path: str, native: Callable[[], None] | None = None) -> None:
     if f"/{mounts.HIDDEN_PREFIX}" not in path and deleted_open.must_step_aside(path, "unlink-open"):
         return deleted_open.set_aside(path)
     try:
-        return native() if native else system.unlink(path)
+        return unfinished.retrying(native or (lambda: system.unlink(path)), path)
     except OSError as error:
         if not deleted_open.explains(error, path, "unlink-open"):
             raise
@@ -55,7 +55,7 @@ def rename_unless_open(source: str, target: str) -> bool:
     if deleted_open.must_step_aside(target, "replace-open"):
         return False
     try:
-        system.rename(source, target)
+        unfinished.retrying(lambda: system.rename(source, target), source, target)
     except OSError as error:
         if not deleted_open.explains(error, target, "replace-open"):
             raise

@@ -50,7 +50,7 @@ def write(path: str, writer: Callable[[], None]) -> None:
     """Run `writer`, which creates `path` in a work folder that other processes remove when it is empty."""
     folder = dirname(path)
     # rclone makes the real file only when it uploads, and calls a folder that has gone by then an I/O error.
-    retries = {errno.EIO: 3} if kinds.kind_of(mounts.mount_of(path)).any_close_ends_upload else {}
+    retries = {errno.EIO: 3} if kinds.has(path, kinds.Quirk.EIO_FOR_MISSING_FOLDER) else {}
     retries.update(dict.fromkeys((errno.ENOENT, errno.EACCES, errno.EPERM), 20))
     for tries in itertools.count():
         try:

@@ -94,6 +94,7 @@ _MOUNTPOINT = _fuse(
     quirks=(
         Quirk.OWN_CLOSE_ENDS_UPLOAD,
         Quirk.STORES_EMPTY_FILES_LATE,
+        Quirk.UPLOAD_BLOCKS_NAME,
         Quirk.FOLDERS_VANISH,
         Quirk.READER_BLOCKS_OVERWRITE,
         Quirk.KEEPS_PROBE_FILES,

@@ -130,7 +130,7 @@ def _restore(folders: Iterable[str]) -> bool:
 
 
 def _loses_folders(path: str) -> bool:
-    return kinds.kind_of(mounts.mount_of(path)).name == kinds.MOUNTPOINT
+    return kinds.has(path, kinds.Quirk.FOLDERS_VANISH)
 
 
 def _is_missing_only_in_a_cache(path: str) -> bool:

@@ -12,6 +12,8 @@ class Quirk(Enum):
     CHILD_CLOSE_MAY_END_UPLOAD = auto()
     # An empty file is stored only after close has returned, and so perhaps after it was deleted.
     STORES_EMPTY_FILES_LATE = auto()
+    # Until an upload has ended, deleting, renaming or opening its file gives EPERM.
+    UPLOAD_BLOCKS_NAME = auto()
     # Opening a file to read waits until its writer has finished.
     READER_WAITS_FOR_WRITER = auto()
     # After an open with O_TRUNC, the old size shows until the first write.

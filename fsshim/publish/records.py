@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import _io
 import contextlib
+import errno
 import json
 import os
 import stat
@@ -15,7 +16,7 @@ from typing import Any, Iterable, Iterator, NamedTuple
 from ..base import report, system
 from ..base.errors import attempt, ignoring
 from ..base.pathnames import dirname, folders_up, is_within, join
-from ..filesystem import hidden, host, mounts, probe, scratch
+from ..filesystem import hidden, host, kinds, mounts, probe, scratch
 from ..filesystem.versions import Version
 
 FORMAT = 1
@@ -110,6 +111,8 @@ def read(path: str) -> Record | None:
     except FileNotFoundError:
         return None
     except PermissionError as error:
+        if error.errno == errno.EPERM and kinds.has(path, kinds.Quirk.UPLOAD_BLOCKS_NAME):  # it is still being written
+            return None
         raise Untrusted(f"it cannot be read: {error.strerror}") from error
     if not text:
         return None

@@ -13,11 +13,12 @@ from .. import locks
 from ..base import report, system
 from ..base.errors import ignoring
 from ..base.progress import Progress
-from ..filesystem import deleting, mounts, probe, scratch, versions
+from ..filesystem import deleting, kinds, mounts, probe, scratch, unfinished, versions
 
 # The most that FUSE passes to its daemon in one request.
 _CHUNK = 1 << 20
 _WINDOW = 8 << 20
+_RESTARTS = 3
 
 
 class Shrank(OSError):
@@ -40,17 +41,44 @@ def length(pieces: Sequence[Piece]) -> int:
 
 def send(pieces: Sequence[Piece], target: str, permissions: int, progress: Progress, append: bool = False) -> None:
     """Write `pieces` to a file on a mount. An error from close counts: that is when many mounts upload."""
-    if not append:
-        clear_the_way(target)
-    flags = os.O_WRONLY | os.O_CREAT | (os.O_APPEND if append else os.O_TRUNC)
-    with closing(system.open(target, flags | os.O_NOFOLLOW, permissions)) as descriptor:
+    if append:
+        return _write(pieces, _open(target, os.O_APPEND, permissions), target, progress)
+    # Where any close ends an upload, so does a child that another thread starts. The next write then gives EBADF.
+    for _ in range(_RESTARTS):
+        with ignoring(errno.EBADF):
+            return _send_whole(pieces, target, permissions, progress)
+    _send_whole(pieces, target, permissions, progress)
+
+
+def _send_whole(pieces: Sequence[Piece], target: str, permissions: int, progress: Progress) -> None:
+    clear_the_way(target)
+    try:
+        descriptor = _open(target, os.O_TRUNC, permissions)
+    except PermissionError as error:
+        may_be_read = error.errno == errno.EPERM and kinds.has(target, kinds.Quirk.READER_BLOCKS_OVERWRITE)
+        if not may_be_read or probe.missing(target, "unlink"):
+            raise
+        with ignoring(errno.ENOENT):
+            deleting.delete(target)
+        descriptor = _open(target, os.O_TRUNC, permissions)
+    _write(pieces, descriptor, target, progress)
+    versions.once_finished(target, length(pieces))
+
+
+def _open(target: str, flags: int, permissions: int) -> int:
+    flags |= os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
+    return unfinished.retrying(lambda: system.open(target, flags, permissions), target)
+
+
+def _write(pieces: Sequence[Piece], descriptor: int, target: str, progress: Progress) -> None:
+    with closing(descriptor):
         for piece in pieces:
             pour(piece, descriptor, progress)
         mount = mounts.mount_of(target)
         if mount.local or mount.type == "fuseblk":  # elsewhere the bytes have left this host when close returns
             system.fsync(descriptor)
-    if not append:
-        versions.once_finished(target, length(pieces))
+        elif not length(pieces):
+            unfinished.finish(descriptor, target)
 
 
 def clear_the_way(target: str) -> None:
@@ -65,7 +93,7 @@ def pour(piece: Piece, descriptor: int, progress: Progress) -> None:
     position = piece.start
     if position == piece.end:
         return
-    with closing(system.open(piece.path, os.O_RDONLY)) as source:
+    with closing(unfinished.retrying(lambda: system.open(piece.path, os.O_RDONLY), piece.path)) as source:
         can_map = piece.end - position > _CHUNK and mounts.mount_of(piece.path).local
         with ignoring(errno.EFAULT):  # the mapped pages are gone
             for chunk in (_mapped if can_map else _read)(source, position, piece.end):

@@ -1,5 +1,7 @@
 """A job sees its own changes at once, and a name that it polls for soon after another host has made it."""
 
+import os
+
 import pytest
 
 from support.real_jobs import PROGRAMS
@@ -109,6 +111,7 @@ def test_a_folder_that_goes_with_its_last_object_stays_for_the_job(mount, jobs):
     assert "FileNotFoundError" in jobs.run(code, mount("s3-defaults").path, shim=False, check=False).stderr
     m = mount("s3-defaults")
     jobs.run(code, m.path)
-    folders = "run logs deleted deleted/deep from to trees moved moved/sub".split()
+    assert {"run", "from", "trees"} < set(os.listdir(m.path))  # empty folders are the mount's, not the bucket's
+    folders = "logs deleted deleted/deep to moved moved/sub".split()
     files = ["deleted/deep/second", "logs/second", "to/file", "moved/sub/file"]
     assert contents(m.backing) == {**dict.fromkeys(folders), **dict.fromkeys(files, b"x")}

@@ -107,6 +107,15 @@ S3 = {
     38: RENAMES,
 }
 
+MOUNTPOINT = {
+    1: ["append", "shrink", "empty", "link", "symlink", "chmod", "utime", "chown"],
+    5: ["write after fsync"],
+    9: ["read back", "update"],
+    22: ["random write", "fifo", "socket"],
+    38: RENAMES,
+    95: ["xattr"],
+}
+
 # Whatever is not listed must work.
 REFUSALS = {
     "healthy": {},
@@ -138,9 +147,13 @@ REFUSALS = {
         22: ["update"],
         95: ["random write", "symlink"],
     },
-    "s3-defaults": {**S3, 1: [*S3[1], "chown"], 22: [*S3[22], "fifo", "socket"]},
+    "s3-defaults": MOUNTPOINT,
+    "s3-1.21": MOUNTPOINT,
+    "s3-express": {**MOUNTPOINT, 1: [*MOUNTPOINT[1][1:], "rename tree"], 5: [], 38: []},
+    "sequential": S3,
+    "sequential-nodelete": {**S3, 1: [*S3[1], "unlink", "unlink open"]},
     "gcsfuse-defaults": {1: ["link"], 24: ["rename tree"], 95: ["xattr", "fifo", "socket"]},
-    **{name: {} for name in ("nfs-silly", "rename-lag", "negative-cache", "lustre-xattr")},
+    **{name: {} for name in ("nfs-silly", "rename-lag", "negative-cache", "lustre-xattr", "drvfs")},
     "smb-open": {13: ["replace open", "unlink open"]},
     "fixed-owner": {1: ["chown"]},
     "direct-io": {19: ["mmap"]},
@@ -166,7 +179,7 @@ def attempt(m, name):
     return errno.EPERM if (name, code) == ("link", errno.ENOSYS) else code
 
 
-@pytest.mark.parametrize("profile", sorted(set(PROFILES) - {"nfs3-hang", "s3-readonly"}))
+@pytest.mark.parametrize("profile", sorted(set(PROFILES) - {"nfs3-hang", "s3-readonly", "s3-no-flags"}))
 def test_profile_refuses_what_it_names_and_nothing_else(mount, profile):
     m = mount(profile)
     refused = {name: code for name in OPERATIONS if (code := attempt(m, name))}

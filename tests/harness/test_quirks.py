@@ -33,23 +33,6 @@ def test_hdfs_opens_read_only_and_truncates_in_silence(mount):
     assert (m.backing / "file").read_bytes() == b"data"
 
 
-def test_mountpoint_folders_go_with_their_last_object(mount):
-    m = mount("s3-defaults")
-    (m.path / "run/1").mkdir(parents=True)
-    (m.path / "run/1/file").write_bytes(b"data")
-    (m.path / "run/1/file").unlink()
-    assert os.listdir(m.path) == []
-
-
-def test_read_only_credentials(mount):
-    m = mount("s3-readonly")
-    (m.backing / "file").write_bytes(b"data")
-    assert (m.path / "file").read_bytes() == b"data" and os.access(m.path, os.W_OK)
-    for change in ((m.path / "new").touch, (m.path / "file").unlink):
-        with refusal(errno.EIO):
-            change()
-
-
 def test_gcsfuse_remembers_sizes_and_missing_names(mount):
     m = mount("gcsfuse-defaults", negative_timeout=60)
     (m.backing / "file").touch()
@@ -125,3 +108,13 @@ def test_lustre_lists_an_attribute_that_cannot_be_set(mount):
     assert "lustre.lov" in os.listxattr(file)
     with refusal(errno.EACCES):
         os.setxattr(file, "lustre.lov", os.getxattr(file, "lustre.lov"))
+
+
+def test_drvfs_does_not_replace_a_file_with_no_write_bit(mount):
+    m = mount("drvfs")
+    for name in ("old", "new"):
+        (m.path / name).touch(0o444)
+    with refusal(errno.EACCES):
+        (m.path / "new").replace(m.path / "old")
+    (m.path / "old").chmod(0o644)
+    (m.path / "new").replace(m.path / "old")

@@ -6,6 +6,7 @@ import errno
 import os
 import signal
 import threading
+import time
 from collections import Counter
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -14,6 +15,12 @@ from typing import NamedTuple
 
 # "open" is an open with O_TRUNC, and "flush" the close of a handle that was written to.
 KINDS = frozenset("create open write flush truncate unlink rename mkdir rmdir link symlink".split())
+# A close that no release follows within this time was that of a duplicate.
+RELEASE_PATIENCE = 0.5
+
+
+class CallerKilled(OSError):
+    """Answers a request that is to count as never made."""
 
 
 class Change(NamedTuple):
@@ -59,7 +66,7 @@ class Trigger:
             raise OSError(self.errno, "injected")
         elif self.action == "kill-before":
             self.kill()
-            raise OSError(errno.EIO, "the caller is dead")
+            raise CallerKilled(errno.EIO, "the caller is dead")
 
     def after(self):
         if self.action == "kill-after":
@@ -72,6 +79,7 @@ class Monitor:
         self._counts = Counter()
         self._log = []
         self._triggers = []
+        self._releases = {}
 
     def count(self, name, amount=1):
         with self._lock:
@@ -91,7 +99,18 @@ class Monitor:
             for trigger in due:
                 trigger.after()
 
+    def expect_release(self, handle):
+        """It was closed, and the backing folder changes only when its release comes."""
+        self._releases[handle] = time.monotonic() + RELEASE_PATIENCE
+
+    def released(self, handle):
+        self._releases.pop(handle, None)
+
     # The rest is called through the control channel.
+
+    def await_releases(self):
+        while any(until > time.monotonic() for until in list(self._releases.values())):
+            time.sleep(0.002)
 
     def counts(self):
         with self._lock:

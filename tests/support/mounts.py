@@ -7,7 +7,8 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from errno import EPERM
 from multiprocessing import Pipe
 from pathlib import Path
 
@@ -62,9 +63,17 @@ class Mount:
 
     def __init__(self, path, backing, channel=None):
         self.path = path
-        self.backing = backing
+        self._backing = backing
         self._channel = channel
         self._lock = threading.Lock()
+
+    @property
+    def backing(self):
+        """The folder behind the mount, once the uploads that end after their close have ended."""
+        if self._channel and not self._channel.closed:
+            with suppress(EOFError, OSError):  # a test has ended the server
+                self._ask("await_releases")
+        return self._backing
 
     @property
     def counts(self):
@@ -168,6 +177,14 @@ def real(program, backing, point, options=()):
         yield None
 
 
+def mountpoint_arguments(profile, point):
+    """Only its command line shows how it was mounted."""
+    flags = {"allow-delete": profile.unlink != EPERM, "allow-overwrite": not profile.overwrite}
+    flags["incremental-upload"] = not profile.reopen
+    bucket = "bucket" if profile.rename else "bucket--use1-az4--x-s3"
+    return [bucket, point, *(f"--{flag}" for flag, is_on in flags.items() if is_on)]
+
+
 @contextmanager
 def modelled(name, backing, point, **overrides):
     profile = profiles.resolve(name, **overrides)
@@ -177,8 +194,16 @@ def modelled(name, backing, point, **overrides):
     with ours, theirs:
         ours.send((profile, str(backing), str(point)))
         command = [sys.executable, "-m", "support.model_server", str(theirs.fileno())]
+        executable = None
+        if profile.out_of_view:
+            if os.geteuid():
+                raise Unavailable("only root can mount from another PID namespace")
+            command = ["unshare", "--pid", "--fork", "--kill-child", *command]
+        elif "Mountpoint" in profile.quirks:
+            executable = sys.executable
+            command = [Path(executable).with_name("mount-s3"), *command[1:], *mountpoint_arguments(profile, point)]
         env = {**os.environ, "FSSHIM": "0", "PYTHONPATH": str(Path(__file__).resolve().parents[1])}
         env.pop("PYTHONDONTWRITEBYTECODE", None)
-        with serving(command, point, pass_fds=[theirs.fileno()], env=env, cwd="/"):
+        with serving(command, point, executable=executable, pass_fds=[theirs.fileno()], env=env, cwd="/"):
             theirs.close()
             yield ours

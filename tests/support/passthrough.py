@@ -206,6 +206,7 @@ class Passthrough:
 
     def open(self, request, number, info):
         flags = info[0].flags & ~os.O_NOFOLLOW
+        refuse(self.profile.overwrite, flags & os.O_TRUNC)
         with self._changing(request, "open", (number,)) if flags & os.O_TRUNC else nullcontext():
             fd = self._open_backing(self._path(number), flags)
         self._add_handle(number, fd, info[0])

@@ -21,6 +21,7 @@ class Profile:
     write_after_fsync: int | None = None
     read_back: int | None = None  # a read on a handle that is open for writing
     reopen: int | None = None  # opening a non-empty file for writing, without O_TRUNC
+    overwrite: int | None = None  # opening an existing file with O_TRUNC
     open_missing_rw: int | None = None  # in place of ENOENT, for O_RDWR without O_CREAT
     truncate: int | None = None  # to any size; O_TRUNC still works
     truncate_nonzero: int | None = None
@@ -55,6 +56,8 @@ class Profile:
     subtype: str | None = None  # the type there is fuse.<subtype>
     latency: float = 0  # seconds for each request, lookups included
     release_delay: float = 0  # seconds for which a closed file still counts as open
+    open_awaits_release: bool = False  # Mountpoint up to 1.21, where until then it is in the way of the next open
+    out_of_view: bool = False  # the server has a PID namespace of its own and no telling command line, as in a pod
     entry_timeout: float = 0
     attr_timeout: float = 0
     negative_timeout: float = 0
@@ -65,7 +68,8 @@ class Profile:
     quirks: tuple[str, ...] = ()  # names of classes in quirks.py
 
 
-S3 = Profile(
+# An object store's client that nobody knows by name. Unlike on Mountpoint, each write is stored at once.
+SEQUENTIAL = Profile(
     random_write=EINVAL,
     reopen=EPERM,
     read_back=EBADF,
@@ -87,7 +91,17 @@ HDFS = Profile(
     symlink=ENOTSUP,
 )
 GCSFUSE = Profile(rename_full_directory=EMFILE, link=EPERM)
-MOUNTPOINT = replace(S3, fsname="mountpoint-s3", chown=EPERM, special_files=EINVAL, quirks=("ImpliedFolders",))
+# With --allow-delete and --allow-overwrite. The rest of its ways are in mountpoint.py.
+MOUNTPOINT = Profile(
+    reopen=EPERM,
+    rename=ENOSYS,
+    link=EPERM,
+    symlink=EPERM,
+    xattr=ENOTSUP,
+    release_delay=0.02,
+    fsname="mountpoint-s3",
+    quirks=("Mountpoint",),
+)
 
 PROFILES = {
     "healthy": Profile(),
@@ -96,8 +110,10 @@ PROFILES = {
     **{f"nolocks-{n}": Profile(flock=n, fcntl=n) for n in (EIO, EBADF, ENOLCK, ENOSYS, ENOTSUP)},
     "nfs4": Profile(flock=SHARED, fcntl=SHARED, flock_open_mode=EBADF),
     "nfs3-hang": Profile(flock=HANGS, fcntl=HANGS),
-    "s3": S3,
-    "s3-nodelete": replace(S3, unlink=EPERM),
+    "s3": SEQUENTIAL,
+    "s3-nodelete": replace(SEQUENTIAL, unlink=EPERM),
+    "sequential": SEQUENTIAL,
+    "sequential-nodelete": replace(SEQUENTIAL, unlink=EPERM),
     "databricks": Profile(
         random_write=ENOTSUP,
         append=ENOTSUP,
@@ -117,6 +133,9 @@ PROFILES = {
         HDFS, entry_timeout=60, attr_timeout=60, release_delay=0.02, quirks=("LateSize", "HdfsStreams")
     ),
     "s3-defaults": MOUNTPOINT,
+    "s3-no-flags": replace(MOUNTPOINT, unlink=EPERM, overwrite=EPERM),
+    "s3-express": replace(MOUNTPOINT, rename=None, reopen=None),  # with --incremental-upload
+    "s3-1.21": replace(MOUNTPOINT, open_awaits_release=True),
     "s3-readonly": replace(MOUNTPOINT, upload=EIO, unlink=EIO),
     "gcsfuse-defaults": replace(
         GCSFUSE,
@@ -138,6 +157,7 @@ PROFILES = {
     "lustre-xattr": Profile(quirks=("LustreAttribute",)),
     "direct-io": Profile(shared_mmap=ENODEV),
     "gpfs-sendfile": Profile(sendfile=EAGAIN),
+    "drvfs": Profile(quirks=("ReadOnlyAttribute",)),
     "no-sockets": Profile(special_files=ENOTSUP),
 }
 

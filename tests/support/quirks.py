@@ -7,6 +7,7 @@ from collections import defaultdict
 from contextlib import suppress
 
 from support import lowlevel
+from support.mountpoint import Mountpoint as Mountpoint
 from support.passthrough import Passthrough, refuse
 
 
@@ -52,18 +53,6 @@ class HdfsStreams(Passthrough):
         if fields & lowlevel.SET_SIZE and wanted[0].st_size:
             return self.getattr(request, number, info)
         return super().setattr(request, number, wanted, fields, info)
-
-
-class ImpliedFolders(Passthrough):
-    """Mountpoint: a folder goes with the last object in it, and so do those above."""
-
-    def unlink(self, request, parent, name):
-        super().unlink(request, parent, name)
-        folder = self._shown(parent)
-        with suppress(OSError):
-            while folder:
-                os.rmdir(f"{self.backing}/{folder}")
-                folder = os.path.dirname(folder)
 
 
 class StaleObjects(Passthrough):
@@ -223,3 +212,12 @@ class LustreAttribute(Passthrough):
     def setxattr(self, request, number, name, address, size, flags):
         refuse(errno.EACCES, name == self.NAME)
         super().setxattr(request, number, name, address, size, flags)
+
+
+class ReadOnlyAttribute(Passthrough):
+    """Windows, under WSL's DrvFs: a file with no write bit cannot be replaced."""
+
+    def rename(self, request, parent, name, new_parent, new_name, flags):
+        with suppress(FileNotFoundError):
+            refuse(errno.EACCES, not os.lstat(self._path(new_parent, new_name)).st_mode & 0o222)
+        super().rename(request, parent, name, new_parent, new_name, flags)

@@ -1,0 +1,72 @@
+"""Mountpoint refuses to touch an empty file, or one that another process closed, until just after its close."""
+
+import pytest
+
+from support.trees import contents
+
+JOBS = {
+    "touch and unlink": ("Path('a').touch(); os.unlink('a')", {}),
+    "touch and rename": ("Path('a').touch(); os.rename('a', 'b')", {"b": b""}),
+    "rename onto it": ("Path('a').write_text('a'); Path('b').touch(); os.replace('a', 'b')", {"b": b"a"}),
+    "touch and rmtree": ("os.mkdir('d'); Path('d/a').touch(); shutil.rmtree('d')", {}),
+    "touch and move its folder": ("os.mkdir('d'); Path('d/a').touch(); os.rename('d', 'e')", {"e": None, "e/a": b""}),
+    "closed last by a child": (
+        "file = open('a', 'w'); child = subprocess.Popen(['cat'], stdin=-1, stdout=file); file.close();"
+        "child.communicate(b'row'); os.unlink('a')",
+        {},
+    ),
+    "temporary file": (
+        "file = tempfile.TemporaryFile(dir='.'); file.write(b'x'); file.seek(0); assert file.read() == b'x'",
+        {},
+    ),
+    "named temporary file": ("tempfile.NamedTemporaryFile(dir='.').close()", {}),
+}
+IMPORTS = "import os, shutil, subprocess, tempfile; from pathlib import Path\n"
+
+
+@pytest.mark.parametrize(
+    "profile, overrides",
+    [("s3-defaults", {}), ("s3-1.21", {}), ("s3-express", {}), ("s3-defaults", {"out_of_view": True})],
+)
+def test_a_short_wait_and_then_success(mount, jobs, profile, overrides):
+    m = mount(profile, release_delay=0.1, **overrides)
+    steps = "".join(
+        f"os.mkdir({name!r}); Path({name!r}, 'keep').write_text('x'); os.chdir({name!r}); {code}; os.chdir('..')\n"
+        for name, (code, _) in JOBS.items()
+    )
+    assert "conflict" not in jobs.run(IMPORTS + steps, cwd=m.path).stderr
+    assert {name: contents(m.backing / name) for name in JOBS} == {
+        name: {"keep": b"x", **left} for name, (_, left) in JOBS.items()
+    }
+
+
+def test_filelock(mount, jobs):
+    m = mount("s3-defaults", release_delay=0.1)
+    code = """
+        import filelock
+        for kind in (filelock.FileLock, filelock.SoftFileLock):
+            for _ in range(3):
+                with kind(kind.__name__, timeout=10):
+                    print("held")
+    """
+    assert jobs.run(code, cwd=m.path).stdout.split() == ["held"] * 6
+    assert set(contents(m.backing)) <= {"FileLock", "UnixFileLock"}
+
+
+@pytest.mark.parametrize("profile", ["s3-no-flags", "s3-defaults"])
+def test_a_real_refusal_is_not_waited_out(mount, jobs, profile):
+    m = mount(profile)
+    with open(m.path / "file", "w") as file:
+        file.write("still being written by another process")
+        if profile == "s3-no-flags":
+            file.close()
+        m.reset()
+        assert "PermissionError" in jobs.run("import os; os.unlink('file')", cwd=m.path, check=False).stderr
+        assert m.counts["unlink"] <= 2
+
+
+def test_a_full_folder_gives_the_error_of_a_disk(mount, jobs):
+    m = mount("s3-defaults")
+    (m.backing / "run").mkdir()
+    (m.backing / "run/file").touch()
+    assert "Directory not empty: 'run'" in jobs.run("import os; os.rmdir('run')", cwd=m.path, check=False).stderr
