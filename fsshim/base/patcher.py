@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from abc import ABCMeta
 
-from . import runtime, system
+from . import late, system
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 _CLASS_KEEPERS = ("pathlib", "portalocker")
 # fsshim's own I/O goes to the C modules. The others are in every process and have no copies to look for.
 _KEEP_ORIGINALS = {*sys.builtin_module_names, "os", "codecs", "stat", "_collections_abc", "_frozen_importlib_external"}
+_NOT_RESTARTED_BY_PYTHON = (
+    "stat lstat access listdir scandir rename replace unlink remove rmdir mkdir mkfifo link symlink chmod chown "
+    "lchown utime setxattr removexattr listxattr truncate"
+).split()
 
 
 class _StandIn:
@@ -76,6 +80,28 @@ def as_called_from(depth: int, function: Function) -> Function:
     return lambda *args, **options: stand_in(function, args, options)
 
 
+def is_supervised() -> bool:
+    """A guess that costs nothing at start. Acting on it does no harm if it is wrong."""
+    return b"FSSHIM_NATIVE" in system.environ
+
+
+def _restarted(function: Function) -> Function:
+    """A signal interrupts a call that waits for the supervisor, even on a local disk. Nothing was done by then."""
+    if function.__name__ not in _NOT_RESTARTED_BY_PYTHON:
+        return function
+
+    def restart(*args: Any, **options: Any) -> Any:
+        while True:
+            try:
+                return function(*args, **options)
+            except InterruptedError as error:
+                if error.errno is None or error.__traceback__.tb_next:  # type: ignore[union-attr]
+                    raise  # it comes from the job's signal handler
+
+    restart.__name__ = function.__name__
+    return restart
+
+
 class Patcher:
     """Makes one patch's changes, and remembers how to undo them."""
 
@@ -89,15 +115,17 @@ class Patcher:
         original = getattr(module, name, None)
         if original is None:
             return
-        stand_in = _StandIn(original, make(original), module.__name__)
+        stand_in = _StandIn(original, make(_restarted(original) if is_supervised() else original), module.__name__)
         self._stand_ins.append(stand_in)
         self.set(module, name, stand_in)
 
     def wrap(self, owner: Any, name: str, wrapper: Function) -> None:
         """Route a library's function or method through `wrapper(wrapped, instance, args, kwargs)`."""
-        wrapt = runtime.load("wrapt") or __import__("wrapt")  # slow to import, so not before a heavy library is
+        # Slow to import, so not before a heavy library is. `load` declines inside another, which keeps forks away too.
+        late.load(late.Module("fsshim.base.wrapping"))
+        from .wrapping import FunctionWrapper
 
-        class Wrapper(wrapt.FunctionWrapper):  # type: ignore[misc,name-defined]
+        class Wrapper(FunctionWrapper):  # type: ignore[misc]
             """Copied and pickled by name, as a function is."""
 
             def __copy__(self) -> Any:

@@ -7,7 +7,7 @@ import mmap
 import os
 import sys
 import time
-from typing import Callable, Iterator
+from typing import Callable, Iterator, Protocol
 
 from ..base import runtime, system
 from ..base.errors import attempt, ignoring
@@ -22,9 +22,19 @@ LEFT = os.O_NONBLOCK
 _O_PATH = getattr(os, "O_PATH", 0)
 
 
+class Lender(Protocol):
+    """In the supervisor, whose descriptors on a mount are duplicates of other processes'."""
+
+    def numbers(self) -> list[int]:
+        """The duplicates that may be moved."""
+
+    def moved(self, descriptor: int) -> None:
+        """It stands for another file now, and so must the descriptor that it is a duplicate of."""
+
+
 # Those that are known to be on copies, which a search through all descriptors can pass over.
 on_copies: set[int] = set()
-# True in the supervisor, whose descriptors on a mount are duplicates of other processes' and must stay so.
+lender: Lender | None = None
 are_borrowed = False
 # mount point -> the processor time of each process that had nothing open there
 _idle: dict[str, dict[str, int]] = {}
@@ -51,7 +61,7 @@ def own() -> list[int]:
 def own_users(path: str, writers: bool = True) -> dict[str, list[int]]:
     """This process's descriptors that write `path` or a file below it, or that only read it, by file."""
     found: dict[str, list[int]] = {}
-    for descriptor in () if are_borrowed else sorted(set(own()) - on_copies):
+    for descriptor in lender.numbers() if lender else () if are_borrowed else sorted(set(own()) - on_copies):
         name = file_used_by(descriptor, writers, within=path)
         if name:
             found.setdefault(name, []).append(descriptor)
@@ -172,6 +182,8 @@ def redirect(descriptor: int, to: int) -> None:
     """Make `descriptor` a duplicate of `to`. Whatever lock it stood for stays with it."""
     set_tag(to, tag_of(descriptor))
     system.dup2(to, descriptor, inheritable=system.get_inheritable(descriptor))
+    if lender:
+        lender.moved(descriptor)
 
 
 def tag_of(descriptor: int) -> int:

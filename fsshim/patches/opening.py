@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import _io
 import os
 import sys
 from stat import S_IFLNK
 
 from ..base import report
 from ..base.errors import is_failed_call
-from ..base.patcher import as_called_from
+from ..base.patcher import as_called_from, is_supervised
 from ..base.system import X_OK, access, lstat, now
 from ..filesystem.mounts import EVERY_DEVICE, local_until, locate, locate_by_folder, ordinary_until
-from . import calls_in_use, is_staged, load_calls, load_calls_to_read
+from . import calls, calls_in_use, is_staged, load_calls, load_calls_to_read
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,15 +35,44 @@ class _OnAMount(Exception):
 def apply(io: Any, patcher: Patcher) -> None:
     import builtins
 
+    original = io.open
     patcher.replace(io, "open", _open)
-    patcher.set(builtins, "open", io.open)
+    if builtins.open in (original, _io.open):
+        patcher.set(builtins, "open", io.open)
+    else:
+        _go_beneath(builtins.open, io.open)
     patcher.replace(os, "open", _os_open)
     patcher.replace(os, "close", _close)
     for name in ("chdir", "fchdir"):
         patcher.replace(os, name, _change_folder)
 
 
+def _go_beneath(wrapper: Any, ours: Function) -> None:
+    """The job has wrapped `open`. Its wrapper stays and calls ours. The patcher sees to one that uses a global."""
+    for cell in getattr(wrapper, "__closure__", None) or ():
+        try:
+            if cell.cell_contents is _io.open:
+                cell.cell_contents = ours
+            elif cell.cell_contents is getattr(wrapper, "__wrapped__", None):
+                _go_beneath(cell.cell_contents, ours)
+        except ValueError:  # the cell is empty
+            pass
+
+
+def _untrapped(original: Function) -> Function:
+    """`open` for a file on a disk, which a supervisor need not hear of."""
+    from ..filesystem.supervision import open_untrapped
+
+    def open(file: Any, *options: Any) -> Any:
+        opener = open_untrapped if options[-1] is None else options[-1]
+        return original(file, *options[:-1], opener)
+
+    return open
+
+
 def _open(original: Function) -> Function:
+    on_disk = _untrapped(original) if is_supervised() else original
+
     def open(
         file: Any,
         mode: str = "r",
@@ -67,25 +97,26 @@ def _open(original: Function) -> Function:
                     raise
                 is_local = False
             if is_local and not _MAY_WARN and (is_reading or "U" not in str(mode)):
-                return original(file, mode, buffering, encoding, errors, newline, closefd, opener)
+                return on_disk(file, mode, buffering, encoding, errors, newline, closefd, opener)
         native = original
         if buffering == 1 or _MAY_WARN or type(file) is bool or (not is_reading and "U" in str(mode)):
             native = as_called_from(1, original)  # it may give a warning
         if type(file) is int:
             target = None if is_reading else locate(file)
-            calls = load_calls() if target or (not is_reading and is_staged(file)) else None
+            is_ours = (target or (not is_reading and is_staged(file))) and load_calls()
         elif is_reading and ordinary_until[EVERY_DEVICE] > now():
-            calls = None
+            target, is_ours = None, False
         else:
             target = _locate_file(file, None, True, not is_reading)
-            calls = target and (load_calls_to_read() if is_reading else load_calls())
-        if not calls and (opener is None or is_reading):
+            is_ours = target and (load_calls_to_read() if is_reading else load_calls())
+        if not is_ours and (opener is None or is_reading):
+            native = on_disk if native is original and not target else native
             return native(file, mode, buffering, encoding, errors, newline, closefd, opener)
-        if not calls:
+        if not is_ours:
             try:
                 return native(file, mode, buffering, encoding, errors, newline, closefd, _watched(opener))
             except _OnAMount as found:
-                calls, target, opener = load_calls(), None, found.opener
+                target, opener = None, found.opener
         return calls.file_objects.open_file(
             native, target, file, mode, buffering, encoding, errors, newline, closefd, opener
         )
@@ -104,11 +135,16 @@ def _watched(opener: Function) -> Function:
 
 
 def _os_open(original: Function) -> Function:
+    untrapped = 0
+    if is_supervised():
+        from ..filesystem.supervision import UNTRAPPED as untrapped
+
     def open(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
         if type(path) is not int and isinstance(flags, int):
             target = _locate_file(path, dir_fd, not flags & (os.O_NOFOLLOW | os.O_EXCL), bool(flags & os.O_ACCMODE))
-            calls = target and load_calls()
-            if calls:
+            if not target:
+                flags |= untrapped
+            elif load_calls():
                 with report.naming(path):
                     descriptor = calls.opening.open_descriptor(target, flags, mode)
                 if descriptor is not None:
@@ -120,8 +156,7 @@ def _os_open(original: Function) -> Function:
 
 def _close(original: Function) -> Function:
     def close(fd: int) -> None:
-        calls = calls_in_use()
-        if calls and type(fd) is int and calls.opening.is_followed(fd):
+        if calls_in_use() and type(fd) is int and calls.opening.is_followed(fd):
             return calls.opening.close(fd, lambda: original(fd))
         return original(fd)
 
