@@ -34,5 +34,3 @@ CAPABILITIES = {
     "fifo": "named pipes",
     "advisory-locks": "I/O on a locked file",
 }
-# The remark on one whose call hangs.
-HANGS = "never returns"

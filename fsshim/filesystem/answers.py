@@ -5,14 +5,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..base import system
-from ..base.capabilities import HANGS
 from ..base.errors import attempt, ignoring
 from ..base.pathnames import join
 from . import host, scratch
 from .mounts import Mount
 
-# The first release could be fooled by caches, so its answers are not used.
-_FOLDER = "probes-v2"
+# Earlier releases could be fooled by caches or by a bad moment, so their answers are not used.
+_FOLDER = "probes-v3"
 _MOST_MOUNTS = 256
 # How long an answer is believed when nothing tells this mount from the next one at the same place.
 _UNIDENTIFIED_SECONDS = 60.0
@@ -20,8 +19,14 @@ _UNIDENTIFIED_SECONDS = 60.0
 
 class Answer(NamedTuple):
     works: bool | None  # None: could not test
-    remark: str | None
-    source: str  # "assumed", "known" or "probed"
+    remark: str | None = None  # for people
+    source: str = "probed"  # or "assumed", or "known"
+    errno: int | None = None
+    hangs: bool = False
+    # A lock that the kernel records itself, and so never hands to a FUSE daemon.
+    kept_by_kernel: bool = False
+    # A lock that was tried on a file that could only be read, and so has not shown that it excludes.
+    shared_only: bool = False
 
 
 # identity -> (when they were found, answers). It serves where scratch is missing or was cleaned.
@@ -48,7 +53,7 @@ def load(mount: Mount) -> dict[str, Answer]:
     # These are the dear ones to find out again, and a stale "no" costs only speed.
     if "unlink" in answers and not answers["unlink"].works:
         return answers
-    return {name: answer for name, answer in answers.items() if answer.remark == HANGS}
+    return {name: answer for name, answer in answers.items() if answer.hangs}
 
 
 def add(mount: Mount, found: dict[str, Answer]) -> None:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import _thread
 import errno
 import mmap
 import os
 
-from ..base import runtime, system
+from ..base import system
 from ..base.errors import attempt, ignoring
 from ..base.pathnames import basename, dirname
-from . import lock_checks, mounts
+from . import mounts
 from .specimens import (
     A,
     B,
@@ -33,7 +32,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable
 
-_IGNORED = "accepted but ignored"
+_IGNORED = {"remark": "accepted but ignored"}
 # rclone holds a reader for five seconds, or until the writer closes.
 _READER_SECONDS = 2.0
 
@@ -74,7 +73,7 @@ def read_while_writing(path: str) -> None:
 
     with created(path) as file:
         reading.acquire()
-        _thread.start_new_thread(read, ())
+        system.start_thread(read, ())
         is_shown = reading.acquire(timeout=_READER_SECONDS) and seen == [A]
         if is_shown:
             system.write(file, B)
@@ -176,12 +175,12 @@ def symlink(path: str) -> None:
     _expect_name(path + "-2")
 
 
-def chmod(path: str) -> str | None:
+def chmod(path: str) -> dict[str, str] | None:
     system.chmod(store(path), 0o640)
     return None if system.stat(path).st_mode & 0o777 == 0o640 else _IGNORED
 
 
-def chown(path: str) -> str | None:
+def chown(path: str) -> dict[str, str] | None:
     """To an owner that a disk would accept from us. A pipe shows whether we may give files away."""
     owner = (system.geteuid(), system.getegid())
     reading, writing = system.pipe()
@@ -192,7 +191,7 @@ def chown(path: str) -> str | None:
     return None if system.stat(path).st_uid == owner[0] else _IGNORED
 
 
-def utime(path: str) -> str | None:
+def utime(path: str) -> dict[str, str] | None:
     system.utime(store(path), (1e9, 1e9))
     return None if abs(system.stat(path).st_mtime - 1e9) <= 2 else _IGNORED
 
@@ -238,7 +237,8 @@ def sendfile(path: str) -> None:
 
 
 def socket(path: str) -> None:
-    sockets = runtime.load("_socket")
+    import _socket as sockets
+
     with opened(make_folder(path)) as folder:
         listener = sockets.socket(sockets.AF_UNIX)
         try:
@@ -248,9 +248,8 @@ def socket(path: str) -> None:
             listener.close()
 
 
-# "unlink" has no check. Clearing up after the others shows it.
+# Locks are in `lock_checks`. "unlink" has no check: clearing up after the others shows it.
 CHECKS: dict[str, Callable[[str], object]] = {
-    **lock_checks.CHECKS,
     "random-write": random_write,
     "update": lambda path: _reopen(path, os.O_RDWR, C + B),
     "append": lambda path: _reopen(path, os.O_WRONLY | os.O_APPEND, A + B + C),

@@ -9,7 +9,7 @@ import stat
 from typing import Iterable
 
 from ..base import report, settings, system
-from ..base.capabilities import CAPABILITIES, HANGS
+from ..base.capabilities import CAPABILITIES
 from ..base.errors import attempt, ignoring
 from ..base.pathnames import dirname
 from ..base.system import now
@@ -35,14 +35,13 @@ _LOCK_FAMILIES = ("flock", "fcntl")
 _DOUBTFUL_ON_CLUSTERS = (*_LOCK_FAMILIES, "flock-any-mode", "chown", "copy-xattr", "sendfile")
 # Only the kind tells, so there is no check for it.
 _NEVER_PROBED = "advisory-locks"
-_SHARED_ONLY = "shared lock only"
 _RELOAD_SECONDS, _DOUBT_SECONDS = 1.0, 60.0
 _NOTHING: tuple[float, dict[str, Answer]] = (0.0, {})
 
 # mount -> (until when, all that is settled about it)
 _settled: dict[Mount, tuple[float, dict[str, Answer]]] = {}
-# (device, folder) -> (until when, what a probe in that folder could not settle)
-_doubts: dict[tuple[str, str], tuple[float, dict[str, Answer]]] = {}
+# (device, folder) -> (since when, until when, what probes in that folder could not settle)
+_doubts: dict[tuple[str, str], tuple[float, float, dict[str, Answer]]] = {}
 
 
 def known(path: str, capability: str) -> bool | None:
@@ -96,10 +95,29 @@ def scope(path: str, family: str, answer: Answer | None = None) -> str:
     if answer.works is False:
         return kinds.FAILS
     reach: str = getattr(kinds.kind_of(mount), family)
-    # Only FUSE hands a lock to its daemon without also recording it.
-    if reach == kinds.UNKNOWN and mount.type.startswith("fuse") and answer.remark == "kept by the kernel":
+    # Other filesystems record a lock even if they also send it to a server.
+    if reach == kinds.UNKNOWN and mount.type.startswith("fuse") and answer.kept_by_kernel:
         return kinds.HOST
     return kinds.UNKNOWN if reach == kinds.FAILS else reach
+
+
+def grants_shared_locks(path: str, family: str) -> bool:
+    """For a reader, who writes nothing: it is tried on the file itself, once for all of this user's processes."""
+    name, mount = f"shared {family}", mounts.mount_of(path)
+    works = known(path, family)
+    works = known(path, name) if works is None else works
+    found = attempt(system.stat, path) if works is None else None
+    if found and stat.S_ISREG(found.st_mode):
+        with ignoring(), _turn_to_probe(mount):
+            answer = answers.load(mount).get(name) or asking.ask(path, [family])[family]
+            works = answer.works
+            if works is not None:
+                answers.add(mount, {name: answer} if works else {name: answer, family: answer})
+    return works is not False
+
+
+def _turn_to_probe(mount: Mount) -> contextlib.AbstractContextManager[object]:
+    return host.exclusive(f"the probe of {answers.identify(mount)[0]} by {system.geteuid()}")
 
 
 def _settled_about(mount: Mount) -> dict[str, Answer]:
@@ -127,26 +145,27 @@ def _described(mount: Mount) -> dict[str, Answer]:
 
 def _probed(path: str, mount: Mount, names: list[str], fresh: bool) -> dict[str, Answer]:
     place = (mount.device, dirname(path))
-    until, doubts = _doubts.get(place, _NOTHING)
+    since, until, doubts = _doubts.get(place, (now(), 0.0, {}))
     doubts = doubts if until > now() and not fresh else {}
     if all(name in doubts for name in names):
         return doubts
     with contextlib.ExitStack() as turn:
         # Ranks that start together wait here for the first one's answers. Without a turn, each asks for itself.
         with ignoring():
-            turn.enter_context(host.exclusive(f"the probe of {answers.identify(mount)[0]} by {os.geteuid()}"))
+            turn.enter_context(_turn_to_probe(mount))
         earlier = {} if fresh else {**doubts, **_reload(mount)}
         wanted = [name for name in names if name not in earlier]
         found = _run(path, mount, wanted) if fresh else _run_sparingly(path, mount, wanted)
-        # A lock that worked on a file we could only read has not shown that it excludes.
-        sure = {name: a for name, a in found.items() if a.works is not None and a.remark != _SHARED_ONLY}
+        sure = {name: a for name, a in found.items() if a.works is not None and not a.shared_only}
         if sure:
             answers.add(mount, sure)
             _settled.clear()
     if len(sure) < len(found):
         if len(_doubts) > 4096:
             _doubts.clear()
-        _doubts[place] = (now() + _DOUBT_SECONDS, {**doubts, **{n: found[n] for n in found if n not in sure}})
+        # A bad moment is soon over, and a folder that cannot be written stays so.
+        until = now() + min(max(now() - since, _RELOAD_SECONDS), _DOUBT_SECONDS)
+        _doubts[place] = (since, until, {**doubts, **{n: found[n] for n in found if n not in sure}})
     return {**found, **earlier}
 
 
@@ -167,15 +186,13 @@ def _run(path: str, mount: Mount, names: list[str]) -> dict[str, Answer]:
     folder = path if stat.S_ISDIR(mode) and (path == mount.point or system.access(path, os.W_OK)) else dirname(path)
     # The job's empty folder would go with the probe's last file. The top one never does.
     places = [mount.point, folder] if Quirk.FOLDERS_VANISH in kinds.kind_of(mount).quirks else [folder]
-    found: dict[str, tuple[bool | None, str | None]] = dict.fromkeys(names, (None, "the folder cannot be written"))
+    found = dict.fromkeys(names, Answer(None, "the folder cannot be written"))
     for place in dict.fromkeys(places):
-        if all(found[name][0] is None for name in names) and not mount.read_only and system.access(place, os.W_OK):
+        if all(found[name].works is None for name in names) and not mount.read_only and system.access(place, os.W_OK):
             found.update(asking.ask(place, names))
-    locks = [name for name in names if name in _LOCK_FAMILIES and found[name][0] is None]
+    locks = [name for name in names if name in _LOCK_FAMILIES and found[name].works is None]
     if locks and stat.S_ISREG(mode):
         for name, answer in asking.ask(path, locks).items():
-            found[name] = (True, _SHARED_ONLY) if answer[0] else answer
-    if mount.type == "nfs4":  # locks are part of the protocol, but a server that has just started makes them wait
-        found.update({name: (True, "slow to answer") for name in names if found[name][1] == HANGS})
-    report.debug(f"probed {folder}: " + ", ".join(f"{name}={answer[0]}" for name, answer in found.items()))
-    return {name: Answer(*answer, "probed") for name, answer in found.items()}
+            found[name] = Answer(True, "shared lock only", shared_only=True) if answer.works else answer
+    report.debug(f"probed {folder}: " + ", ".join(f"{name}={answer.works}" for name, answer in found.items()))
+    return found

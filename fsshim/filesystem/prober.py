@@ -13,143 +13,130 @@ import marshal
 import os
 import select
 
-from ..base import runtime, system
-from ..base.capabilities import HANGS
-from ..base.errors import attempt, ignoring, is_failed_call
+from ..base import late, system
+from ..base.errors import attempt, ignoring
 from ..base.pathnames import dirname, join
-from . import checks, lock_checks, mounts, specimens, supervision
+from . import checks, findings, lock_checks, mounts, specimens, supervision
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable, Dict, List, Optional, Tuple
+    import json
+    from typing import Callable
 
-    Check = Callable[[str], object]
-    # whether it works (None: could not test), and a remark
-    Finding = Tuple[Optional[bool], Optional[str]]
-    Runner = Callable[[str, List[str]], Dict[str, Finding]]
+    from .findings import Finding
+else:
+    json = late.Module("json")
 
 # Made only where they can be deleted: a program that copies the folder would hang on one.
 _SPECIAL_FILES = ("socket", "fifo")
 _CHECK_SECONDS = 15
-_ANSWERS = "answers-v2.json"
-# These say something about the moment, and nothing about the mount. Rights explain no refusal in our own folder.
-_CIRCUMSTANCES = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.ENOTCONN, errno.ETIMEDOUT)
+_ANSWERS = "answers-v3.json"
 
 
-def main(path: str, known: str, *names: str) -> None:
-    """`path` is a folder to write in, or a file to try locks on. The findings go to stdout in one write."""
+def main(request: str) -> None:
+    """The findings go to stdout in one write."""
     supervision.mark([])  # or a supervisor would wait for this very probe before it served a lock
     system.umask(system.umask(0) & 0o077)
-    if mounts.is_folder(path):
-        found = probe_folder(path, list(names), known.split(), run_apart)
-    else:
-        found = _collect({name: _start(lock_checks.ON_EXISTING[name], path) for name in names})
-    system.write(1, marshal.dumps(found))
+    path, names, terms = marshal.loads(bytes.fromhex(request))
+    system.write(1, marshal.dumps(Prober(**terms, may_fork=True).probe(path, names)))
     system._exit(0)
 
 
-def probe_folder(folder: str, names: list[str], known: list[str], run: Runner) -> dict[str, Finding]:
-    earlier = _findings_left_in(folder)
-    if earlier.keys() >= set(names):
-        return earlier
-    own = join(folder, mounts.PROBE_PREFIX + system.urandom(8).hex())
-    found: dict[str, Finding] = {}
-    try:
-        made = _try(specimens.make_folder, own)
-        if not made[0]:
-            return dict.fromkeys(names, made)
-        found.update(run(own, [name for name in names if name not in ("unlink", *_SPECIAL_FILES)]))
+class Prober:
+    """`known` needs no check. `hang_seconds` and `locks_should_work` are what the mount's kind says of its locks."""
+
+    def __init__(self, known: list[str], hang_seconds: float, locks_should_work: bool, may_fork: bool) -> None:
+        self._known, self._may_fork = known, may_fork
+        self._hang_seconds, self._locks_should_work = hang_seconds, locks_should_work
+
+    def probe(self, path: str, names: list[str]) -> dict[str, Finding]:
+        """`path` is a folder to write in, or a file to try locks on."""
+        if not mounts.is_folder(path):
+            return self._run(names, lambda name: self._find_on_file(name, path))
+        earlier = _findings_left_in(path)
+        if earlier.keys() >= set(names):
+            return earlier
+        own = join(path, mounts.PROBE_PREFIX + system.urandom(8).hex())
+        found: dict[str, Finding] = {}
+        try:
+            made = findings.find(lambda _: specimens.make_folder(own), own)
+            if not made["works"]:
+                return dict.fromkeys(names, made)
+            self._probe_in(own, names, found)
+            return found
+        finally:
+            deletes = found.get("unlink", {}).get("works")
+            if deletes is not False:
+                _remove(own)
+            if deletes:
+                _restore(path)
+
+    def _probe_in(self, own: str, names: list[str], found: dict[str, Finding]) -> None:
+        def run(names: list[str]) -> None:
+            found.update(self._run(names, lambda name: self._find(name, join(own, name))))
+
+        run([name for name in names if name not in ("unlink", *_SPECIAL_FILES)])
         # A check that hung, or was stopped, may still have its file open.
-        ended = [name for name, (works, remark) in found.items() if works is not None and remark != HANGS]
-        found["unlink"] = _try(lambda own: _delete_a_file(own, ended), own)
-        if found["unlink"][0] is False:
+        ended = [name for name, finding in found.items() if finding["works"] is not None and not finding.get("hangs")]
+        found["unlink"] = findings.find(lambda path: _delete_a_file(path, ended), join(own, "unlink"))
+        if found["unlink"]["works"] is False:
             # A folder that cannot be removed is made once, so it has to answer every open question.
-            found.update(dict.fromkeys(_SPECIAL_FILES, (None, "one could not be deleted again")))
-            found.update(run(own, [name for name in checks.CHECKS if name not in found and name not in known]))
+            found.update(dict.fromkeys(_SPECIAL_FILES, findings.untestable("one could not be deleted again")))
+            run([name for name in (*lock_checks.NAMES, *checks.CHECKS) if name not in (*found, *self._known)])
             attempt(_leave_findings, own, found)
         else:
-            found.update(run(own, [name for name in names if name in _SPECIAL_FILES]))
-        return found
-    finally:
-        deletes = found.get("unlink", (None,))[0]
-        if deletes is not False:
-            _remove(own)
-        if deletes:
-            _restore(folder)
+            run([name for name in names if name in _SPECIAL_FILES])
+
+    def _find(self, name: str, path: str) -> Finding:
+        if name not in lock_checks.NAMES:
+            return findings.find(checks.CHECKS[name], path)
+        check = lock_checks.LockCheck(name, self._hang_seconds, self._may_fork)
+        # NFS is meant to refuse some open modes.
+        return findings.find_for_locks(check.on_new_file, path, self._locks_should_work and name != "flock-any-mode")
+
+    def _find_on_file(self, name: str, path: str) -> Finding:
+        check = lock_checks.LockCheck(name, self._hang_seconds, self._may_fork)
+        return findings.find_for_locks(lambda _: check.on_existing_file(path), path, self._locks_should_work)
+
+    def _run(self, names: list[str], find: Callable[[str], Finding]) -> dict[str, Finding]:
+        if not self._may_fork:
+            return {name: find(name) for name in names}
+        deadline = system.now() + _CHECK_SECONDS + self._hang_seconds
+        workers = {name: _start(find, name) for name in names}
+        return {name: _await(worker, reading, deadline) for name, (worker, reading) in workers.items()}
 
 
-def run_apart(folder: str, names: list[str]) -> dict[str, Finding]:
-    return _collect({name: _start(checks.CHECKS[name], join(folder, name)) for name in names})
-
-
-def run_here(folder: str, names: list[str]) -> dict[str, Finding]:
-    """For a job that cannot start a process."""
-    return {name: _try(checks.CHECKS[name], join(folder, name)) for name in names if name not in lock_checks.CHECKS}
-
-
-def _try(check: Check, path: str) -> Finding:
-    try:
-        remark = check(path)
-        return True, remark if isinstance(remark, str) else None
-    except specimens.Untestable as reason:
-        return None, str(reason)
-    except specimens.Unsupported as reason:
-        return False, str(reason)
-    except OSError as error:
-        if not is_failed_call(error):
-            raise
-        return None if error.errno in _CIRCUMSTANCES else False, f"errno {error.errno}, {error.strerror}"
-
-
-def _start(check: Check, path: str) -> tuple[int, int]:
+def _start(find: Callable[[str], Finding], name: str) -> tuple[int, int]:
     """The process that runs a check, and the pipe that its finding comes through."""
     reading, writing = system.pipe()
     worker = system.fork()
     if worker == 0:
         try:
             system.dup2(writing, 1)
-            system.write(1, marshal.dumps(_try(check, path)))
+            system.write(1, marshal.dumps(find(name)))
         finally:
             system._exit(0)
     system.close(writing)
     return worker, reading
 
 
-def _collect(workers: dict[str, tuple[int, int]]) -> dict[str, Finding]:
-    deadline = system.now() + _CHECK_SECONDS
-    return {name: _await(worker, reading, deadline) for name, (worker, reading) in workers.items()}
-
-
 def _await(worker: int, reading: int, deadline: float) -> Finding:
-    while not select.select([reading], [], [], 0.1)[0]:
-        if _is_dying(worker):
-            return False, HANGS
-        if system.now() > deadline:
-            system.kill(worker, _signal.SIGKILL)
-            return None, "no answer in time"
+    if not select.select([reading], [], [], max(deadline - system.now(), 0))[0]:
+        system.kill(worker, _signal.SIGKILL)
+        return findings.untestable("no answer in time")
     text = system.read(reading, 4096)
-    status = system.waitpid(worker, 0)[1]  # its files are closed only once it is gone
-    if text:
-        works, remark = marshal.loads(text)
-        return works, remark
-    if os.WIFSIGNALED(status) and os.WTERMSIG(status) == _signal.SIGALRM:
-        return False, HANGS
-    return None, "the check crashed"
+    finding = marshal.loads(text) if text else findings.untestable("the check crashed")
+    if not finding.get("hangs"):
+        system.waitpid(worker, 0)  # its files are closed only once it is gone
+    return finding
 
 
-def _is_dying(worker: int) -> bool:
-    """Whether the alarm around a lock call has gone off in a process that is too stuck to die."""
-    lines = (attempt(mounts.read_file, f"/proc/{worker}/status") or b"").splitlines()
-    pending = [int(line.split()[1], 16) for line in lines if line.startswith((b"SigPnd", b"ShdPnd"))]
-    return any(mask >> (_signal.SIGALRM - 1) & 1 for mask in pending)
-
-
-def _delete_a_file(folder: str, names: list[str]) -> None:
-    """One that those checks left, if there is any."""
+def _delete_a_file(path: str, checked: list[str]) -> None:
+    """The first try takes a file that those checks left, if there is any."""
     with specimens.preparing():
-        entries = list(system.scandir(folder)) if names else []
-        left = [entry for entry in entries if entry.name.replace("-2", "") in names and entry.is_file()]
-    path = left[0].path if left else specimens.store(join(folder, "unlink"))
+        entries = list(system.scandir(dirname(path))) if checked and path.endswith("/unlink") else []
+        left = [entry for entry in entries if entry.name.replace("-2", "") in checked and entry.is_file()]
+    path = left[0].path if left else specimens.store(path)
     # libfuse may have yet to hear of the close.
     if not specimens.soon(lambda: _delete(path)):
         _delete(path)
@@ -162,7 +149,7 @@ def _delete(path: str, call: Callable[[str], None] = system.unlink) -> bool:
 
 
 def _leave_findings(folder: str, found: dict[str, Finding]) -> None:
-    if json := runtime.load("json"):
+    if late.load(json):
         with specimens.opened(join(folder, _ANSWERS), os.O_WRONLY | os.O_CREAT) as file:
             system.write(file, json.dumps(found).encode())
 
@@ -187,16 +174,14 @@ def _is_ours(path: str) -> bool:
 
 def _parse(text: bytes) -> dict[str, Finding]:
     try:
-        return {name: (works, remark) for name, (works, remark) in runtime.load("json").loads(text).items()}
-    except (ValueError, TypeError, AttributeError):
+        found = json.loads(text) if late.load(json) else {}
+        return {name: dict(finding, works=finding["works"]) for name, finding in found.items()}
+    except (ValueError, TypeError, AttributeError, KeyError):
         return {}
 
 
 def _remove(folder: str) -> None:
-    for pause in (0.005, 0.05, 0.25, 0.5):  # a file may still be finishing
-        if _remove_tree(folder):
-            return
-        system.sleep(pause)
+    system.wait_until(lambda: _remove_tree(folder), 1, longest_pause=0.5)  # a file may still be finishing
 
 
 def _remove_tree(folder: str) -> bool:

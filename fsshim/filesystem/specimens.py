@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 A, B, C = (bytes([letter]) * 8192 for letter in b"abc")
 # On some mounts a file is finished, or a name appears, a moment after the call returns.
 _LAG_SECONDS = 2.0
+# What a mount answers to a call that it does not take. No bad moment gives these.
+REFUSALS: tuple[int, ...] = (errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, 524, errno.EPERM, errno.EINVAL, errno.EBADF)
+REFUSALS += (errno.ESPIPE, errno.ENODEV, errno.EEXIST, errno.EMFILE, errno.ENOTEMPTY)
 
 
 class Unsupported(Exception):
@@ -26,6 +29,10 @@ class Unsupported(Exception):
 
 class Untestable(Exception):
     """What failed was the preparation, not the operation under test."""
+
+
+class Hangs(Exception):
+    """The call got no answer, while the mount answered others."""
 
 
 class closing:
@@ -85,13 +92,7 @@ def make_folder(path: str) -> str:
 
 
 def soon(condition: Callable[[], object]) -> bool:
-    started = system.now()
-    while not attempt(condition):
-        waited = system.now() - started
-        if waited > _LAG_SECONDS:
-            return False
-        system.sleep(0.002 + waited / 4)
-    return True
+    return bool(system.wait_until(lambda: attempt(condition), _LAG_SECONDS, longest_pause=0.5))
 
 
 def size_of(path: str) -> int:

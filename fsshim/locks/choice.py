@@ -5,12 +5,10 @@ from __future__ import annotations
 import errno
 import functools
 import os
-import stat
 from typing import Callable, NamedTuple
 
-from ..base import report, settings, system
-from ..base.errors import attempt, ignoring
-from ..filesystem import answers, asking, host, kinds, mounts, probe
+from ..base import report, settings
+from ..filesystem import kinds, mounts, probe
 
 FLOCK, FCNTL = "flock", "fcntl"
 # fsshim's own lock around publishing and moving, which must not collide with the job's locks.
@@ -82,7 +80,7 @@ def reader_plan(path: str, family: str) -> Plan:
         return plan(path, family)
     if mode == "off":
         return Plan(False, False)
-    kernel, kind = _grants_shared_locks(path, mount, family), kinds.kind_of(mount)
+    kernel, kind = probe.grants_shared_locks(path, family), kinds.kind_of(mount)
     in_place = [probe.known(path, name) for name in (*probe.IN_PLACE, "append")]
     # Writers on an object store put a new file in the old one's place.
     is_cluster = not mount.type.startswith("fuse") and kind.protocol is not None
@@ -91,21 +89,6 @@ def reader_plan(path: str, family: str) -> Plan:
             return plan(path, family)
     # Whatever is not known, this host's writers may have found out, and then they hold fsshim's lock alone.
     return Plan(kernel, not (all(in_place) and probe.known(path, family)))
-
-
-def _grants_shared_locks(path: str, mount: mounts.Mount, family: str) -> bool:
-    """Tried on the file itself, by another process, once for all of this user's."""
-    name = f"shared {family}"
-    works = probe.known(path, family)
-    works = probe.known(path, name) if works is None else works
-    found = attempt(system.stat, path) if works is None else None
-    if found and stat.S_ISREG(found.st_mode):
-        with ignoring(), host.exclusive(f"the probe of {answers.identify(mount)[0]} by {system.geteuid()}"):
-            answer = answers.load(mount).get(name) or answers.Answer(*asking.ask(path, [family])[family], "probed")
-            works = answer.works
-            if works is not None:
-                answers.add(mount, {name: answer} if works else {name: answer, family: answer})
-    return works is not False
 
 
 def _spans_hosts() -> bool:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from fsshim.base.capabilities import CAPABILITIES
-from fsshim.filesystem import checks, kinds
+from fsshim.filesystem import checks, kinds, lock_checks
 from fsshim.filesystem.mounts import Mount
 from support.clients import STORES, Clients
 
@@ -17,7 +17,7 @@ def classify(tail, point="/mnt/data", proc="/proc"):
 
 
 def test_every_capability_can_be_found_out():
-    assert {*checks.CHECKS, "unlink", "advisory-locks"} == set(CAPABILITIES)
+    assert {*checks.CHECKS, *lock_checks.NAMES, "unlink", "advisory-locks"} == set(CAPABILITIES)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,9 @@ JOB = """
     import json, os, signal, sys, threading, time
     if sys.argv[2] == "no ctypes":
         sys.modules["ctypes"] = None
+    if sys.argv[2] == "another processor":
+        from fsshim.base import system
+        system.uname = lambda: os.uname_result(("Linux", "", "", "", "s390x"))
     from fsshim.filesystem import launching
 
     seen = []
@@ -55,8 +58,9 @@ def test_nor_can_a_job_that_is_its_containers_init(jobs):
     assert json.loads(jobs.run(JOB, REPORT, "", prefix=prefix).stdout) == [CLEAN, [], False]
 
 
-def test_it_starts_without_ctypes(jobs):
-    assert json.loads(jobs.run(JOB, REPORT, "no ctypes").stdout) == [CLEAN, ["SIGCHLD"], False]
+@pytest.mark.parametrize("reason", ["no ctypes", "another processor"])
+def test_it_starts_in_the_plain_way(jobs, reason):
+    assert json.loads(jobs.run(JOB, REPORT, reason).stdout) == [CLEAN, ["SIGCHLD"], False]
 
 
 def test_nor_can_a_job_under_gvisor(jobs, tmp_path):

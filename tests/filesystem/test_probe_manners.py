@@ -39,7 +39,9 @@ def with_files(m, *names):
 def test_only_what_was_asked_is_probed_and_other_processes_know_it(mount, jobs):
     m = mount("hdfs")
     assert missing(jobs, m.path, "replace", "replace") == ["replace"] * 2
-    assert [os.path.basename(change.path) for change in m.log if change.kind == "create"] == ["replace-2", "replace"]
+    made = [os.path.basename(change.path) for change in m.log if change.kind == "create"]
+    # HDFS says EIO, which is believed only when it comes back.
+    assert made == [f"replace{again}{which}" for again in ("", "-try2", "-try3") for which in ("-2", "")]
     m.reset()
     code = """
         import sys
@@ -116,7 +118,7 @@ def test_answers_that_another_user_could_have_written_are_ignored(mount, jobs, f
     first = mount("s3-nodelete")
     assert missing(jobs, first.path, "append") == ["append"]
     (answers,) = first.backing.glob(".fsshim-probe-*/answers*")
-    answers.write_text(json.dumps(dict.fromkeys(json.loads(answers.read_text()), (True, None))))
+    answers.write_text(json.dumps(dict.fromkeys(json.loads(answers.read_text()), {"works": True})))
     if forger == "owner":
         require_root()
         os.chown(answers, NOBODY, NOBODY)

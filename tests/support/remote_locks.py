@@ -6,6 +6,7 @@ import fcntl
 import os
 import threading
 import time
+from typing import NamedTuple
 
 from support import lowlevel
 from support.profiles import GRANTED, HANGS, SHARED
@@ -14,6 +15,13 @@ POLL = 0.002
 
 # close() returns before the kernel tells the filesystem, so a lock may look held for a moment longer.
 RELEASE_DELAY = 0.02
+
+
+class BadMoment(NamedTuple):
+    """SHARED, except that the first call, and all for `seconds` after it, fail with `errno` or else stall."""
+
+    errno: object = None
+    seconds: float = 0
 
 
 def wait_for(request, attempt, blocking):
@@ -36,6 +44,7 @@ class RemoteLocks:
         self._profile = profile
         self._nodes = nodes
         self._owners = {}
+        self._bad_until = None
 
     def handlers(self):
         """Only those that the profile asks for: without a handler, the kernel does the locking."""
@@ -74,6 +83,13 @@ class RemoteLocks:
         self._owners.pop((number, info[0].lock_owner), None)
 
     def _is_real(self, behaviour, unlocking):
+        if isinstance(behaviour, BadMoment):
+            now = time.monotonic()
+            self._bad_until = self._bad_until or now + behaviour.seconds
+            if behaviour.errno and now <= self._bad_until:
+                raise OSError(behaviour.errno, "a bad moment")
+            time.sleep(max(self._bad_until - now, 0))
+            behaviour = SHARED
         if behaviour == HANGS:
             threading.Event().wait()
         if behaviour not in (SHARED, GRANTED):
