@@ -31,7 +31,7 @@ def ask(path: str, names: list[str]) -> dict[str, Answer]:
     """`path` is a folder to write in, or a file to try locks on."""
     kind = kinds.kind_of(mounts.mount_of(path))
     terms: dict[str, Any] = {
-        "known": list(kind.known),
+        "needless": [*kind.known, *kind.untested, *(name for group in kind.missing_together for name in group[1:])],
         "hang_seconds": _HANG_SECONDS_AFTER_RESTART if Quirk.LOCKS_WAIT_AFTER_RESTART in kind.quirks else _HANG_SECONDS,
         "locks_should_work": kinds.CLUSTER in (kind.flock, kind.fcntl),
     }

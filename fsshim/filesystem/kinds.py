@@ -29,10 +29,12 @@ class Kind(NamedTuple):
     # Answers that need no probe. The others are probed.
     known: Mapping[str, bool] = {}
     quirks: tuple[Quirk, ...] = ()
+    # Not worth the file that a probe might leave.
+    untested: tuple[str, ...] = ()
     # The advice is given only where one of these is missing. With none, it always is.
     advice_cures: tuple[str, ...] = ()
-    # If the first of these is missing, all are. The others are slow to test.
-    missing_together: tuple[str, ...] = ()
+    # If the first of a group is missing, all are. The others are slow to test, or leave files.
+    missing_together: tuple[tuple[str, ...], ...] = ()
 
     @property
     def any_close_ends_upload(self) -> bool:
@@ -76,7 +78,7 @@ _FUSE_KINDS = {
             Quirk.OLD_SIZE_AFTER_O_TRUNC,
             Quirk.EIO_FOR_MISSING_FOLDER,
         ),
-        missing_together=("read-back", "random-write", "update", "append", "truncate", "read-while-writing"),
+        missing_together=(("read-back", "random-write", "update", "append", "truncate", "read-while-writing"),),
     ),
     "s3fs": _fuse("s3fs", f"{_WRITES} rename replace", "fresh-names"),
     "goofys": _fuse("goofys", "rename replace", "random-write update append truncate symlink"),
@@ -91,6 +93,8 @@ _MOUNTPOINT = _fuse(
 )._replace(
     protocol="listing",
     advice="mount with --allow-delete and --allow-overwrite",
+    missing_together=(("append", "write-after-fsync"), ("rename", "replace")),
+    untested=("mmap",),
     quirks=(
         Quirk.OWN_CLOSE_ENDS_UPLOAD,
         Quirk.STORES_EMPTY_FILES_LATE,

@@ -77,7 +77,7 @@ def ask(path: str, capabilities: Iterable[str], fresh: bool = False) -> dict[str
     found = dict(_described(mount) if fresh else _settled_about(mount))
     is_tested = fresh and Quirk.KEEPS_PROBE_FILES not in kind.quirks
     if Quirk.KEEPS_PROBE_FILES in kind.quirks:
-        for name in names if fresh else ["mmap"]:
+        for name in names if fresh else kind.untested:
             found.setdefault(name, Answer(None, "a probe file might stay for good", "known"))
     retested = [name for name in kind.known if kind.known[name] and name != _NEVER_PROBED] if is_tested else []
     assumed = mounts.assumptions(path)
@@ -170,12 +170,14 @@ def _probed(path: str, mount: Mount, names: list[str], fresh: bool) -> dict[str,
 
 
 def _run_sparingly(path: str, mount: Mount, names: list[str]) -> dict[str, Answer]:
-    together = kinds.kind_of(mount).missing_together
-    found = {}
-    if set(names) & set(together) and together[0] not in _settled_about(mount):
-        found = _run(path, mount, [together[0], *(name for name in names if name not in together)])
-        if not found[together[0]].works:
-            found.update(dict.fromkeys(together, found[together[0]]))
+    settled = _settled_about(mount)
+    groups = [group for group in kinds.kind_of(mount).missing_together if set(names) & set(group)]
+    leaders = {name: group[0] for group in groups for name in group}
+    first = [name for name in dict.fromkeys(leaders.get(name, name) for name in names) if name not in settled]
+    found = _run(path, mount, first) if first else {}
+    for name, leader in leaders.items():
+        if not (answer := found.get(leader) or settled[leader]).works and name not in settled:
+            found[name] = answer
     rest = [name for name in names if name not in found]
     return {**found, **_run(path, mount, rest)} if rest else found
 

@@ -43,10 +43,10 @@ def main(request: str) -> None:
 
 
 class Prober:
-    """`known` needs no check. `hang_seconds` and `locks_should_work` are what the mount's kind says of its locks."""
+    """Its terms come from the mount's kind. The checks in `needless` are run only when they are asked for."""
 
-    def __init__(self, known: list[str], hang_seconds: float, locks_should_work: bool, may_fork: bool) -> None:
-        self._known, self._may_fork = known, may_fork
+    def __init__(self, needless: list[str], hang_seconds: float, locks_should_work: bool, may_fork: bool) -> None:
+        self._needless, self._may_fork = needless, may_fork
         self._hang_seconds, self._locks_should_work = hang_seconds, locks_should_work
 
     def probe(self, path: str, names: list[str]) -> dict[str, Finding]:
@@ -82,7 +82,7 @@ class Prober:
         if found["unlink"]["works"] is False:
             # A folder that cannot be removed is made once, so it has to answer every open question.
             found.update(dict.fromkeys(_SPECIAL_FILES, findings.untestable("one could not be deleted again")))
-            run([name for name in (*lock_checks.NAMES, *checks.CHECKS) if name not in (*found, *self._known)])
+            run([name for name in (*lock_checks.NAMES, *checks.CHECKS) if name not in (*found, *self._needless)])
             attempt(_leave_findings, own, found)
         else:
             run([name for name in names if name in _SPECIAL_FILES])
@@ -155,15 +155,17 @@ def _leave_findings(folder: str, found: dict[str, Finding]) -> None:
 
 
 def _findings_left_in(folder: str) -> dict[str, Finding]:
-    """What a probe of this user found that could not clear up, as long as that is still so."""
+    """What this user's probes found that could not clear up, as long as that is still so."""
+    found: dict[str, Finding] = {}
     with ignoring(), system.scandir(folder) as entries:
         for _, entry in zip(range(1000), entries):  # object stores list dot files first
             path = join(entry.path, _ANSWERS)
             if entry.name.startswith(mounts.PROBE_PREFIX) and _is_ours(entry.path) and _is_ours(path):
-                if not attempt(_delete, path):
-                    return _parse(mounts.read_file(path))
-                _remove(entry.path)
-    return {}
+                if attempt(_delete, path):
+                    _remove(entry.path)
+                else:
+                    found.update(_parse(mounts.read_file(path)))
+    return found
 
 
 def _is_ours(path: str) -> bool:

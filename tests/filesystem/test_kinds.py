@@ -81,7 +81,7 @@ def test_real_clients_do_what_is_known_of_them(clients, store):
         assert list(bucket.stored().iterdir()) == []
         assert ("--vfs-cache-mode" in (found["advice"] or "")) == (store == "rclone")
         if store == "rclone":
-            assert not any(answers[name]["supported"] for name in kind.missing_together)
+            assert not any(answers[name]["supported"] for name in kind.missing_together[0])
         if store == "s3fs":
             assert answers["rename-directory"]["supported"] is False
         in_a_pod = classify("fuse bucket rw,default_permissions,allow_other", bucket.path)

@@ -132,10 +132,10 @@ def test_a_mount_that_cannot_delete_keeps_one_probe_folder(mount, jobs):
 
 
 def test_mountpoint_is_described_and_not_written_to(mount, jobs):
-    m = mount("s3-nodelete", fsname="mountpoint-s3")
+    m = mount("s3-no-flags", out_of_view=True)
     found = probe(jobs, m.path)
     jobs.run("import sys; open(sys.argv[1], 'w').write('x')", m.path / "file")
-    assert "rename" in having(found, False) and "unlink" in having(found, None)
+    assert "random-write" in having(found, False) and {"unlink", "rename"} <= having(found, None)
     assert contents(m.backing) == {"file": b"x"}
 
 
