@@ -8,7 +8,6 @@ from __future__ import annotations
 import _thread
 import sys
 import time
-from _functools import partial
 from posix import *  # noqa: F403 - `os` is what gets patched, and these are the functions behind it
 from posix import _exit as _exit
 
@@ -57,9 +56,10 @@ new_rlock: Callable[[], _thread.RLock] = _without_gevent(_thread, "RLock")
 start_thread = _without_gevent(_thread, "start_new_thread")
 
 # Not time.monotonic or time.time: freezegun searches every module for those, and stops them.
-now: Callable[[], float] = partial(time.clock_gettime, time.CLOCK_MONOTONIC)
-wall_time: Callable[[], float] = partial(time.clock_gettime, time.CLOCK_REALTIME)
-wall_time_ns: Callable[[], int] = partial(time.clock_gettime_ns, time.CLOCK_REALTIME)
+_bind: Any = type((lambda: None).__get__(0))  # types.MethodType, with no import
+now: Callable[[], float] = _bind(time.clock_gettime, time.CLOCK_MONOTONIC)
+wall_time: Callable[[], float] = _bind(time.clock_gettime, time.CLOCK_REALTIME)
+wall_time_ns: Callable[[], int] = _bind(time.clock_gettime_ns, time.CLOCK_REALTIME)
 sleep: Callable[[float], None] = _without_gevent(time, "sleep")
 
 

@@ -12,11 +12,12 @@ from ..base import report, system
 from ..base.errors import attempt
 from ..base.pathnames import dirname, is_within
 from ..files import streams
-from ..filesystem import deleting, descriptors, host, mounts, probe, scratch, versions
-from ..publish import recovery, uploads
+from ..filesystem import deleting, descriptors, host, mounts, probe, scratch, unfinished, versions
+from ..publish import recovery, transfer, uploads
 from . import diverting, entries, merging, sweeping, writeback, writing
-from .copy import WHOLE, Copy
-from .entries import APPEND, Ledger
+from .copy import Copy
+from .ledger import APPEND, STREAM, Ledger
+from .state import Content, Users
 
 
 def copy_behind(descriptor: int) -> Copy | None:
@@ -101,7 +102,8 @@ def publish_all(copies: list[tuple[Copy, Ledger]]) -> None:
     """As they are now, unless a library is in the middle of one or its writer died there."""
     for copy, ledger in copies:
         writing.raise_failure(ledger.target)
-        if not copy.is_written_by_library() and (copy.is_open(ledger) or copy.state(ledger) == WHOLE):
+        status = copy.status(ledger)
+        if status.users in (Users.READERS, Users.WRITERS) or status.content is Content.WHOLE:
             copy.publish(ledger)
 
 
@@ -118,6 +120,22 @@ def changing(copy: Copy, access: str) -> None:
     with copy.locked() as ledger:
         if ledger:
             copy.start_changing(ledger, access)
+
+
+def truncate(copy: Copy, length: int) -> None:
+    """In one step, or another process could take a log that is about to be cut for one that only grows."""
+    with copy.locked() as ledger:
+        if ledger:
+            copy.start_changing(ledger, STREAM)
+            system.truncate(copy.local(ledger), length)
+
+
+def follow_time(copy: Copy, ledger: Ledger, mtime_ns: int) -> None:
+    """The file on the mount was current, and has been given a new time or moved."""
+    if ledger.base and not copy.is_dirty(ledger):
+        ledger.note_synced(entries.backdate(copy.local(ledger), mtime_ns))
+    ledger.note_time_on_mount(mtime_ns)
+    copy.save(ledger)
 
 
 def mapping(copy: Copy) -> None:
@@ -155,6 +173,7 @@ def _has_grown(ledger: Ledger) -> bool:
 def _create(copy: Copy, target: str, flags: int, access: str, permissions: int) -> Ledger:
     base, created = _claim_name(target, flags, permissions)
     try:
+        sweeping.make_room(base.size if base and not flags & os.O_TRUNC else 0)
         ledger = copy.create(target, access, base=base, permissions=permissions, expendable=bool(flags & os.O_TRUNC))
         system.close(system.open(copy.local(ledger), os.O_WRONLY | os.O_CREAT, permissions | 0o600))
         system.chmod(copy.local(ledger), stat.S_IMODE(system.stat(copy.local(ledger)).st_mode) | 0o600)
@@ -189,7 +208,8 @@ def _claim_name(target: str, flags: int, permissions: int) -> tuple[versions.Ver
     if flags & os.O_CREAT and (flags & os.O_EXCL or not exists):
         if exists or uploads.can_overwrite(target):
             try:
-                system.close(system.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, permissions))
+                with transfer.closing(system.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, permissions)) as new:
+                    unfinished.finish(new, target)
                 return versions.Version(0, None), True
             except FileExistsError:
                 if flags & os.O_EXCL:

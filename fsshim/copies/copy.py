@@ -1,55 +1,85 @@
-"""The local copy of one file, which every open of that file by this user shares: its states and its transitions.
+"""The local copy of a file, which every open of it by this user shares: reading its status, and acting on it.
 
-    CLEAN --write--> CHANGING --close, flush, commit--> WHOLE --publish--> CLEAN --last user goes--> removed
-                        |                                 |
-                        +--its writer died--> TORN        +--publish failed--> KEPT --recover--> removed
-
-A log, or a file that is written from its start, is WHOLE after every write. The caller holds the entry's lock.
+state.py decides what is to be done. The caller holds the entry's lock.
 """
 
 from __future__ import annotations
 
 import errno
 import os
+import stat
 from typing import ContextManager
 
+from .. import locks
 from ..base import report, runtime, system
-from ..base.errors import attempt, ignoring
-from ..base.pathnames import join
+from ..base.errors import attempt, is_failed_call
 from ..files import streams
-from ..filesystem import descriptors, hidden, host, scratch, versions
+from ..filesystem import descriptors, hidden, host, versions
 from ..publish import transfer
-from . import entries, liveness, merging, pins
-from .entries import APPEND, STREAM, UPDATE, Entry, Ledger
+from . import entries, flushes, liveness, merging, merging_trees, origins, pins
+from .entries import Entry
+from .ledger import APPEND, STREAM, UPDATE, Ledger
+from .state import AMPLE, Action, Budget, Content, CopyStatus, Event, Failure, Kind, Users, decide
 
-CLEAN, CHANGING, WHOLE = "clean", "changing", "whole"
-# An entry in one of these is out of use, and its ledger says so.
-TORN, KEPT = "torn", "kept"
+CLEAN = Content.CLEAN
 
-# Rows wait this long, and in proportion for a larger file, so that the traffic has a ceiling.
-_ROW_SECONDS = 5.0
-_SMALL_FILE = 4 << 20
-# Notes: a library's last flush that was put off, as the copy's stamp and as a duplicate of its bytes.
-_FLUSHED, _SNAPSHOT = "flushed", "snapshot"
+# Notes: the last failure to publish, and that somebody else has deleted the file.
+_FAILURE, _DELETED = "failure", "deleted"
+# These follow a write closely, and nobody waits for the result, so a failure is tried again.
+_UNATTENDED = (Event.TICK, Event.CHILD, Event.EXIT)
 
 
 class Copy(Entry):
-    def local(self, ledger: Ledger) -> str:
-        return join(self.data, ledger.name)
+    # Its status
 
-    def state(self, ledger: Ledger, thorough: bool = True) -> str:
-        if ledger.state:
-            return ledger.state
-        if not self.is_dirty(ledger, thorough):
-            return CLEAN
-        if self.is_written_by_library() or (ledger.access == UPDATE and self._has_user(ledger, pins.UPDATES)):
-            return CHANGING
-        if ledger.access != UPDATE or self.note(_FLUSHED) == entries.stamp(self.local(ledger)):
-            return WHOLE
-        # Writers that are alive have closed it, from C.
-        return WHOLE if self.live_writers(ledger) == ledger.writers and ledger.boot == host.boot() else TORN
+    def status(self, ledger: Ledger) -> CopyStatus:
+        users, has_live_writer = self.users(ledger), bool(self.live_writers(ledger))
+        found = None if ledger.is_tree else attempt(system.stat, self.local(ledger))
+        if ledger.is_tree:
+            content = self._content_of_tree(ledger, users)
+        elif found:
+            content = self._content_of_file(ledger, users)
+        else:  # a cleaner has taken it, and its writer may yet put it back
+            content = Content.CHANGING if has_live_writer and not ledger.state else Content.CLEAN
+        return CopyStatus(
+            kind=ledger.kind,
+            content=content,
+            users=users,
+            has_live_writer=has_live_writer,
+            is_set_aside=bool(ledger.state),
+            is_mapped=ledger.is_mapped,
+            has_flush_waiting=flushes.is_waiting(self),
+            failure=self.failure(),
+            size=found.st_size if found else 0,
+            publish_seconds=ledger.publish_seconds or None,
+            seconds_waited=system.now() - ledger.published_at,
+        )
 
-    def is_dirty(self, ledger: Ledger, thorough: bool = True) -> bool:
+    def state(self, ledger: Ledger) -> Content:
+        return self.status(ledger).content
+
+    def _content_of_file(self, ledger: Ledger, users: Users) -> Content:
+        if ledger.set_aside_as:
+            return ledger.set_aside_as
+        # Only reading all of it shows whether a mapping has changed, so that is left to the publish.
+        may_have_changed = ledger.is_mapped and users >= Users.WRITERS and ledger.target
+        if not may_have_changed and not self.is_dirty(ledger):
+            return Content.CLEAN
+        if users is Users.LIBRARY or (ledger.access == UPDATE and self._has_user(ledger, pins.UPDATES)):
+            return Content.CHANGING
+        if ledger.access != UPDATE or flushes.is_latest(self, ledger):
+            return Content.WHOLE
+        is_closed_from_c = self.live_writers(ledger) == ledger.writers and ledger.boot == host.boot()
+        return Content.WHOLE if is_closed_from_c else Content.TORN
+
+    def _content_of_tree(self, ledger: Ledger, users: Users) -> Content:
+        if users is Users.LIBRARY:
+            return Content.CHANGING
+        if all(stat.S_ISDIR(found.st_mode) for _, found in hidden.visible_below(self.data, follow=False)):
+            return Content.CLEAN
+        return ledger.set_aside_as or (Content.WHOLE if ledger.order and ledger.boot == host.boot() else Content.TORN)
+
+    def is_dirty(self, ledger: Ledger) -> bool:
         if ledger.target is None or ledger.state:
             return False
         size, mtime_ns = entries.stamp(self.local(ledger))
@@ -59,39 +89,48 @@ class Copy(Entry):
             return False
         if mtime_ns != ledger.synced[1]:
             return True
-        is_mapped = thorough and ledger.checksum is not None
-        return is_mapped and versions.checksum(self.local(ledger), size) != ledger.checksum
+        return ledger.is_mapped and versions.checksum(self.local(ledger), size) != ledger.checksum
 
     def is_current(self, ledger: Ledger, thorough: bool = False) -> bool:
         """Whether the mount still has what the copy started from."""
         return merging.is_current(ledger, thorough)
 
-    def is_due(self, ledger: Ledger) -> bool:
-        """Whether what was put off has waited long enough."""
-        wait = runtime.pause_after(ledger.publish_seconds)
-        if ledger.access != UPDATE:
-            size = system.stat(self.local(ledger)).st_size
-            wait = max(wait, (_ROW_SECONDS if ledger.publish_seconds else 1) * max(1, size / _SMALL_FILE))
-        return not 0 <= system.now() - ledger.published_at < wait
+    def failure(self) -> Failure | None:
+        note = attempt(self.note, _FAILURE)
+        return Failure(*note) if note else None
+
+    def note_failure(self, error: OSError | None) -> None:
+        earlier = self.failure()
+        tries = earlier.tries + 1 if earlier else 1
+        failure = error and Failure(error.errno or errno.EIO, str(error.strerror), error.filename, tries)
+        if failure or earlier:
+            attempt(self.set_note, _FAILURE, failure)
 
     # Who uses it
+
+    def users(self, ledger: Ledger) -> Users:
+        if ledger.is_tree:
+            return Users.LIBRARY if self.live_writers(ledger) and not ledger.state else Users.NONE
+        if self.is_written_by_library():
+            return Users.LIBRARY
+        if self._has_user(ledger, pins.APPENDS):
+            return Users.WRITERS
+        # The first release's readers show themselves by a lock, and it may share the scratch folder.
+        is_read = self._has_user(ledger, pins.READS) or host.is_held(f"reading {self.folder}", self.table)
+        return Users.READERS if is_read else Users.NONE
 
     def is_written_by_library(self) -> bool:
         return host.is_held(f"writing {self.folder}", self.table)
 
     def is_written(self, ledger: Ledger) -> bool:
-        return self._has_user(ledger, pins.APPENDS) or self.is_written_by_library()
-
-    def is_open(self, ledger: Ledger) -> bool:
-        is_read = self._has_user(ledger, pins.READS) or host.is_held(f"reading {self.folder}", self.table)
-        return is_read or self.is_written_by_library()
+        return self.users(ledger) >= Users.WRITERS
 
     def is_shared(self, ledger: Ledger, descriptor: int) -> bool:
         has_duplicate = len(descriptors.own_on(self.local(ledger))) > 1
         return has_duplicate or pins.has_other_user(self.local(ledger), descriptor) or self.is_written_by_library()
 
     def _has_user(self, ledger: Ledger, ability: int) -> bool:
-        return pins.has_user(self.local(ledger), ability, ledger.checksum is not None)
+        return pins.has_user(self.local(ledger), ability, ledger.is_mapped)
 
     def open(self, ledger: Ledger, flags: int) -> int:
         if flags & os.O_ACCMODE and (flags & os.O_TRUNC or not flags & os.O_APPEND):
@@ -109,13 +148,13 @@ class Copy(Entry):
         """For a library that writes the copy by name, with descriptors that we never see."""
         pin.acquire(f"writing {self.folder}", shared=True)
 
-    # Transitions
+    # What its writers do
 
     def add_writer(self, ledger: Ledger) -> None:
         if liveness.own_token(self.table) not in ledger.writers:
             # Whoever died before now left nothing half done, or the copy would be out of use.
             alive = ledger.writers if ledger.access == UPDATE else self.live_writers(ledger)
-            ledger.writers = [*alive, liveness.own_token(self.table)]
+            ledger.note_writers([*alive, liveness.own_token(self.table)])
             self.save(ledger)
 
     def start_changing(self, ledger: Ledger, access: str) -> None:
@@ -124,139 +163,147 @@ class Copy(Entry):
             if access == UPDATE:
                 self.publish(ledger)  # or a kill during the update would cost what was whole
             if ledger.access == APPEND and not self.is_dirty(ledger):
-                ledger.synced = entries.backdate(self.local(ledger))
-            ledger.access, ledger.writers = access, self.live_writers(ledger)
+                ledger.note_synced(entries.backdate(self.local(ledger)))
+            ledger.note_access(access)
+            ledger.note_writers(self.live_writers(ledger))
             self.save(ledger)
 
     def note_mapping(self, ledger: Ledger) -> None:
-        if ledger.checksum is None:
+        if not ledger.is_mapped:
             self.start_changing(ledger, STREAM)
-            # If it is dirty already, the next publish takes the real one.
-            size = 0 if self.is_dirty(ledger) else system.stat(self.local(ledger)).st_size
-            ledger.checksum = versions.checksum(self.local(ledger), size)
+            size = system.stat(self.local(ledger)).st_size
+            ledger.note_mapping(None if self.is_dirty(ledger) else versions.checksum(self.local(ledger), size))
             self.save(ledger)
 
     def mark_whole(self, ledger: Ledger) -> None:
         """A writer has flushed or closed it. From now on it is, at any moment, what a disk would hold."""
         if ledger.access == UPDATE and not ledger.state and not self.is_written_by_library():
-            ledger.access = STREAM
+            ledger.note_access(STREAM)
             self.save(ledger)
-
-    def mark_flushed(self, ledger: Ledger) -> None:
-        """A library has made it whole for the moment, and publishing has to wait."""
-        self.set_note(_FLUSHED, entries.backdate(self.local(ledger)))
-        if runtime.can_afford_publishing():  # the next write would spoil it
-            started = system.now()
-            self._take_snapshot(ledger)
-            runtime.count_publishing(started)
-
-    def has_flush_waiting(self) -> bool:
-        return system.access(join(self.folder, _FLUSHED), os.F_OK)
-
-    def publish(self, ledger: Ledger, source: str | None = None) -> None:
-        """Bring the mount up to date from the copy, or from another whole version of it."""
-        if source or self.is_dirty(ledger):
-            local = source or self.local(ledger)
-            try:
-                merging.publish(self, ledger, local, self.is_open(ledger))
-            except OSError as error:
-                if isinstance(error, transfer.Shrank) and error.filename == local:  # writers do not wait for the lock
-                    return self.publish(ledger, source)
-                if error.errno and not isinstance(error, merging.Conflict):
-                    self._keep(self.read() or ledger, error)
-                raise
-        if self.has_flush_waiting():
-            self.set_note(_SNAPSHOT, None)
-            self.set_note(_FLUSHED, None)
-
-    def publish_flushed(self, ledger: Ledger) -> None:
-        """Publish the flush that was put off, whatever the library has written since."""
-        if ledger.target and self.has_flush_waiting():
-            self._take_snapshot(ledger)
-            if system.access(join(self.folder, _SNAPSHOT), os.F_OK):
-                self.publish(ledger, join(self.folder, _SNAPSHOT))
-
-    def retire(self, ledger: Ledger) -> bool:
-        """Drop a copy that nobody has open and that has nothing more to give. Return whether it is out of use."""
-        with self.retiring():
-            if ledger.state:
-                return True
-            if self.is_open(ledger):
-                self._relax(ledger)
-                return False
-            state = self.state(ledger)
-            if state == CLEAN:
-                self.remove(ledger)
-            elif state == TORN:
-                self.publish_flushed(ledger)
-                self.set_aside(ledger, TORN)
-                report.warn(f"a writer of {ledger.target} died; its unfinished copy is {self.local(ledger)}")
-            return state != WHOLE
-
-    def retiring(self) -> ContextManager[object]:
-        """Keeps a signal handler from opening a copy that has just been found unused."""
-        return host.exclusive(f"retiring {self.folder} in {runtime.process.id}", self.table)
 
     def retarget(self, ledger: Ledger, target: str | None) -> None:
         """The file has a new name, or none."""
         was_shared = entries.indexed_folder(str(ledger.target)) == self.folder
         self.unindex(ledger)
-        ledger.target = target and str(target)
+        ledger.retarget(target)
         self.save(ledger)
+        self.note_failure(None)
         if not self.retire(ledger) and target:
             self.index(target) if was_shared else self.unshare(target)
 
-    def restore(self, ledger: Ledger, descriptor: int) -> None:
-        """Put back what a cleaner has removed. The keeper may have sent rows since `ledger` was read."""
-        self.make_folders()
-        with ignoring(errno.EEXIST):
-            system.symlink(f"/proc/{system.readlink('/proc/self')}/fd/{descriptor}", self.local(ledger))
-        if ledger.access == APPEND and ledger.base and not ledger.appending:
-            ledger.appending, ledger.synced = (
-                [ledger.base.size, system.fstat(descriptor).st_size],
-                ledger.synced or [0, 0],
-            )
-        ledger.writers = [liveness.own_token(self.table)]
-        self.save(ledger)
+    # Acting on a decision
 
-    def set_aside(self, ledger: Ledger, state: str) -> None:
-        """Take the entry out of use and keep its data."""
-        self.unindex(ledger)
-        ledger.state = state
-        with ignoring():  # on a full disk the old ledger still leads to the data
+    def settle(self, ledger: Ledger, event: Event, budget: Budget = AMPLE) -> Action:
+        """Do what `event` calls for, and return what that was."""
+        status = self.status(ledger)
+        action = afterwards = decide(status, event, budget)
+        if action in (Action.PUBLISH, Action.PUBLISH_FLUSH) and event is Event.TICK:
+            if locks.is_lost_on_this_host(str(ledger.target)):  # the file is the next holder's now
+                return Action.DEFER
+        if action is Action.PUBLISH:
+            if event is Event.RECOVER:
+                ledger.take_back()
+            self.publish(ledger, event=event)
+            afterwards = decide(status._replace(content=Content.CLEAN, failure=None), event, budget)
+        elif action is Action.PUBLISH_FLUSH:
+            self.publish_flushed(ledger)
+        if afterwards is Action.REMOVE and (ledger.is_tree or (ledger.state and action is Action.REMOVE)):
+            self.remove(ledger)
+        elif afterwards in (Action.REMOVE, Action.SET_ASIDE):
+            self.retire(ledger, quietly=event is Event.RECOVER)
+        elif action is not Action.DEFER and event in (Event.CLOSE, Event.TICK, Event.EXIT):
+            self._relax(ledger)
+        return action
+
+    def publish(self, ledger: Ledger, source: str | None = None, event: Event = Event.SYNC) -> None:
+        """Bring the mount up to date from the copy, or from another whole version of it."""
+        if source or ledger.is_tree or self.is_dirty(ledger):
+            try:
+                self._send(ledger, source or self.local(ledger), event)
+            except merging.Deleted:
+                attempt(self.set_note, _DELETED, True)
+                self.set_aside(ledger, Content.TORN)  # it may have been moved, and this be the only copy
+            except OSError as error:
+                if is_failed_call(error) and not isinstance(error, merging.Conflict):
+                    self._fail(self.read() or ledger, error, event)
+                raise
+        elif ledger.is_mapped:  # the search for changes counts as an attempt
+            ledger.note_attempt()
             self.save(ledger)
-            for path, _ in hidden.visible_below(self.data, follow=False) if state == KEPT else ():
-                descriptor = system.open(path, os.O_RDONLY)
-                attempt(system.fsync, descriptor)
-                system.close(descriptor)
+        failure = self.failure()
+        if failure and failure.errno != errno.ESTALE:  # nothing puts a conflict right
+            self.note_failure(None)
+        flushes.forget(self)
 
-    def _keep(self, ledger: Ledger, error: OSError) -> None:
-        """A log, or a file that is still being written, stays in use and is tried again."""
-        ledger.published_at, ledger.publish_seconds = system.now(), ledger.publish_seconds or 0.001
+    def publish_flushed(self, ledger: Ledger) -> None:
+        """Publish the flush that was put off, whatever the library has written since."""
+        source = flushes.source(self, ledger) if ledger.target else None
+        if source:
+            self.publish(ledger, source)
+
+    def retire(self, ledger: Ledger, quietly: bool = False) -> bool:
+        """Drop a copy that nobody has open and that has nothing more to give. Return whether it is out of use."""
+        with self.retiring():
+            action = decide(self.status(ledger), Event.RELEASE)
+            if action is Action.REMOVE:
+                self.remove(ledger)
+            elif action is Action.SET_ASIDE:
+                self.publish_flushed(ledger)
+                self.set_aside(ledger, Content.TORN)
+                if not quietly:
+                    report.warn(f"a writer of {ledger.target} died; its unfinished copy is {self.local(ledger)}")
+            return action is not Action.NOTHING or bool(ledger.state)
+
+    def keep_if_closed(self, ledger: Ledger) -> None:
+        """After a failure. A log, or a file that is still being written, stays in use and is tried again."""
+        if ledger.kind is not Kind.LOG and self.users(ledger) < Users.WRITERS:
+            self.set_aside(ledger, Content.KEPT)
+
+    def retiring(self) -> ContextManager[object]:
+        """Keeps a signal handler from opening a copy that has just been found unused."""
+        return host.exclusive(f"retiring {self.folder} in {runtime.process.id}", self.table)
+
+    def why_torn(self, ledger: Ledger) -> str:
+        cause = "another program has deleted or moved it" if self.note(_DELETED) else "its writer did not finish it"
+        return f"{cause}; what it wrote is in {self.local(ledger)}"
+
+    def was_deleted(self) -> bool:
+        return bool(self.note(_DELETED))
+
+    def _send(self, ledger: Ledger, source: str, event: Event) -> None:
+        ledger.require_mounted()
+        is_same = origins.is_same_store(str(ledger.target), self.note(entries.ORIGIN))
+        if not (merging.is_recognised(ledger, source) if is_same is None else is_same):
+            raise origins.another_store(ledger)
+        if ledger.is_tree:
+            return merging_trees.publish(self, ledger)
+        users = self.users(ledger)
+        is_orphan = users < Users.WRITERS and not self.live_writers(ledger)
+        is_late = is_orphan and (event not in _UNATTENDED or self.failure() is not None)
+        try:
+            merging.publish(self, ledger, source, users is not Users.NONE, is_late)
+        except transfer.Shrank as error:
+            if error.filename != source:
+                raise
+            self._send(ledger, source, event)  # writers do not wait for the lock
+        if is_orphan:
+            report.record(report.PUBLISHED, str(ledger.target))
+
+    def _fail(self, ledger: Ledger, error: OSError, event: Event) -> None:
+        ledger.note_attempt()
         attempt(self.save, ledger)
-        if ledger.access != APPEND and not self.is_written(ledger):
-            self.set_aside(ledger, KEPT)
+        if event not in _UNATTENDED:
+            self.keep_if_closed(ledger)
         error.filename = error.filename or ledger.target
         where = f"{ledger.target} was not published; its data is kept in {self.local(ledger)}"
         report.explained(error, f"{where}, and `{report.command('recover')}` publishes it")
+        self.note_failure(error)
 
     def _relax(self, ledger: Ledger) -> None:
         """Once the mount has an update, a log that is still open goes back to being only appended to."""
-        if ledger.access != APPEND and ledger.checksum is None and ledger.name != entries.REPLICA and ledger.synced:
-            is_updated = self._has_user(ledger, pins.UPDATES) or self.is_written_by_library()
-            if not is_updated and not self.is_dirty(ledger):
-                ledger.access = APPEND
+        if ledger.kind in (Kind.FILE, Kind.UPDATE) and ledger.synced and not ledger.state:
+            may_change = self._has_user(ledger, pins.APPENDS if ledger.is_mapped else pins.UPDATES)
+            if not may_change and not self.is_written_by_library() and not self.is_dirty(ledger):
+                ledger.note_unmapping()
+                ledger.note_access(APPEND)
                 self.save(ledger)
-
-    def _take_snapshot(self, ledger: Ledger) -> None:
-        """Duplicate the copy, unless it has been written since the flush."""
-        live, snapshot, stamp = self.local(ledger), join(self.folder, _SNAPSHOT), self.note(_FLUSHED)
-        # With room to spare, or the writer could be the one to run out.
-        if entries.stamp(live) == stamp != attempt(entries.stamp, snapshot) and 2 * stamp[0] < scratch.free_bytes():
-            try:
-                with ignoring(errno.ENOSPC, errno.EDQUOT, errno.EIO):
-                    entries.fetch({f"{snapshot}.new": transfer.Piece(live, 0, stamp[0])}, str(ledger.target))
-                    if entries.backdate(f"{snapshot}.new", stamp[1]) == entries.stamp(live):
-                        system.rename(f"{snapshot}.new", snapshot)
-            finally:
-                attempt(system.unlink, f"{snapshot}.new")

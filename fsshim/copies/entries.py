@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import json
 import os
 from typing import Any, Iterator
 
@@ -14,68 +15,25 @@ from ..base import report, runtime, system
 from ..base.errors import attempt, ignoring
 from ..base.pathnames import basename, dirname, join
 from ..base.progress import Progress
-from ..filesystem import host, mounts, scratch
-from ..filesystem.versions import Version
+from ..filesystem import hidden, host, mounts, scratch
 from ..publish import transfer
-from . import liveness
+from . import liveness, origins
+from .ledger import APPEND as APPEND
+from .ledger import FORMAT, mount_line
+from .ledger import REPLICA as REPLICA
+from .ledger import STREAM as STREAM
+from .ledger import UPDATE as UPDATE
+from .ledger import Ledger as Ledger
+from .state import Content
 
-FORMAT = 1
 FOLDER = "copies"
 LEDGER = "record.json"
+# A note: see origins.describe.
+ORIGIN = "origin"
 _UNSHARED = "unshared"
 
-# How a copy is being written, from least to most disruptive. Only an UPDATE is ever seen half done.
-APPEND, STREAM, UPDATE = "append", "stream", "update"
-# The name of a copy of an SQLite database, whose commits outlive a writer that died in the middle of an update.
-REPLICA = "sqlite-replica"
 # More than one tick of any clock that the kernel stamps files with.
 _CLOCK_TICK_NS = 20_000_000
-
-
-class Ledger:
-    """Earlier releases may share the scratch folder, and know exactly these fields. Anything else is a note."""
-
-    target: str | None  # None once the file has been deleted
-    mount: list[str]
-    name: str
-    access: str
-    boot: str
-    version: int
-    is_tree = False
-    # Why it is out of use: see copies.py.
-    state: str | None = None
-    permissions = 0o666
-    # The mount holds nothing that a spare would have to protect.
-    expendable = False
-    # The file on the mount, and the copy's size and time, when they last agreed.
-    base: Version | None = None
-    synced: list[int] | None = None
-    # Of the copy, if it may be mapped: writes through a mapping do not always change its time.
-    checksum: int | None = None
-    # The mount has rows that the copy lacks.
-    diverged = False
-    # An append under way: the size of the file on the mount, and the end of the rows being added.
-    appending: list[int] | None = None
-    published_at = 0.0
-    publish_seconds = 0.0
-    # Tokens of the processes that write it.
-    writers: list[str]
-    # By name, what else each file on the mount may be, and for a tree the order of publishing.
-    bases: dict[str, Version | None]
-    order: list[str]
-
-    def __init__(self, **fields: Any) -> None:
-        vars(self).update({"version": FORMAT, "writers": [], "bases": {}, "order": [], **fields})
-        self.base = self.base and Version(*self.base)
-        self.bases = {name: base and Version(*base) for name, base in self.bases.items()}
-
-    def is_mounted(self) -> bool:
-        """If not, the target's path leads to another filesystem now."""
-        return _mount_line(str(self.target)) == self.mount
-
-    def require_mounted(self) -> None:
-        if not self.is_mounted():
-            raise report.error(errno.ENODEV, f"{self.mount[0]} is not mounted as it was", self.target)
 
 
 class Entry:
@@ -88,8 +46,13 @@ class Entry:
     def create(self, target: str, access: str, **fields: Any) -> Ledger:
         """Until its ledger is saved, the entry is litter to any other process."""
         self.make_folders()
+        self.set_note(ORIGIN, origins.describe(target))
         fields.update(boot=host.boot(), published_at=system.now(), writers=[liveness.own_token(self.table)])
-        return Ledger(target=str(target), mount=_mount_line(target), name=basename(target), access=access, **fields)
+        fields.setdefault("name", basename(target))
+        return Ledger(target=str(target), mount=mount_line(target), access=access, **fields)
+
+    def local(self, ledger: Ledger) -> str:
+        return self.data if ledger.is_tree else join(self.data, ledger.name)
 
     def make_folders(self) -> None:
         for folder in (self.root, dirname(self.folder), self.folder, self.data):
@@ -101,7 +64,12 @@ class Entry:
         return Ledger(**fields) if isinstance(fields, dict) and fields.get("version") == FORMAT else None
 
     def save(self, ledger: Ledger) -> None:
-        scratch.save(join(self.folder, LEDGER), vars(ledger))
+        with ignoring(errno.ENOSPC, errno.EDQUOT):
+            return scratch.save(join(self.folder, LEDGER), vars(ledger))
+        # Publishing must not need room. The block that the old ledger has is large enough for the new one.
+        attempt(system.unlink, join(self.folder, f"{LEDGER}.new"))
+        with transfer.closing(system.open(join(self.folder, LEDGER), os.O_WRONLY | os.O_CREAT, 0o600)) as descriptor:
+            system.write(descriptor, json.dumps(vars(ledger)).encode().ljust(system.fstat(descriptor).st_size))
 
     def note(self, name: str) -> Any:
         return scratch.load(join(self.folder, name))
@@ -136,6 +104,28 @@ class Entry:
             self.unindex(ledger)
         self.set_note(LEDGER, None)
         scratch.remove_tree(self.folder)
+
+    def set_aside(self, ledger: Ledger, content: Content) -> None:
+        """Take the entry out of use and keep its data."""
+        self.unindex(ledger)
+        ledger.set_aside(content)
+        with ignoring():  # the old ledger still leads to the data
+            self.save(ledger)
+            for path, _ in hidden.visible_below(self.data, follow=False) if content is Content.KEPT else ():
+                with transfer.closing(system.open(path, os.O_RDONLY)) as descriptor:
+                    attempt(system.fsync, descriptor)
+
+    def restore(self, ledger: Ledger, descriptor: int) -> None:
+        """Put back what a cleaner has removed. The keeper may have sent rows since `ledger` was read."""
+        self.make_folders()
+        with ignoring(errno.EEXIST):
+            system.symlink(f"/proc/{system.readlink('/proc/self')}/fd/{descriptor}", self.local(ledger))
+        if ledger.access == APPEND and ledger.base and not ledger.appending:
+            ledger.start_adding(
+                ledger.synced_size, system.fstat(descriptor).st_size, ledger.base.size, not ledger.diverged
+            )
+        ledger.note_writers([liveness.own_token(self.table)])
+        self.save(ledger)
 
     def index(self, target: str) -> None:
         """Make this the entry that opens of `target` share."""
@@ -225,6 +215,10 @@ def fetch(pieces: dict[str, transfer.Piece], target: str) -> None:
                 transfer.pour(piece, descriptor, progress)
 
 
+class NoRoom(OSError):
+    """Scratch cannot take a copy."""
+
+
 def require_room(size: int, target: str) -> None:
     if size > scratch.free_bytes():
         raise no_room(target)
@@ -232,12 +226,7 @@ def require_room(size: int, target: str) -> None:
 
 def no_room(target: str) -> OSError:
     advice = f"it needs a local copy, and {scratch.root()} has no room; set FSSHIM_SCRATCH to a larger disk"
-    return report.error(errno.ENOSPC, advice, target)
-
-
-def _mount_line(target: str) -> list[str]:
-    mount = mounts.mount_of(target)
-    return [mount.point, mount.type, mount.source]
+    return NoRoom(*report.error(errno.ENOSPC, advice).args, target)
 
 
 def _key(target: str) -> str:

@@ -1,7 +1,7 @@
 """Handing copies to the keeper: a process that publishes what the job has put off, or did not live to publish.
 
-One keeper serves all of a user's processes that share a mount, settings and a control group. Its post is a folder in
-scratch with a name for each copy. It holds a lock on the post, and ends by removing it once it is empty.
+One keeper serves all of a user's processes that share a mount, settings and a control group. Its queue is a folder in
+scratch with a name for each copy. It holds a lock on the queue, and ends by removing it once it is empty.
 """
 
 from __future__ import annotations
@@ -11,40 +11,42 @@ import fcntl
 import os
 import sys
 
-from ..base import settings, system
-from ..base.errors import attempt, ignoring
+from ..base import report, settings, system
+from ..base.errors import attempt, ignoring, is_failed_call
 from ..base.pathnames import basename, dirname, join
 from ..filesystem import host, launching, mounts, scratch
 from . import liveness
-from .copy import CHANGING, CLEAN, WHOLE, Copy
-from .entries import APPEND, Ledger
+from .copy import Copy
+from .ledger import Ledger
+from .merging import Conflict
+from .state import Budget, Content, Event, Users
 
 FOLDER = "keepers"
-# Notes: why a publish that nobody had asked for failed, and the ancestors of the copy's writers.
-FAILURE, FAMILY = "failure", "family"
+# A note: the ancestors of the copy's writers.
+FAMILY = "family"
 
 _PACKAGE = dirname(dirname(__file__))
 
 
 def register(copy: Copy, ledger: Ledger) -> str:
-    """Return the post. The caller holds the entry's lock."""
+    """Return the queue. The caller holds the entry's lock."""
     family = copy.note(FAMILY) or []
     if liveness.own_name() not in family:
         copy.set_note(FAMILY, list(dict.fromkeys([*liveness.ancestry().split(), *family]))[:1000])
     view = [attempt(system.readlink, "/proc/self/ns/mnt"), attempt(mounts.read_file, "/proc/self/cgroup")]
     name = host.digest(ledger.mount, settings.current().as_variables(), view, _PACKAGE)
-    post = join(copy.root, FOLDER, name)
-    while not attempt(system.readlink, join(post, basename(copy.folder))):
-        scratch.make_folder(dirname(post))
+    queue = join(copy.root, FOLDER, name)
+    while not attempt(system.readlink, join(queue, basename(copy.folder))):
+        scratch.make_folder(dirname(queue))
         with ignoring(errno.ENOENT, errno.EEXIST):  # its keeper may be leaving this instant
-            system.symlink(copy.folder, join(scratch.make_folder(post), basename(copy.folder)))
-    ensure_running(post)
-    return post
+            system.symlink(copy.folder, join(scratch.make_folder(queue), basename(copy.folder)))
+    ensure_running(queue)
+    return queue
 
 
-def ensure_running(post: str) -> bool:
-    """Return whether the post has a keeper. If not, try to start one, which may not last."""
-    descriptor = attempt(system.open, post, os.O_RDONLY | os.O_DIRECTORY)
+def ensure_running(queue: str) -> bool:
+    """Return whether the queue has a keeper. If not, try to start one, which may not last."""
+    descriptor = attempt(system.open, queue, os.O_RDONLY | os.O_DIRECTORY)
     if descriptor is None:
         return True
     try:
@@ -53,7 +55,7 @@ def ensure_running(post: str) -> bool:
         if system.access(program, os.R_OK) and not launching.would_end_an_upload():
             # For redis-py. The script's own folder, which comes first, is not to be trusted.
             folders = [folder for folder in sys.path[1:] if isinstance(folder, str) and folder.startswith("/")]
-            arguments = ["-I", "-S", program, post, dirname(_PACKAGE), *folders]
+            arguments = ["-I", "-S", program, queue, dirname(_PACKAGE), *folders]
             launching.start_detached(arguments, {3: descriptor}, {**os.environ, **settings.current().as_variables()})
         return False
     except BlockingIOError:
@@ -62,30 +64,21 @@ def ensure_running(post: str) -> bool:
         system.close(descriptor)
 
 
-def tend(copy: Copy, ledger: Ledger) -> bool:
+def tick(copy: Copy, ledger: Ledger, is_urgent: bool = False) -> bool:
     """Publish what is due. Return whether the copy needs no more looking after. The caller holds the entry's lock."""
     if ledger.state or (ledger.target and not ledger.is_mounted()):
         return True
-    is_attended = bool(copy.live_writers(ledger))
-    is_written = copy.is_written(ledger)
-    # A log that a live process has closed is either published, or put off because a loop reopens it.
-    is_finished = not is_written and not (is_attended and ledger.access == APPEND)
     try:
-        if not (is_finished or copy.is_due(ledger)):
-            return False
-        if not is_finished:
-            copy.publish_flushed(ledger)
-        state = copy.state(ledger)
-        if state == WHOLE:
-            copy.publish(ledger)
-            copy.set_note(FAILURE, None)
-        elif state == CLEAN and ledger.checksum is not None:
-            # Looking for changes to a mapping reads the whole file, so that waits, or ends with the last writer.
-            ledger.published_at, ledger.checksum = system.now(), ledger.checksum if is_written else None
-            copy.save(ledger)
-        return state != CHANGING and not (is_attended and copy.note(FAILURE)) and copy.retire(ledger)
+        copy.settle(ledger, Event.TICK, Budget(is_urgent=is_urgent))
+    except Conflict as conflict:
+        copy.note_failure(conflict)
     except OSError as error:
-        if error.errno is None:
+        if not is_failed_call(error):
             raise
-        attempt(copy.set_note, FAILURE, [error.errno, error.strerror, error.filename])
-        return not is_attended and not is_written
+        status = copy.status(ledger)
+        is_hopeless = not status.failure or not status.failure.may_pass()
+        if is_hopeless and not status.has_live_writer and status.users < Users.WRITERS:
+            copy.set_aside(ledger, Content.KEPT)
+            report.record(report.UNPUBLISHED, str(ledger.target), text=str(error))
+            return True
+    return False

@@ -1,4 +1,4 @@
-"""Clearing scratch of what holds no data, and of the repeats of a crash loop."""
+"""Clearing scratch of what holds no data, of caches, and of the repeats of a crash loop."""
 
 from __future__ import annotations
 
@@ -6,18 +6,20 @@ import collections
 import errno
 import functools
 import os
-import stat
 
 from ..base import report, system
 from ..base.errors import attempt, ignoring
 from ..base.pathnames import join
-from ..filesystem import hidden, host, scratch
-from . import entries, keeper
-from .copy import KEPT, WHOLE, Copy
-from .entries import Ledger
+from ..filesystem import hidden, scratch
+from . import entries, writing
+from .copy import Copy
+from .state import Content, Kind, Users
 
 # Of the unfinished copies of one file, so many are kept for a person to salvage. Whole ones are never deleted.
 _TORN_COUNT = 8
+_AMPLE_ROOM = 4 << 30
+# With less room than that, there must be so many times as much as the caches take.
+_CACHE_SHARE = 16
 
 
 def sweep_once() -> None:
@@ -32,7 +34,7 @@ def _sweep_once(root: str) -> None:
 
 
 def sweep(root: str) -> list[str]:
-    """Return the files that a keeper failed to publish after their writer had gone."""
+    """Return the files that failed to be published, and whose writers have gone."""
     torn: collections.Counter[str | None] = collections.Counter()
     failed = []
     for copy in map(Copy, sorted(entries.all_folders(root), key=modified, reverse=True)):
@@ -40,11 +42,15 @@ def sweep(root: str) -> list[str]:
             if ledger is None:
                 if not system.access(join(copy.folder, entries.LEDGER), os.F_OK):
                     copy.remove()
-            elif is_abandoned(copy, ledger) and not copy.live_writers(ledger):
-                torn[ledger.target] += has_data(copy, ledger) and not is_whole(copy, ledger)
-                if not has_data(copy, ledger) or (torn[ledger.target] > _TORN_COUNT and not is_whole(copy, ledger)):
+                continue
+            status = copy.status(ledger)
+            if status.users is Users.NONE and not status.has_live_writer:
+                torn[ledger.target] += status.content is Content.TORN
+                if status.content is Content.CLEAN or (
+                    status.content is Content.TORN and torn[ledger.target] > _TORN_COUNT
+                ):
                     copy.remove(ledger)
-                elif copy.note(keeper.FAILURE):
+                elif status.failure:
                     failed.append(str(ledger.target))
     for name in hidden.names_in(join(root, entries.FOLDER)):
         if not system.access(join(root, entries.FOLDER, name), os.F_OK):
@@ -52,20 +58,24 @@ def sweep(root: str) -> list[str]:
     return failed
 
 
-def is_abandoned(copy: Copy, ledger: Ledger) -> bool:
-    return bool(ledger.state or not copy.live_writers(ledger)) if ledger.is_tree else not copy.is_open(ledger)
+def make_room(size: int) -> None:
+    """Remove the copies that are only caches, if they could be in the way of one that starts with `size` bytes.
 
-
-def has_data(copy: Copy, ledger: Ledger) -> bool:
-    if ledger.is_tree:
-        return any(not stat.S_ISDIR(found.st_mode) for _, found in hidden.visible_below(copy.data, follow=False))
-    return system.access(copy.local(ledger), os.F_OK) and (bool(ledger.state) or copy.is_dirty(ledger))
-
-
-def is_whole(copy: Copy, ledger: Ledger) -> bool:
-    if ledger.is_tree and not ledger.state:
-        return bool(ledger.order) and ledger.boot == host.boot()
-    return copy.state(ledger) in (WHOLE, KEPT)
+    A copy grows unseen, so this process's own go well before the room has run out.
+    """
+    spare = scratch.free_bytes() - size
+    if spare >= _AMPLE_ROOM:
+        return
+    reopened = [found for found in list(writing.watches.values()) if found.closed_at]
+    idle = [found.copy for found in reopened]
+    if spare < 0:
+        idle = [Copy(folder) for root in scratch.existing_roots() for folder in entries.all_folders(root)]
+    elif sum(found.ledger.synced_size for found in reopened) * _CACHE_SHARE < spare:
+        return
+    for copy in idle:
+        with ignoring(), copy.locked(seconds=0) as ledger:
+            if ledger and ledger.kind is Kind.LOG:
+                copy.retire(ledger)
 
 
 def modified(folder: str) -> float:

@@ -9,17 +9,15 @@ from ..base import report, runtime, system
 from ..base.errors import attempt
 from ..filesystem import deleting, host, mounts, probe
 from ..publish import recovery
-from . import attaching, entries, writeback, writing
-from .copy import TORN, Copy
-from .entries import Ledger
+from . import attaching, entries, flushes, writeback, writing
+from .copy import Copy
+from .ledger import Ledger
+from .state import Action, Content, Event, decide
 from .trees import FolderTransaction as FolderTransaction
 
-# Stands in for a measurement until the first publish, so that a flush just before the close is not a second upload.
-_GUESSED_BYTES_PER_SECOND = 50 << 20
-_SMALL_FILE = 1 << 20
 _NEW_SECONDS = 1.0
 # Stands among a ledger's writers for a forked child that has yet to come forward. It never counts as alive.
-_HEIR = "heir"
+_AWAITED_CHILD = "awaited child"
 
 
 class CopyReader:
@@ -71,7 +69,7 @@ class FileTransaction(CopyReader):
                 if not copy.is_written_by_library():
                     copy.start_changing(ledger, entries.UPDATE)
                 if not system.stat(self.local).st_size and not ledger.synced:
-                    ledger.synced = entries.backdate(self.local)  # so that a kill now does not empty the file
+                    ledger.note_synced(entries.backdate(self.local))  # so that a kill now does not empty the file
                     copy.save(ledger)
                 self._had_data = copy.is_dirty(ledger) and system.stat(self.local).st_size > 0
                 self._take_pin()
@@ -95,22 +93,17 @@ class FileTransaction(CopyReader):
         with writing.locked_ledger(self._copy) as ledger:
             if ledger:
                 writing.raise_failure(ledger.target)
-                size = system.stat(self.local).st_size
-                if not ledger.publish_seconds and size > _SMALL_FILE:
-                    ledger.publish_seconds = size / _GUESSED_BYTES_PER_SECOND
-                    self._copy.save(ledger)
-                if self._copy.is_due(ledger) and not (is_minor and system.now() < self._began_at + _NEW_SECONDS):
-                    self._copy.publish(ledger)
-                else:
-                    self._copy.mark_flushed(ledger)
+                is_early = is_minor and system.now() < self._began_at + _NEW_SECONDS
+                if is_early or self._copy.settle(ledger, Event.FLUSH) is Action.DEFER:
+                    flushes.put_off(self._copy, ledger)
                     writing.register_with_keeper(self._copy, ledger)
                     writing.watches[self.folder].flush = again
 
     def is_flush_due(self) -> bool:
         """Whether a flush that was put off has waited long enough."""
-        is_waiting = self.is_own() and self._copy.has_flush_waiting()
+        is_waiting = self.is_own() and flushes.is_waiting(self._copy)
         ledger = self._copy.read() if is_waiting else None
-        return ledger is not None and self._copy.is_due(ledger)
+        return ledger is not None and decide(self._copy.status(ledger), Event.FLUSH) is Action.PUBLISH
 
     def is_locked(self) -> bool:
         """Whether somebody has the copy locked, so that any step would have to wait."""
@@ -140,8 +133,9 @@ class FileTransaction(CopyReader):
         """Return whether it is this process that publishes the file."""
         if self._process != runtime.process.id and not self._is_ended:
             with writing.locked_ledger(self._copy) as ledger:
-                if ledger and ledger.writers == [_HEIR]:
-                    ledger.writers, self._process, self._children = [], runtime.process.id, -1
+                if ledger and ledger.writers == [_AWAITED_CHILD]:
+                    ledger.note_writers([])
+                    self._process, self._children = runtime.process.id, -1
                     writing.watch(self._copy, ledger)
                 elif ledger and ledger.target and is_leaving and not self._copy.live_writers(ledger):
                     self._give_up(ledger, keep=True)  # the parent was killed, perhaps in the middle of an update
@@ -164,7 +158,7 @@ class FileTransaction(CopyReader):
             self._copy.unshare(ledger.target)
             self._copy.publish(ledger) if is_whole else self._copy.publish_flushed(ledger)
             writing.register_with_keeper(self._copy, ledger)
-            ledger.writers = [_HEIR]
+            ledger.note_writers([_AWAITED_CHILD])
             self._copy.save(ledger)
             self._let_go()
             writing.watches.pop(self.folder, None)
@@ -177,7 +171,7 @@ class FileTransaction(CopyReader):
             return
         attempt(copy.publish_flushed, ledger)
         if (keep or self._had_data) and copy.is_dirty(ledger) and system.stat(self.local).st_size:
-            copy.set_aside(ledger, TORN)
+            copy.set_aside(ledger, Content.TORN)
             report.alarm(f"{target} was not published; what was written is kept in {self.local}")
             if not (copy.read() or ledger).state:
                 self._pin = None  # scratch is full, and only a pin that stays shows that the copy is not whole

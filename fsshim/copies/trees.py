@@ -13,11 +13,11 @@ from ..base.errors import attempt, ignoring, is_failed_call
 from ..base.pathnames import dirname, is_within, join
 from ..filesystem import deleting, hidden, mounts, scratch, versions
 from ..publish import recovery, transfer
-from ..publish import uploads as publishing
-from . import entries
-from .copy import KEPT, TORN, Copy
-from .entries import UPDATE, Entry, Ledger
-from .merging import Conflict, conflict_error
+from . import entries, merging_trees, sweeping
+from .copy import Copy
+from .ledger import UPDATE
+from .merging import Conflict
+from .state import Content
 
 # A file's size and time, a link's text, or None for a folder.
 Stamp = Union[List[int], str, None]
@@ -60,15 +60,18 @@ class FolderTransaction:
                 system.symlink(text if is_within(os.path.normpath(leads_to), source) else leads_to, local)
             elif stat.S_ISREG(status.st_mode):
                 pieces[local] = transfer.Piece(path, 0, status.st_size)
+        sweeping.make_room(transfer.length(list(pieces.values())))
         entries.fetch(pieces, source)
+        bases = dict(self._ledger.bases)
         for local, (path, status) in found.items():
             if local in pieces:
                 entries.backdate(local, status.st_mtime_ns)
                 base = versions.with_checksum(versions.Version(status.st_size, status.st_mtime_ns), local)
-                self._ledger.bases[local[len(self.local) + 1 :]] = base
+                bases[local[len(self.local) + 1 :]] = base
             if local in pieces or (stat.S_ISDIR(status.st_mode) and local != self.local):
                 mode = stat.S_IMODE(status.st_mode) | (0o600 if local in pieces else 0o700)
                 system.chmod(local, mode if system.access(path, os.W_OK) else mode & ~0o222)
+        self._ledger.note_bases(bases)
         self._fetched.update(_stamps(self.local, copy))
 
     def __enter__(self) -> FolderTransaction:
@@ -95,25 +98,25 @@ class FolderTransaction:
         # A link is in the way of whatever has its name now. So is a file of a folder, and a folder of a file.
         replaced = [name for name in changed if name in self._fetched and _kinds_clash(self._fetched[name], now[name])]
         gone = {name: ledger.bases.get(name) for name in [*self._fetched.keys() - now.keys(), *replaced]}
-        ledger.order = sorted(
-            (name + "/" * (now[name] is None) for name in changed if name not in links), key=self._order
-        )
+        names = [name + "/" * (now[name] is None) for name in changed if name not in links]
+        ledger.note_order(sorted(names, key=self._order))
         if self._checked:
             files = [name for name in ledger.order if not name.endswith("/")]
-            ledger.bases = {name: None if name in gone else ledger.bases.get(name) for name in files}
+            ledger.note_bases({name: None if name in gone else ledger.bases.get(name) for name in files})
         in_the_way = [name for name in gone if any(is_within(name, top) for top in replaced if top not in links)]
         with self._entry.locked():
             try:
                 self._entry.save(ledger)  # with an order it is whole, and recovery can publish it
                 self._delete({name: gone.pop(name) for name in in_the_way})
-                publish(self._entry, ledger)
+                ledger.require_mounted()
+                merging_trees.publish(self._entry, ledger)
             except Conflict:
                 self._entry.remove(ledger)
                 raise
             except OSError as error:
                 if not is_failed_call(error):
                     raise
-                self._entry.set_aside(ledger, KEPT)
+                self._entry.set_aside(ledger, Content.KEPT)
                 where = f"nothing was lost: the files are in {self.local}"
                 report.explained(error, f"{where}, and `{report.command('recover')}` publishes them")
                 raise
@@ -133,7 +136,7 @@ class FolderTransaction:
             if keep and any(
                 stamp != self._fetched.get(name) for name, stamp in _stamps(self.local, self.local).items()
             ):
-                self._entry.set_aside(self._ledger, TORN)
+                self._entry.set_aside(self._ledger, Content.TORN)
                 report.warn(f"nothing was published to {self.target}; the unfinished files are in {self.local}")
             else:
                 self._entry.remove(self._ledger)
@@ -153,35 +156,6 @@ class FolderTransaction:
                 deleting.delete(path)
 
 
-def publish(entry: Entry, ledger: Ledger) -> None:
-    target = str(ledger.target)
-    ledger.require_mounted()
-    scratch.make_folders(target)
-    uploads = []
-    for name in sorted(name for name in ledger.order if name.endswith("/")):
-        with contextlib.suppress(FileExistsError):
-            system.mkdir(join(target, name))
-    for name in (name for name in ledger.order if not name.endswith("/")):
-        local = join(entry.data, name)
-        mode = stat.S_IMODE(system.stat(local).st_mode)
-        uploads.append(publishing.Upload([transfer.whole(local)], mounts.real_path(join(target, name)), mode))
-    if not uploads:
-        return
-    with recovery.publish_lock(uploads[-1].target):
-        if not ledger.bases:
-            # A later recovery must not overwrite what is saved here in the meantime.
-            names = [name for name in ledger.order if not name.endswith("/")]
-            ledger.bases = {name: versions.version_of(upload.target) for name, upload in zip(names, uploads)}
-            entry.save(ledger)
-        changed = [upload.target for upload in uploads if _has_changed(entry, ledger, upload)]
-        if changed:
-            uploads = [upload._replace(target=recovery.aside(upload.target, "conflict")) for upload in uploads]
-        with recovery.publish_lock(uploads[-1].target) if changed else contextlib.nullcontext():
-            publishing.publish(uploads)
-    if changed:
-        raise conflict_error(changed[0], ", ".join(upload.target for upload in uploads))
-
-
 @contextlib.contextmanager
 def _blaming_scratch(target: str) -> Iterator[None]:
     try:
@@ -190,14 +164,6 @@ def _blaming_scratch(target: str) -> Iterator[None]:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise entries.no_room(target) from error
         raise
-
-
-def _has_changed(entry: Entry, ledger: Ledger, upload: publishing.Upload) -> bool:
-    local = upload.pieces[0]
-    now = versions.version_of(upload.target)
-    if not now or versions.matches(upload.target, ledger.bases[local.path[len(entry.data) + 1 :]], True):
-        return False
-    return now.size != local.end or not versions.same_bytes(local.path, upload.target, local.end)
 
 
 def _stamps(top: str, path: str) -> dict[str, Stamp]:

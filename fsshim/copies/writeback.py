@@ -1,37 +1,29 @@
-"""When this process publishes the copies that it writes: at a close, a sync, a child's start and its exit."""
+"""The events in this process that may publish a copy that it writes: a close, a sync, a child's start and its exit."""
 
 from __future__ import annotations
 
 import errno
+import functools
 from typing import Callable
 
 from ..base import report, runtime, system
 from ..base.errors import ignoring, is_failed_call
 from ..filesystem import descriptors, mounts, probe
-from .copy import CLEAN, WHOLE, Copy
-from .entries import APPEND, UPDATE, Ledger
-from .writing import (
-    Watch,
-    adopt_if_cleaned,
-    await_keeper,
-    closing,
-    collect_failure,
-    fail,
-    failures,
-    forget,
-    locked_ledger,
-    raise_failure,
-    register_with_keeper,
-    watches,
-)
+from . import flushes, writing
+from .copy import Copy
+from .ledger import UPDATE, Ledger
+from .merging import Conflict
+from .state import AMPLE, Action, Budget, Event, Kind
+from .writing import Watch, watches
 
-# A larger file that is mapped is not searched for changes each time that a child starts.
-_LARGE_MAPPING = 64 << 20
 # A log that is closed again within this time is in a loop.
 _LOOP_SECONDS = 5.0
+# A loop may send this much of its log again before its closes are put off.
+_RESEND_BYTES = 16 << 20
+_OUTAGES = (errno.EIO, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ECONNREFUSED)
+_OUTAGE_SECONDS = 5.0
 
-
-# target -> when a close last published it, beyond the time for that
+# target -> when a close last published it, beyond the time for that. Other hosts' rows replace a log's copy.
 _overspent_at: dict[str, float] = {}
 
 
@@ -40,51 +32,50 @@ def flushed(copy: Copy) -> None:
     if runtime.process.exiting:
         return sync(copy)  # nothing later is sure to run
     found = watches.get(copy.folder)
-    if found and found.ledger.access == UPDATE and found.user == system.geteuid():
-        with _unless_interrupting(), locked_ledger(copy) as ledger:
+    if found and found.ledger.access == UPDATE and found.is_in_reach():
+        with _unless_interrupting(), writing.locked_ledger(copy) as ledger:
             if ledger:
                 copy.mark_whole(ledger)
 
 
 def closed(copy: Copy, may_defer: bool = False) -> None:
     found = watches.get(copy.folder)
-    if found and found.user != system.geteuid():
-        return await_keeper(found)
-    with _unless_interrupting(), locked_ledger(copy) as ledger:
-        if ledger:
-            if found:  # a forked child that closes what it inherited does not speak for the writer
-                copy.mark_whole(ledger)
-            # A log's copy stays for a while, so that a loop does not fetch it for every row.
-            stays = may_defer and ledger.access == APPEND and not runtime.process.exiting
-            stays = stays and found is not None and found.lifeline is None
-            _publish_if_whole(copy, ledger, _add_rows if stays else _publish)
-            if not stays and copy.retire(ledger):
-                forget(copy)
-            elif found:
-                register_with_keeper(copy, ledger)
-            raise_failure(found.target if found else ledger.target)
+    if found and not found.is_in_reach():
+        return writing.await_keeper(found)
+    with _unless_interrupting(), writing.locked_ledger(copy) as ledger:
+        if not ledger:
+            return
+        if not found:  # a forked child that closes what it inherited does not speak for the writer
+            copy.settle(ledger, Event.CLOSE)
+            return writing.raise_failure(ledger.target)
+        copy.mark_whole(ledger)
+        if may_defer and ledger.kind is Kind.LOG and not runtime.process.exiting and found.anchor is None:
+            _close_log(found, ledger)
+        else:
+            _settle(found, ledger, Event.CLOSE)
+        writing.keep_or_forget(found, ledger)
+        writing.raise_failure(found.target)
 
 
 def sync(copy: Copy, rows_too: bool = True) -> None:
     """fsync, and the end of a lock: what was written so far must be on the mount."""
-    adopt_if_cleaned(copy)
+    writing.adopt_if_cleaned(copy)
     found = watches.get(copy.folder)
-    if found and found.user != system.geteuid():
+    if found and not found.is_in_reach():
         return None
-    if found and found.flush and copy.has_flush_waiting():
+    if found and found.flush and flushes.is_waiting(copy):
         found.flush()
-    with locked_ledger(copy) as ledger:
+    with writing.locked_ledger(copy) as ledger:
         if ledger:
             copy.mark_whole(ledger)
-            is_ready = not copy.is_written_by_library() or (found is not None and copy.has_flush_waiting())
-            if is_ready and (rows_too or ledger.access != APPEND):
-                _publish(copy, ledger)
-            raise_failure(found.target if found else ledger.target)
+            event = Event.SYNC if rows_too else Event.UNLOCK
+            _settle(found, ledger, event, Budget(is_urgent=True)) if found else copy.settle(ledger, event)
+            writing.raise_failure(found.target if found else ledger.target)
 
 
 def publish_all() -> bool:
     """As at exit, but only what nobody is in the middle of. Return whether all of that reached its mount."""
-    _each(lambda found, ledger: _publish_if_whole(found.copy, ledger))
+    _each(functools.partial(_settle_at_exit, deadline=system.now() + _OUTAGE_SECONDS))
     return report_failures()
 
 
@@ -94,41 +85,79 @@ def sync_all() -> None:
         sync(found.copy)
 
 
-def _publish(copy: Copy, ledger: Ledger) -> None:
-    copy.publish(ledger)
-    _note_published(copy, ledger)
+def before_child() -> None:
+    def publish(found: Watch, ledger: Ledger) -> None:
+        started = system.now()
+        budget = Budget(is_spent=not runtime.can_afford_publishing(), is_urgent=found.has_deferred)
+        if _settle(found, ledger, Event.CHILD, budget) is Action.PUBLISH:
+            runtime.count_publishing(started)
+
+    _each(publish)
 
 
-def _publish_if_whole(copy: Copy, ledger: Ledger, publish: Callable[[Copy, Ledger], None] = _publish) -> bool:
-    state = copy.state(ledger)
-    if state == WHOLE:
-        publish(copy, ledger)
-    elif state == CLEAN:  # the keeper may have done it, after failing once
-        _note_published(copy, ledger)
-    return state == WHOLE
+def publish_at_exit() -> None:
+    deadline = system.now() + _OUTAGE_SECONDS
+
+    def finish(found: Watch, ledger: Ledger) -> None:
+        found.copy.mark_whole(ledger)
+        _settle_at_exit(found, ledger, deadline)
+        writing.keep_or_forget(found, ledger)  # a child may go on writing it, or a finalizer
+
+    _each(finish)
+    for found in [found for found in list(watches.values()) if not found.is_in_reach()]:
+        for descriptor in set(descriptors.own_on(found.copy.local(found.ledger))) - {found.anchor}:
+            writing.closing(found.copy, descriptor)
+            descriptors.disable([descriptor])
+        writing.await_keeper(found)
 
 
-def _note_published(copy: Copy, ledger: Ledger) -> None:
-    found = watches.get(copy.folder)
-    if found:
-        found.has_deferred = False
-        if not ledger.state and getattr(failures.get(found.target), "errno", errno.ESTALE) != errno.ESTALE:
-            del failures[found.target]  # it has been put right
+def report_failures() -> bool:
+    for target, failure in writing.failures.items():
+        report.alarm(str(failure))
+        report.record(report.UNPUBLISHED, target, text=str(failure))
+    return not writing.failures
 
 
-def _add_rows(copy: Copy, ledger: Ledger) -> None:
-    """A close publishes, unless it is one of a loop that has used up the time for that."""
-    target, started = str(ledger.target), system.now()
-    is_loop = ledger.publish_seconds or started < _overspent_at.get(target, 0) + _LOOP_SECONDS
-    if runtime.can_afford_publishing() or not is_loop or not probe.missing(target, "append"):
-        _publish(copy, ledger)
+def _settle(found: Watch, ledger: Ledger, event: Event, budget: Budget = AMPLE) -> Action:
+    action = found.copy.settle(ledger, event, budget)
+    found.has_deferred = action is Action.DEFER and (found.has_deferred or event is Event.CLOSE)
+    return action
+
+
+def _close_log(found: Watch, ledger: Ledger) -> None:
+    """A close publishes, unless it is one of a loop that has used up the time or the traffic for that."""
+    target, started, size = str(ledger.target), system.now(), ledger.synced_size
+    is_loop = started < max(found.closed_at, _overspent_at.get(target, 0.0)) + _LOOP_SECONDS
+    lacks_time = not runtime.can_afford_publishing() and (is_loop or ledger.was_published)
+    lacks_traffic = is_loop and found.bytes_resent > _RESEND_BYTES + size
+    is_spent = (lacks_time or lacks_traffic) and bool(probe.missing(target, "append"))
+    action = _settle(found, ledger, Event.CLOSE, Budget(is_spent=is_spent, may_reopen=True))
+    found.closed_at = system.now()
+    if action is Action.DEFER:
+        remark = (
+            "cannot append, and a file is reopened too often to send it at each close; its rows arrive seconds late"
+        )
+        report.fallback(mounts.label(target), "deferred closes", remark)
+    elif action is Action.PUBLISH:
+        found.bytes_resent += size if is_loop else 0
         runtime.count_publishing(started)
         if not runtime.can_afford_publishing():
             _overspent_at[target] = system.now()
-        return
-    watches[copy.folder].has_deferred = True
-    remark = "cannot append, and a file is reopened too often to send it at each close; its rows arrive seconds late"
-    report.fallback(mounts.label(target), "deferred closes", remark)
+
+
+def _settle_at_exit(found: Watch, ledger: Ledger, deadline: float) -> None:
+    """It outlasts a short outage, since in a container nothing is left to try later."""
+    copy = found.copy
+    for _ in system.attempts(longest_pause=1.0):
+        try:
+            _settle(found, ledger, Event.EXIT)
+            return
+        except OSError as error:
+            ledger = copy.read() or ledger
+            if not is_failed_call(error, *_OUTAGES) or system.now() > deadline:
+                if is_failed_call(error) and not isinstance(error, Conflict):
+                    copy.keep_if_closed(ledger)
+                raise
 
 
 def _unless_interrupting() -> ignoring:
@@ -140,51 +169,12 @@ def _each(action: Callable[[Watch, Ledger], object]) -> None:
     """No caller is there to be told of a failure, so it waits for the next use of the file, or the exit."""
     for found in list(watches.values()):
         try:
-            collect_failure(found)
-            if found.user == system.geteuid():
-                with _unless_interrupting(), locked_ledger(found.copy) as ledger:
+            writing.collect_failure(found)
+            if found.is_in_reach():
+                with _unless_interrupting(), writing.locked_ledger(found.copy) as ledger:
                     if ledger:
                         action(found, ledger)
         except OSError as error:
             if not is_failed_call(error):
                 raise
-            fail(found.target, error)
-
-
-def _before_child(found: Watch, ledger: Ledger) -> None:
-    copy, started = found.copy, system.now()
-    is_large = ledger.checksum is not None and system.stat(copy.local(ledger)).st_size > _LARGE_MAPPING
-    is_cheap = found.has_deferred or not copy.is_written(ledger) or (runtime.can_afford_publishing() and not is_large)
-    if is_cheap:
-        _publish_if_whole(copy, ledger)
-        runtime.count_publishing(started)
-
-
-def before_child() -> None:
-    _each(_before_child)
-
-
-def _finish(found: Watch, ledger: Ledger) -> None:
-    copy = found.copy
-    copy.mark_whole(ledger)
-    if not _publish_if_whole(copy, ledger):
-        copy.publish_flushed(ledger)
-    if copy.retire(ledger):
-        forget(copy)
-    else:  # a child may go on writing it, or a finalizer
-        register_with_keeper(copy, ledger)
-
-
-def publish_at_exit() -> None:
-    _each(_finish)
-    for found in [found for found in list(watches.values()) if found.user != system.geteuid()]:
-        for descriptor in set(descriptors.own_on(found.copy.local(found.ledger))) - {found.lifeline}:
-            closing(found.copy, descriptor)
-            descriptors.disable([descriptor])
-        await_keeper(found)
-
-
-def report_failures() -> bool:
-    for failure in failures.values():
-        report.alarm(str(failure))
-    return not failures
+            writing.fail(found.target, error)

@@ -14,7 +14,9 @@ from ..base.pathnames import dirname
 from ..filesystem import descriptors, scratch, versions
 from . import keeper, pins
 from .copy import Copy
-from .entries import LEDGER, UPDATE, Ledger
+from .entries import LEDGER
+from .ledger import UPDATE, Ledger
+from .state import Event
 
 _HANDOVER_SECONDS = 60.0
 
@@ -27,17 +29,24 @@ class Watch:
         self.target = str(ledger.target)
         self.user = system.geteuid()
         self.children = runtime.process.children_started
-        self.post: str | None = None
+        self.queue: str | None = None
         # Rows were left unpublished at the last close.
         self.has_deferred = False
+        # Of a log that is reopened: its last close, and how much of it a loop has sent again.
+        self.closed_at, self.bytes_resent = 0.0, 0
+        self.has_told_of_failure = False
         # Has a library flush its file, for a sync that finds a flush waiting.
         self.flush: Callable[[], object] | None = None
         # Keeps the data within reach once scratch no longer has it, or is closed to this process.
-        self.lifeline: int | None = None
+        self.anchor: int | None = None
+
+    def is_in_reach(self) -> bool:
+        """Not once the job has changed its user."""
+        return self.user == system.geteuid()
 
 
 watches: dict[str, Watch] = {}
-# target -> a failure that no caller has been told of
+# target -> an error that no caller has been told of, and that no later publish can put right
 failures: dict[str, OSError] = {}
 # The parent's, in a forked child.
 _inherited: dict[str, Watch] = {}
@@ -55,7 +64,7 @@ def watch(copy: Copy, ledger: Ledger) -> Watch:
 def register_with_keeper(copy: Copy, ledger: Ledger) -> None:
     """The copy may be whole and unpublished while the job runs on, so somebody must outlive the job."""
     found = watch(copy, ledger)
-    found.post = found.post or keeper.register(copy, ledger)
+    found.queue = found.queue or keeper.register(copy, ledger)
 
 
 def may_be_inherited(copy: Copy) -> bool:
@@ -64,8 +73,26 @@ def may_be_inherited(copy: Copy) -> bool:
     return not found or found.children != runtime.process.children_started
 
 
+def keep_or_forget(found: Watch, ledger: Ledger) -> None:
+    """After a close. The caller holds the entry's lock."""
+    if ledger.state or not system.access(found.copy.folder, os.F_OK):
+        if found.copy.was_deleted():
+            report.warn(f"{found.target}: {found.copy.why_torn(ledger)}")
+        forget(found.copy)
+    else:
+        register_with_keeper(found.copy, ledger)
+
+
 def fail(target: str, error: OSError) -> None:
     """No caller is there to be told. It is said now, and raised at the file's next use or reported at exit."""
+    for found in [] if runtime.process.exiting else _watches_of(target):
+        failure, ledger = found.copy.failure(), attempt(found.copy.read)
+        if failure and failure.errno == error.errno != errno.ESTALE and ledger and not ledger.state:
+            return _take_failure(found)  # the copy remembers it, until a publish works
+    _keep_untold(target, error)
+
+
+def _keep_untold(target: str, error: OSError) -> None:
     if target not in failures and (not runtime.process.exiting or sys.is_finalizing()):
         report.alarm(str(error))
     failures[target] = error
@@ -77,15 +104,19 @@ def raise_failure(target: str | None) -> None:
 
 
 def concerns(target: str) -> bool:
-    return target in failures or (bool(watches) and any(found.target == target for found in list(watches.values())))
+    return target in failures or bool(watches and _watches_of(target))
+
+
+def _watches_of(target: str) -> list[Watch]:
+    return [found for found in list(watches.values()) if found.target == target]
 
 
 def closing(copy: Copy, descriptor: int) -> None:
-    """Call it before a descriptor on the copy is closed, and `pending.closed` afterwards."""
+    """Call it before a descriptor on the copy is closed, and `writeback.closed` afterwards."""
     adopt_if_cleaned(copy)
     found = watches.get(copy.folder)
-    if found and found.lifeline is None and (found.user != system.geteuid() or not system.fstat(descriptor).st_nlink):
-        found.lifeline = system.open(f"/proc/self/fd/{descriptor}", os.O_PATH)
+    if found and found.anchor is None and (not found.is_in_reach() or not system.fstat(descriptor).st_nlink):
+        found.anchor = system.open(f"/proc/self/fd/{descriptor}", os.O_PATH)
 
 
 def adopt_if_cleaned(copy: Copy) -> None:
@@ -99,8 +130,13 @@ def adopt_if_cleaned(copy: Copy) -> None:
 
 def check_deferred(target: str) -> None:
     """Raise what has gone wrong with `target` behind the job's back."""
-    for found in [found for found in list(watches.values()) if found.has_deferred and found.target == target]:
-        collect_failure(found)
+    for found in _watches_of(target):
+        if found.has_deferred:
+            collect_failure(found)
+            if found.has_told_of_failure:
+                with locked_ledger(found.copy) as ledger:
+                    if ledger:
+                        found.copy.settle(ledger, Event.SYNC)
     raise_failure(target)
 
 
@@ -128,25 +164,25 @@ def _was_cleaned(found: Watch) -> bool:
 def _restore(found: Watch, seconds: float | None = None) -> None:
     """What a descriptor still holds can still be published."""
     copy, local = found.copy, found.copy.local(found.ledger)
-    if found.lifeline is None and not descriptors.own_on(local):
+    if found.anchor is None and not descriptors.own_on(local):
         return
     scratch.make_folders(dirname(copy.root))
     scratch.make_folder(copy.root)
     with copy.locked(seconds) as ledger:
         if watches.get(copy.folder) is not found:
             return
-        if found.lifeline is None:
-            found.lifeline = descriptors.hold_on_to(local)
-        if found.lifeline is not None:
-            copy.restore(ledger or found.ledger, found.lifeline)
-            found.post = found.post and keeper.register(copy, ledger or found.ledger)
+        if found.anchor is None:
+            found.anchor = descriptors.hold_on_to(local)
+        if found.anchor is not None:
+            copy.restore(ledger or found.ledger, found.anchor)
+            found.queue = found.queue and keeper.register(copy, ledger or found.ledger)
 
 
 def collect_failure(found: Watch) -> None:
     """It takes no lock, so the timer can call it whatever the job is doing."""
     local = found.copy.local(found.ledger)
     _take_failure(found)
-    if found.user == system.geteuid() and found.lifeline is None and not system.access(local, os.F_OK):
+    if found.is_in_reach() and found.anchor is None and not system.access(local, os.F_OK):
         if not descriptors.own_on(local):
             forget(found.copy)
             if found.has_deferred and found.ledger.base and versions.matches(found.target, found.ledger.base):
@@ -154,47 +190,48 @@ def collect_failure(found: Watch) -> None:
 
 
 def _take_failure(found: Watch) -> None:
-    note = attempt(found.copy.note, keeper.FAILURE)
-    if note:
-        found.copy.set_note(keeper.FAILURE, None)
-        fail(found.target, OSError(*note))
+    failure = found.copy.failure()
+    if failure and failure.errno == errno.ESTALE:
+        found.copy.note_failure(None)
+        _keep_untold(found.target, failure.error())
+    elif failure and not found.has_told_of_failure and not runtime.process.exiting:
+        report.alarm(str(failure.error()))
+    found.has_told_of_failure = bool(failure)
 
 
 def forget(copy: Copy) -> None:
     found = watches.pop(copy.folder, None)
-    if found and found.lifeline is not None:
-        system.close(found.lifeline)
+    if found and found.anchor is not None:
+        system.close(found.anchor)
 
 
 def await_keeper(found: Watch) -> None:
     """The job has changed its user, so only the keeper can still reach the copy. It removes it once it is published."""
-    if attempt(pins.has_user, f"/proc/self/fd/{found.lifeline}", pins.READS):
+    if attempt(pins.has_user, f"/proc/self/fd/{found.anchor}", pins.READS):
         return  # a duplicate or a child still has it, and so the copy will stay
-    deadline = system.now() + _HANDOVER_SECONDS
-    while found.lifeline is not None and system.fstat(found.lifeline).st_nlink:
-        if system.now() > deadline:
-            where = f"it was opened as another user, and its data is still in {found.copy.local(found.ledger)}"
-            raise report.error(errno.EACCES, where, found.target)
-        system.sleep(0.05)
+    if not system.wait_until(
+        lambda: found.anchor is None or not system.fstat(found.anchor).st_nlink, _HANDOVER_SECONDS
+    ):
+        where = f"it was opened as another user, and its data is still in {found.copy.local(found.ledger)}"
+        raise report.error(errno.EACCES, where, found.target)
     forget(found.copy)
 
 
 def _tick() -> None:
-    unmanned = {
-        post for post in {found.post for found in list(watches.values())} if post and not keeper.ensure_running(post)
-    }
+    queues = {found.queue for found in list(watches.values()) if found.queue}
+    without_keeper = {queue for queue in queues if not keeper.ensure_running(queue)}
     for found in list(watches.values()):
         with ignoring(errno.EBUSY):
             latest = attempt(found.copy.read)
             if latest and latest.published_at > found.ledger.published_at:
                 found.ledger = latest
-            if found.ledger.access != UPDATE and found.user == system.geteuid() and _was_cleaned(found):
-                if set(descriptors.own_on(found.copy.local(found.ledger))) - {found.lifeline}:
+            if found.ledger.access != UPDATE and found.is_in_reach() and _was_cleaned(found):
+                if set(descriptors.own_on(found.copy.local(found.ledger))) - {found.anchor}:
                     _restore(found, seconds=0)
-            if found.post in unmanned:  # perhaps none can run, so this process is its own keeper
+            if found.queue in without_keeper:  # perhaps none can run, so this process is its own keeper
                 with found.copy.locked(seconds=0) as ledger:
                     if ledger:
-                        keeper.tend(found.copy, ledger)
+                        keeper.tick(found.copy, ledger)
         collect_failure(found)
 
 

@@ -13,6 +13,7 @@ from . import kinds, mounts
 # Up to this size the bytes decide. Beyond it, reading them again would cost as much as the publish.
 CHECKSUM_LIMIT = 4 << 20
 _CHUNK = 1 << 20
+_LONGEST_ROW = 4096
 _SECOND = 10**9
 _FINISHING_SECONDS = 3.0
 
@@ -36,16 +37,18 @@ def once_finished(path: str, size: int) -> Version:
 
     HDFS finishes a file after close has returned, and the kernel would remember the earlier size for a minute.
     """
-    started = system.now()
-    while (now := version_of(path)) and now.size < size and (waited := system.now() - started) < _FINISHING_SECONDS:
-        system.sleep(0.002 + waited / 4)
-        mounts.refresh(path)
+    for waited in system.attempts(_FINISHING_SECONDS, longest_pause=0.5):
+        if waited:
+            mounts.refresh(path)
+        now = version_of(path)
+        if not now or now.size >= size:
+            break
     return now if now and now.size == size else Version(size, None)
 
 
 def await_empty(path: str, version: Version | None) -> None:
     """rclone stores an empty file after close has returned, undoing what was done meanwhile. It makes a reader wait."""
-    if version and not version.size and kinds.kind_of(mounts.mount_of(path)).any_close_ends_upload:
+    if version and not version.size and kinds.has(path, kinds.Quirk.READER_WAITS_FOR_WRITER):
         with ignoring():
             system.close(system.open(path, system.O_RDONLY))
 
@@ -91,3 +94,18 @@ def same_bytes(first: str, second: str, length: int, starts: tuple[int, int] = (
             if len(chunk) != wanted or chunk != other.read(wanted):
                 return False
     return True
+
+
+def last_row(path: str, end: int) -> bytes:
+    with _io.open(path, "rb") as file:
+        tail = file.read(end - file.seek(max(end - _LONGEST_ROW, 0)))
+    return tail[tail.rfind(b"\n", 0, -1) + 1 :]
+
+
+def contains(path: str, row: bytes) -> bool:
+    """Whether it starts a line of the file."""
+    window = b"\n"
+    with _io.open(path, "rb") as file:
+        while b"\n" + row not in window and (chunk := file.read(_CHUNK)):
+            window = window[-len(row) :] + chunk
+    return b"\n" + row in window

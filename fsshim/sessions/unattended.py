@@ -19,25 +19,21 @@ def run(mutex: Any, target: str, work: Callable[[], object], wait: bool = False)
         except OSError as error:
             if not is_failed_call(error):
                 raise
-            fail(target, error)
+            writing.fail(target, error)
         finally:
             mutex.release()
     elif wait and runtime.process.exiting:
-        fail(target, report.error(errno.EBUSY, "another thread was still writing it; see `fsshim recover`", target))
-
-
-def fail(target: str, error: OSError) -> None:
-    """Say it now. The next use of the file raises it, or else it sets the exit status."""
-    if target not in writing.failures and not runtime.process.exiting:
-        report.alarm(str(error))
-    writing.failures[target] = error
+        writing.fail(
+            target, report.error(errno.EBUSY, "another thread was still writing it; see `fsshim recover`", target)
+        )
 
 
 def await_mutex(mutex: Any) -> bool:
     """Take it, unless its holder keeps it for long with no upload making headway."""
     started = system.now()
-    while not mutex.acquire(False):
+    for _ in system.attempts(longest_pause=0.001):
+        if mutex.acquire(False):
+            return True
         if system.now() - max(started, Progress.moved_at) > runtime.PATIENCE_SECONDS:
-            return False
-        system.sleep(0.001)
-    return True
+            break
+    return False

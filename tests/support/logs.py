@@ -12,10 +12,10 @@ APPEND = """
 # As if a loop had used up the time for publishing at every close.
 SPENT = """
     import fsshim.base.runtime
-    fsshim.base.runtime.process.seconds_publishing = float("inf")
+    fsshim.base.runtime.count_publishing(since=float("-inf"))
 """
-# For a job whose kill stands for one that takes its keeper too.
-WITHOUT_KEEPER = "import fsshim.copies.keeper; fsshim.copies.keeper.ensure_running = lambda post: True\n"
+# For a job whose kill stands for one that takes its keeper too. The patch fails if the name is gone.
+WITHOUT_KEEPER = "import unittest.mock; unittest.mock.patch('fsshim.copies.keeper.ensure_running').start()\n"
 
 
 def rows(m):

@@ -17,8 +17,9 @@ from ...base import report, runtime, system
 from ...base.errors import attempt, ignoring, is_failed_call, to_the_end
 from ...base.pathnames import join
 from ...copies import entries, keeper, sweeping
-from ...copies.copy import KEPT, TORN, Copy
-from ...copies.entries import REPLICA, Ledger
+from ...copies.copy import Copy
+from ...copies.ledger import REPLICA, Ledger
+from ...copies.state import Content, Kind, Users
 from ...files import streams
 from ...filesystem import host, mounts, scratch, versions
 from ...publish import records, recovery, transfer
@@ -31,6 +32,7 @@ _UNGUARDED_TRIES = 3
 class Replica:
     def __init__(self, target: str) -> None:
         sweeping.sweep_once()
+        sweeping.make_room((versions.version_of(target) or (0,))[0])
         self._copy = Copy(entries.new_folder())
         self.path = join(self._copy.data, REPLICA)
         # As on the mount. It counts commits, so it shows a change that a coarse clock hides.
@@ -41,8 +43,7 @@ class Replica:
         self._pin = host.HostLock(self._copy.table)
         try:
             with self._copy.locked():
-                ledger = self._copy.create(target, entries.UPDATE, permissions=0o644)
-                ledger.name = REPLICA
+                ledger = self._copy.create(target, entries.UPDATE, permissions=0o644, name=REPLICA)
                 self._copy.library_pin(self._pin)
                 while not self._fetch(ledger, self.path):
                     with recovery.publish_lock(target):
@@ -135,7 +136,7 @@ class Replica:
     def close(self, keep: bool) -> None:
         with ignoring(errno.ENOENT), self._copy.locked() as ledger:
             if ledger and keep and ledger.target:
-                self._copy.set_aside(ledger, KEPT if dbfile.make_whole(self.path) else TORN)
+                self._copy.set_aside(ledger, Content.KEPT if dbfile.make_whole(self.path) else Content.TORN)
             elif ledger:
                 self._copy.remove(ledger)
         self._pin.close()
@@ -198,7 +199,7 @@ class Replica:
         found = system.stat(target)
         journals = {path + suffix: transfer.whole(target + suffix) for suffix in dbfile.journals_of(target)}
         entries.fetch({path: transfer.Piece(target, 0, found.st_size), **journals}, target)
-        ledger.base = versions.with_checksum(versions.Version(found.st_size, found.st_mtime_ns), path)
+        ledger.note_base(versions.with_checksum(versions.Version(found.st_size, found.st_mtime_ns), path))
 
     def _replace_contents(self, ledger: Ledger) -> bool:
         """Through SQLite, so that every connection drops what it has cached."""
@@ -220,7 +221,7 @@ class Replica:
             dbfile.remove(incoming)
 
     def _mark_level(self, ledger: Ledger) -> None:
-        ledger.synced = entries.backdate(self.path)
+        ledger.note_synced(entries.backdate(self.path))
         self._copy.save(ledger)
 
     def _absorb_journals(self, ledger: Ledger) -> bool:
@@ -229,7 +230,7 @@ class Replica:
         if dbfile.journals_of(target):
             if not dbfile.make_whole(self.path):
                 return False
-            ledger.synced = None
+            ledger.note_synced(None)
             self._send(self.path, ledger)
             dbfile.remove(target, journals_only=True)
         return True
@@ -253,7 +254,8 @@ def publish_orphans(target: str, is_locked: bool = False, root: str | None = Non
 def recover(copy: Copy, ledger: Ledger, dry_run: bool) -> recovery.Outcome | None:
     """None leaves it to be treated as any other copy."""
     target = str(ledger.target)
-    ledger.state = None if ledger.state == TORN else ledger.state
+    if ledger.set_aside_as is Content.TORN:
+        ledger.take_back()
     try:
         if not _is_orphan(copy, ledger, target) or not ledger.synced or not copy.is_dirty(ledger):
             return None
@@ -272,14 +274,14 @@ def _publish_orphan(copy: Copy, target: str) -> None:
         if not ledger or not _is_orphan(copy, ledger, target):
             return
         path = copy.local(ledger)
-        ledger.state = None
+        ledger.take_back()
         if ledger.synced and copy.is_dirty(ledger):
             recovery.settle(target)
             if not copy.is_current(ledger, thorough=True) or not dbfile.is_intact(path):
-                ledger.name = f"{REPLICA}-left"
+                ledger.rename(f"{REPLICA}-left")
                 for suffix in ("", *dbfile.journals_of(path)):
                     system.rename(path + suffix, copy.local(ledger) + suffix)
-                copy.set_aside(ledger, TORN)
+                copy.set_aside(ledger, Content.TORN)
                 report.warn(f"a writer of {target} died; its last commits may be only in {copy.local(ledger)}")
                 return
             copy.publish(ledger)
@@ -287,6 +289,6 @@ def _publish_orphan(copy: Copy, target: str) -> None:
 
 
 def _is_orphan(copy: Copy, ledger: Ledger | None, target: str) -> bool:
-    if not ledger or (ledger.name, ledger.target, ledger.boot) != (REPLICA, target, host.boot()):
+    if not ledger or (ledger.kind, ledger.target, ledger.boot) != (Kind.DATABASE, target, host.boot()):
         return False
-    return ledger.is_mounted() and ledger.state != KEPT and not copy.is_open(ledger)
+    return ledger.is_mounted() and ledger.set_aside_as is not Content.KEPT and copy.users(ledger) is Users.NONE
