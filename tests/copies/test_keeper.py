@@ -1,5 +1,6 @@
 """The keeper publishes behind a running job's back, and neither fails it nor gets in its way."""
 
+import errno
 import json
 import shutil
 
@@ -58,14 +59,13 @@ def test_a_file_that_shrinks_during_an_upload_is_no_failure(mount, jobs):
 
 def test_a_failure_that_the_keeper_has_put_right_does_not_fail_the_job(mount, jobs):
     m = mount("s3")
-    (m.backing / "run").mkdir()
-    job = jobs.start(OPEN_LOG + "    print('open'); input(); print(1, file=log); input(); log.close()", m.path / "run")
+    (m.backing / "log").write_text("0\n")
+    job = jobs.start(OPEN_LOG + "    print('open'); input(); print(1, file=log); input(); log.close()", m.path)
     job.expect("open")
-    shutil.rmtree(m.backing / "run")
-    job.send()
-    assert eventually(lambda: "was not published" in job.stderr)
-    (m.backing / "run").mkdir()
-    assert eventually(lambda: contents(m.backing / "run") == {"log": b"1\n"})
+    with m.fail(errno.ENOSPC, repeat=True, kinds="write"):
+        job.send()
+        assert eventually(lambda: "was not published" in job.stderr)
+    assert eventually(lambda: contents(m.backing) == {"log": b"0\n1\n"})
     job.send()
     job.finish()
 
