@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from typing import Any, Callable
 
-import wrapt
 from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 from tensorflow.python.training.saver import Saver
 
 from ...base.patcher import Patcher
+from ...base.wrapping import ObjectProxy
 from ...filesystem import hidden, versions
 from . import relay, staging
 from .conventions import newest, parameters, plain_path
@@ -30,7 +30,7 @@ def apply(_: Any, patcher: Patcher) -> None:
     patcher.wrap(Saver, "_build_eager", _save_eagerly)
 
 
-class _Session(wrapt.ObjectProxy):  # type: ignore[misc]
+class _Session(ObjectProxy):  # type: ignore[misc]
     """Of the runs that a save or a restore makes, only the one that does the I/O has a feed, the prefix first."""
 
     def __init__(self, session: Any, action: Callable[..., Any]) -> None:

@@ -1,0 +1,123 @@
+"""Compares a program's outcomes with fsshim to those on a disk and on the bare mount, by two rules.
+
+1. As far as the bare mount matches the disk, fsshim matches it: results, statuses, and the store afterwards.
+2. Elsewhere it matches the disk or fails loudly, with an exception or a status. A warning is not loud.
+
+Under the second rule only, a change is not yet owed to other hosts and programs while its writer has neither closed
+nor synced it. A writer that is killed before then has failed loudly. It may lose that change, but no earlier one,
+and no row that it has appended and flushed.
+"""
+
+from typing import NamedTuple
+
+RULES = {
+    "worse": "worse than the bare mount",
+    "silent": "silently unlike a disk",
+    "crash": "a crash or a hang",
+    "rows": "flushed rows died with the job",
+}
+LOOKS = {"get", "cat", "stat", "list", "read", "fstat", "copy"}
+CHANGES = {"write", "log", "pwrite", "map", "child_writes", "ftruncate"}
+
+
+class Outcome(NamedTuple):
+    answers: list
+    store: dict  # name -> bytes
+    stderr: str
+    leftovers: str  # what is wrong with the hidden files that fsshim left
+
+
+class Difference(NamedTuple):
+    rule: str
+    index: int  # of the step; one more than the last stands for the store
+    disk: object
+    bare: object
+    shimmed: object
+    stderr: str
+
+
+class Debts:
+    """Follows the run on the disk, to know which changes are not yet owed."""
+
+    def __init__(self, store, owes_rows):
+        self._owes_rows = owes_rows
+        self._handles = {}  # (process, handle) -> (inode, whether it appends)
+        self._unsettled = set()  # (process, handle, inode)
+        self._writers = []  # for each step, {name: the hosts that have unsettled changes to it}
+        self._versions = {name: [data] for name, data in store.items()}  # since the name was last settled
+
+    def note(self, step, answer, inodes, store):
+        """`inodes` and `store` describe the folder after the step."""
+        who, call, (first, *rest) = step.who, step.call, step.arguments or [None]
+        key = who, first
+        inode, appends = self._handles.get(key, (None, False))
+        is_flushed_row = self._owes_rows and appends and call in ("log", "flush", "child_writes")
+        if call in ("open", "os_open") and answer[0] == "ok":
+            name, mode = rest[:2]
+            self._handles[key] = inodes[name], mode[0] == "a" or "APPEND" in mode
+            if mode[0] in "wxa" or "CREAT" in mode:
+                self._unsettled.add((*key, inodes[name]))
+        elif call == "fork":
+            self._handles.update({(first, key[1]): value for key, value in self._handles.items() if key[0] == who})
+            self._unsettled |= {(first, *entry[1:]) for entry in self._unsettled if entry[0] == who}
+        elif call in ("close", "drop", "fsync") or is_flushed_row:
+            self._unsettled.discard((*key, inode))
+        elif call in CHANGES:
+            self._unsettled.add((*key, inode))
+        elif call == "exec" or (call == "leave" and not first.startswith("SIG")):
+            self._unsettled = {entry for entry in self._unsettled if entry[0] != who}
+        writers = {name: {entry[0][0] for entry in self._unsettled if entry[2] == inodes[name]} for name in store}
+        self._writers.append(writers)
+        for name in {*self._versions, *store}:
+            earlier = self._versions.get(name, [None]) if writers.get(name) else []
+            self._versions[name] = [*earlier, store.get(name)]
+
+    def may_be_stale(self, index, step, door):
+        writers = self._writers[index]
+        names = [step.arguments[0]] if step.call in ("get", "cat", "stat", "copy") else writers
+        hosts = {host for name in names for host in writers.get(name, ())}
+        is_served = step.call != "cat" or door != "patches"
+        return step.call in LOOKS and bool(hosts - {step.who[0]} if is_served else hosts)
+
+    def allow(self, store):
+        return all(store.get(name) in self._versions.get(name, [None]) for name in {*self._versions, *store})
+
+
+def judge(steps, door, disk, debts, shimmed, run_bare):
+    """The first Difference, or None. `debts` is a pair: without flushed rows, and with them."""
+    if (shimmed.answers, shimmed.store, shimmed.leftovers) == (disk.answers, disk.store, ""):
+        return None
+    bare = run_bare()
+    for index, (step, wanted, got) in enumerate(zip(steps, disk.answers, shimmed.answers)):
+        if got == wanted:
+            continue
+        if bare.answers[: index + 1] == disk.answers[: index + 1]:
+            rule = "worse"
+        elif got[0] == "crash":
+            rule = "crash"
+        elif got[0] == "error":
+            return None
+        elif debts[0].may_be_stale(index, step, door):
+            continue
+        elif _has_copied_stale_bytes(steps[:index], door, debts[0]):
+            return None
+        else:
+            rule = "silent"
+        return Difference(rule, index, wanted, bare.answers[index], got, shimmed.stderr)
+
+    bare_works = (bare.answers, bare.store) == (disk.answers, disk.store)
+    if shimmed.leftovers:
+        return Difference("worse" if bare_works else "silent", len(steps), "", "", shimmed.leftovers, shimmed.stderr)
+    if bare_works:
+        rule = "worse"
+    elif debts[1].allow(shimmed.store) or _has_copied_stale_bytes(steps, door, debts[0]):
+        return None
+    else:
+        rule = "rows" if debts[0].allow(shimmed.store) else "silent"
+    names = sorted(name for name in {*disk.store, *shimmed.store} if disk.store.get(name) != shimmed.store.get(name))
+    stores = [{name: outcome.store.get(name) for name in names} for outcome in (disk, bare, shimmed)]
+    return Difference(rule, len(steps), *stores, shimmed.stderr)
+
+
+def _has_copied_stale_bytes(steps, door, debts):
+    return any(step.call == "copy" and debts.may_be_stale(index, step, door) for index, step in enumerate(steps))

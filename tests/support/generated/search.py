@@ -1,0 +1,137 @@
+"""Tries programs on one kind of mount, and shrinks those that show a difference."""
+
+import itertools
+import os
+import reprlib
+import shutil
+from contextlib import ExitStack, contextmanager
+
+from support.generated.judge import RULES, Debts, Outcome, judge
+from support.generated.programs import Step
+from support.generated.running import HUNG, Run
+from support.mounts import mounted
+from support.trees import contents
+from support.waiting import eventually
+
+# The release that completes an upload reaches a mount after its process has gone.
+RELEASE_SECONDS = 1
+
+
+def is_ours(name):
+    return any(part.startswith(".fsshim") for part in name.split("/"))
+
+
+def files_in(folder):
+    """Empty folders are left out, since an object store has none."""
+    while True:
+        try:
+            return {name: data for name, data in contents(folder).items() if data is not None and not is_ours(name)}
+        except FileNotFoundError:  # a release changed the folder during the walk
+            continue
+
+
+def smaller_programs(program, start, size):
+    """Without `size` steps from `start` on; then with that one step made plainer."""
+    before, step, after = program[:start], program[start], program[min(start + size, len(program) - 1) :]
+    yield before + after
+    if size == 1:
+        shorter = step._replace(arguments=step.arguments[:2]) if step.call == "log" else step
+        for plainer in dict.fromkeys([shorter._replace(trouble=""), step._replace(trouble=""), shorter]):
+            if plainer != step:
+                yield [*before, plainer, *after]
+
+
+@contextmanager
+def bench(profile, folder):
+    with ExitStack() as stack:
+        mounts = {host: stack.enter_context(mounted(profile, folder / "store", folder / host)) for host in "ab"}
+        yield Bench(profile, folder / "disk", mounts)
+
+
+class Bench:
+    """A folder on a disk, and one store as two hosts mount it."""
+
+    def __init__(self, profile, disk, mounts):
+        self.profile, self._disk, self._mounts = profile, disk, mounts
+        self._numbers = itertools.count()
+
+    def difference(self, program, door):
+        steps = [step for step in program if step.who != "given"]
+        disk, debts = self._on_disk(program, steps)
+        shimmed = self._on_mount(program, steps, disk, door)
+        return judge(steps, door, disk, debts, shimmed, lambda: self._on_mount(program, steps, disk, None))
+
+    def shrink(self, program, door, difference):
+        """Make it smaller for as long as the same rule is broken."""
+        size = len(program) // 2
+        while size:
+            for start in reversed(range(0, len(program) - 1, size)):
+                for smaller in smaller_programs(program, start, size):
+                    found = self.difference(smaller, door)
+                    if found and found.rule == difference.rule:
+                        program, difference = smaller, found
+                        break
+            size //= 2
+        return program, difference
+
+    def describe(self, program, door, difference):
+        """Text that `--replay` reads."""
+        steps = [step for step in program if step.who != "given"]
+        where = steps[difference.index] if difference.index < len(steps) else "the store afterwards"
+        short = reprlib.Repr()
+        short.maxother = short.maxstring = 100
+        short.maxdict = short.maxlist = 12
+        notes = [f"{RULES[difference.rule]}, at: {where}"]
+        notes += [f"{name:8}{short.repr(getattr(difference, name))}" for name in ("disk", "bare", "shimmed")]
+        notes += [f"stderr  {line[:200]}" for line in difference.stderr.splitlines()[-8:]]
+        lines = [f"# --profile {self.profile} --door {door}", *map(str, program), *(f"# {note}" for note in notes)]
+        return "\n".join(lines)
+
+    @contextmanager
+    def _folder(self, parent, program):
+        folder = parent / str(next(self._numbers))
+        (folder / "d").mkdir(parents=True)
+        # An object store has no empty folders.
+        for name, text in [("keep", ""), ("d/keep", ""), *(s.arguments for s in program if s.who == "given")]:
+            (folder / name).write_text(text)
+        yield folder
+        shutil.rmtree(folder, ignore_errors=True)
+
+    def _on_disk(self, program, steps):
+        with self._folder(self._disk, program) as folder, Run(dict.fromkeys("ab", folder)) as run, ExitStack() as held:
+            answers, debts = [], [Debts(files_in(folder), owes_rows) for owes_rows in (False, True)]
+            for step in steps:
+                answers.append(run.perform(step))
+                store = files_in(folder)
+                # Held open, so that no later file gets the same number.
+                inodes = {name: os.fstat(held.enter_context(open(folder / name)).fileno()).st_ino for name in store}
+                for each in debts:
+                    each.note(step, answers[-1], inodes, store)
+            assert all(answer[0] != "crash" for answer in answers), (program, answers, run.stderr())
+            return Outcome(answers, store, run.stderr(), ""), debts
+
+    def _on_mount(self, program, steps, disk, door):
+        with self._folder(self._mounts["a"].backing, program) as folder:
+            views = {host: mount.path / folder.name for host, mount in self._mounts.items()}
+            answers = []
+            with Run(views, self._mounts, door) as run:
+                for step in steps:
+                    answers.append(HUNG if HUNG in answers else run.perform(step))
+                stderr = run.stderr()
+            if answers == disk.answers:
+                eventually(lambda: files_in(folder) == disk.store, RELEASE_SECONDS)
+            store = files_in(folder)
+            return Outcome(answers, store, stderr, self._leftovers(steps, folder, views, door))
+
+    def _leftovers(self, steps, folder, views, door):
+        """A job that ends by itself leaves no hidden files. Those of one that is killed do not hinder the next."""
+        names = sorted(filter(is_ours, contents(folder)))
+        if not names:
+            return ""
+        everyone = {step.who for step in steps[:-1]} | {step.arguments[0] for step in steps if step.call == "fork"}
+        left = {step.who for step in steps if step.call == "leave" and step.arguments[0] in ("return", "_exit")}
+        if everyone <= left and not any(step.trouble for step in steps):
+            return f"left behind: {names}"
+        with Run({"a": views["a"].parent}, door=door) as run:
+            answer = run.perform(Step("a1", "rmtree", (folder.name,)))
+        return "" if answer[0] == "ok" else f"the next job's rmtree gives {answer[1]}, with {names}"
