@@ -7,13 +7,14 @@ import sys
 
 from .. import activation
 from ..base import settings
-from . import doctor, probe, recover, run, sitecustomize, verify_locks
+from . import doctor, probe, recover, run, site_install, sitecustomize, verify_locks
 
 _COMMANDS = {
     "doctor": doctor,
     "probe": probe,
     "recover": recover,
     "run": run,
+    "site-install": site_install,
     "sitecustomize": sitecustomize,
     "verify-locks": verify_locks,
 }
