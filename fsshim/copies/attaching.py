@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import os
 import stat
 from typing import Iterator
@@ -94,7 +95,9 @@ def all_of(*paths: str, below: bool = True) -> Iterator[list[tuple[Copy, Ledger]
         folders = [folder for path in paths for folder in entries.folders_for(path)]
     with contextlib.ExitStack() as stack:
         copies = [copy for copy in map(Copy, sorted(set(folders))) if is_wanted(copy.read())]
-        locked = [(copy, stack.enter_context(copy.locked())) for copy in copies]
+        for _, (first, *others) in itertools.groupby(copies, lambda copy: copy.table):
+            stack.enter_context(first.lock(with_folders=[copy.folder for copy in others]))
+        locked = [(copy, copy.read()) for copy in copies]
         yield [(copy, ledger) for copy, ledger in locked if ledger and is_wanted(ledger)]
 
 

@@ -9,7 +9,7 @@ import contextlib
 import errno
 import json
 import os
-from typing import Any, Iterator
+from typing import Any, Iterator, Sequence
 
 from ..base import report, runtime, system
 from ..base.errors import attempt, ignoring
@@ -82,18 +82,20 @@ class Entry:
     @contextlib.contextmanager
     def locked(self, seconds: float | None = None) -> Iterator[Ledger | None]:
         """With `seconds`, it raises EBUSY after that long."""
-        with self._lock(seconds):
+        with self.lock(seconds):
             yield self.read()
 
-    def _lock(self, seconds: float | None) -> Any:
+    def lock(self, seconds: float | None = None, with_folders: Sequence[str] = ()) -> Any:
+        """Other folders of the same table cost no further descriptor."""
+        folders = [self.folder, *with_folders]
         if seconds is not None or not runtime.process.exiting:
-            return host.exclusive(self.folder, self.table, seconds)
+            return host.exclusive(folders, self.table, seconds)
         while True:  # another thread of the job may hold it, and be waiting for the one that exits
             try:
-                return host.exclusive(self.folder, self.table, runtime.PATIENCE_SECONDS)
+                return host.exclusive(folders, self.table, runtime.PATIENCE_SECONDS)
             except OSError as error:
                 is_moving = system.now() - Progress.moved_at < runtime.PATIENCE_SECONDS
-                if error.errno != errno.EBUSY or (host.is_held_here(self.folder) and not is_moving):
+                if error.errno != errno.EBUSY or (any(map(host.is_held_here, folders)) and not is_moving):
                     raise
 
     def live_writers(self, ledger: Ledger) -> list[str]:

@@ -56,7 +56,9 @@ def ensure_running(queue: str) -> bool:
             # For redis-py. The script's own folder, which comes first, is not to be trusted.
             folders = [folder for folder in sys.path[1:] if isinstance(folder, str) and folder.startswith("/")]
             arguments = ["-I", "-S", program, queue, dirname(_PACKAGE), *folders]
-            launching.start_detached(arguments, {3: descriptor}, {**os.environ, **settings.current().as_variables()})
+            variables = {**os.environ, **settings.current().as_variables()}
+            # Signals stay blocked until it has its handlers.
+            launching.start_detached(arguments, {3: descriptor}, variables, blocked=range(1, 32))
         return False
     except BlockingIOError:
         return True

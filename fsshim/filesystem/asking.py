@@ -33,6 +33,7 @@ def ask(path: str, names: list[str]) -> dict[str, Answer]:
     terms: dict[str, Any] = {
         "needless": [*kind.known, *kind.untested, *(name for group in kind.missing_together for name in group[1:])],
         "hang_seconds": _HANG_SECONDS_AFTER_RESTART if Quirk.LOCKS_WAIT_AFTER_RESTART in kind.quirks else _HANG_SECONDS,
+        "may_list": Quirk.LISTING_ASKS_FOR_EACH_FILE not in kind.quirks,
         "locks_should_work": kinds.CLUSTER in (kind.flock, kind.fcntl),
     }
     found = None

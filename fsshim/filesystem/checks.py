@@ -145,6 +145,14 @@ def _holds_the_file(folder: str) -> bool:
     return system.listdir(folder) == ["file"] and stored_bytes(folder + "/file") == A
 
 
+def merge_directory(path: str) -> None:
+    """An empty folder is renamed onto a full one, whose files stay. rclone then lists it afresh."""
+    store(make_folder(path) + "/file")
+    system.rename(make_folder(path + "-2"), path)
+    if not _holds_the_file(path):
+        raise Unsupported("loses the files in it")
+
+
 def fresh_names(path: str) -> None:
     if not system.access(path + "-2" if _is_renamed(store(path)) else path, os.F_OK):
         raise Unsupported("a renamed file is missing for a moment")
@@ -278,3 +286,5 @@ CHECKS: dict[str, Callable[[str], object]] = {
     "socket": socket,
     "fifo": lambda path: system.mkfifo(make_folder(path) + "/fifo"),
 }
+# What fsshim asks for its own use. A disk lacks it too, so it is no capability.
+OWN_CHECKS = {"merge-directory": merge_directory}

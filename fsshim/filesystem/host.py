@@ -12,14 +12,13 @@ import errno
 import fcntl
 import os
 import sys
-from _struct import Struct
 from functools import lru_cache, partial
 from itertools import compress
 from operator import methodcaller
 
-from ..base import report, system
+from ..base import report, runtime, system  # noqa: F401 - runtime runs our steps at exit and after a fork
 from ..base.errors import attempt, ignoring
-from . import flocks, mounts, supervision
+from . import byte_locks, flocks, mounts, supervision
 
 try:  # hashlib would load OpenSSL
     _sha256 = __import__("_sha2" if sys.version_info >= (3, 12) else "_sha256").sha256
@@ -28,15 +27,9 @@ except ImportError:
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable
+    from typing import Any, Callable, Sequence
 
-if sys.platform == "darwin":
-    _TABLE, _TEST, _SET, _SET_WAITING = "/tmp/fsshim.locks", 92, 90, 91
-    _FLOCK, _FIELDS = Struct("qqihh"), ("start", "length", "pid", "kind", "whence")
-else:
-    _TABLE, _TEST, _SET, _SET_WAITING = "/dev/zero", 36, 37, 38  # F_OFD_*, which Python 3.8 does not name
-    _FLOCK, _FIELDS = Struct("hhqqi4x"), ("kind", "whence", "start", "length", "pid")
-
+_TABLE = "/tmp/fsshim.locks" if sys.platform == "darwin" else "/dev/zero"
 # How long another program may keep a whole table locked before fsshim's locks are refused.
 _INTRUDER_SECONDS = 5.0
 # A job that closes a descriptor may count on getting its number again, whatever the timers' thread is doing.
@@ -53,7 +46,7 @@ class HostLock:
     def __init__(self, table: str = _TABLE) -> None:
         self.inheritable = False
         self.names: set[str] = set()
-        self.section: tuple[int, str] | None = None  # the thread and name of an `exclusive`
+        self.section: tuple[int, Sequence[str]] | None = None  # the thread and names of an `exclusive`
         self.ending: list[Callable[[], object]] = []
         self._table = table
         self._files: dict[str, tuple[int, tuple[int, ...]]] = {}  # path -> descriptor, and its inode and device
@@ -61,18 +54,19 @@ class HostLock:
     def acquire(self, name: str, shared: bool = False, wait: bool = True, seconds: float | None = None) -> bool:
         """Take or convert it. `seconds` limits the wait."""
         _open_locks.add(self)
-        started = system.now()
-        while not self._try(name, shared, wait=False):
-            waited = system.now() - started
+        for waited in system.attempts(system.FOREVER if seconds is None else seconds, longest_pause=0.02):
+            if self._try(name, shared, wait=False):
+                break
             is_intruded = has_description_locks() and self._meets_intruder(name)
-            if not (wait or is_intruded) or (seconds is not None and waited >= seconds):
+            if not (wait or is_intruded):
                 return False
             can_queue = has_description_locks() and not is_intruded and seconds is None
             if supervision.while_waiting:
                 supervision.while_waiting(waited)
             elif can_queue and self._try(name, shared, wait=True):
                 break
-            system.sleep(min(0.0005 + waited / 10, 0.02))
+        else:
+            return False
         _intruded_at.pop(self._table, None)
         self.names.add(name)
         return True
@@ -82,7 +76,7 @@ class HostLock:
         if not has_description_locks():
             self._close(_file_of(name, self._table), unlock=True)
         elif (descriptor := self._descriptor(self._table)) is not None:
-            unlock_byte(descriptor, _byte_of(name))
+            byte_locks.unlock_byte(descriptor, _byte_of(name))
 
     def close(self, unlock: bool = True) -> None:
         """Without `unlock`, a forked relative that shares the description keeps the locks."""
@@ -98,7 +92,7 @@ class HostLock:
         descriptor = self._descriptor(self._table)
         if descriptor is None:
             descriptor = self._keep(self._table, _open(self._table))
-        return lock_byte(descriptor, _byte_of(name), shared, wait)
+        return byte_locks.lock_byte(descriptor, _byte_of(name), shared, wait)
 
     def _try_file(self, path: str, shared: bool, is_conversion: bool = False) -> bool:
         descriptor = self._descriptor(path)
@@ -137,32 +131,36 @@ class HostLock:
 
     def _meets_intruder(self, name: str) -> bool:
         """fsshim locks single bytes. Anything wider is another program's, and may never end."""
-        found = _obstacle(self._files[self._table][0], _byte_of(name), 1)
+        found = byte_locks.obstacle(self._files[self._table][0], _byte_of(name), 1)
         if found["kind"] == fcntl.F_UNLCK or found["length"] == 1:
             return False
         if system.now() - _intruded_at.setdefault(self._table, system.now()) > _INTRUDER_SECONDS:
             reason = "is locked by another program, so fsshim cannot lock anything; `lslocks` shows by which"
-            report.fallback(self._table, "intruder", reason)
+            report.notice(self._table, "intruder", reason)
             raise report.error(errno.ENOLCK, f"{self._table} {reason}")
         return True
 
 
-def exclusive(name: str, table: str = _TABLE, seconds: float | None = None) -> Any:
-    """Take a lock for a `with` block. It ends with the block, with `close()`, or when the result is dropped.
+def exclusive(names: str | Sequence[str], table: str = _TABLE, seconds: float | None = None) -> Any:
+    """Lock names in turn for a `with` block. They end with the block, with `close()`, or when the result is dropped.
 
-    No Python code runs to end it, so no exception can come in between.
+    No Python code runs to end them, so no exception can come in between.
     """
-    section = (system.thread_id(), name)
-    if any(lock.section == section for lock in list(_open_locks)):
-        # A signal handler or finalizer would wait for ever on the code that it interrupted.
-        raise report.error(errno.EDEADLK, f"this thread is already busy with {name}")
+    names, thread = (names,) if isinstance(names, str) else names, system.thread_id()
+    for other in list(_open_locks):
+        section = other.section
+        if section and section[0] == thread and (busy := set(names).intersection(section[1])):
+            # A signal handler or finalizer would wait for ever on the code that it interrupted.
+            raise report.error(errno.EDEADLK, f"this thread is already busy with {min(busy)}")
     lock = HostLock(table)
     try:
-        lock.section = section
-        if not lock.acquire(name, seconds=seconds):
-            raise report.error(errno.EBUSY, f"waited {seconds:g} s for {name}")
-        ((descriptor, _),) = lock._files.values()
-        lock.ending += partial(_open_locks.discard, lock), _unlocking(descriptor), partial(system.close, descriptor)
+        lock.section = thread, names
+        for name in names:
+            if not lock.acquire(name, seconds=seconds):
+                raise report.error(errno.EBUSY, f"waited {seconds:g} s for {name}")
+        lock.ending.append(partial(_open_locks.discard, lock))
+        for descriptor, _ in lock._files.values():
+            lock.ending += _unlocking(descriptor), partial(system.close, descriptor)
         supervision.mark(lock.ending)  # a supervisor that served this thread's calls would wait for this very lock
         in_this_process = map(system.getpid().__eq__, iter(system.getpid, 0))
         block: Any = _io._RawIOBase()  # its __exit__ and its destructor call `close`
@@ -183,7 +181,7 @@ def abandon_own() -> None:
 def is_held(name: str, table: str = _TABLE) -> bool:
     if not has_description_locks():
         return flocks.is_held(_file_of(name, table))
-    found = _obstacle_in(table, _byte_of(name), 1)
+    found = byte_locks.obstacle_in(table, _byte_of(name), 1)
     # Under another program's write lock on the whole table, nobody has any name.
     return found is not None and (found["length"] == 1 or found["kind"] == fcntl.F_RDLCK)
 
@@ -197,50 +195,10 @@ def is_held_here(name: str) -> bool:
 def has_description_locks() -> bool:
     with ignoring(errno.ENOENT, errno.EACCES, errno.EPERM), _io.FileIO(_open(_TABLE)) as table:
         with ignoring():
-            is_locked_by_other(table.fileno(), 0, 1)
-            unlock_all(table.fileno())
+            byte_locks.is_locked_by_other(table.fileno(), 0, 1)
+            byte_locks.unlock_all(table.fileno())
             return True
     return False
-
-
-def lock_byte(descriptor: int, position: int, shared: bool, wait: bool = False) -> bool:
-    request = pack_request(fcntl.F_RDLCK if shared else fcntl.F_WRLCK, position, 1)
-    while True:
-        try:
-            system.fcntl(descriptor, _SET_WAITING if wait else _SET, request)
-            return True
-        except OSError as error:
-            if error.errno in (errno.EAGAIN, errno.EACCES):
-                return False
-            if error.errno != errno.EINTR:
-                raise
-
-
-def unlock_byte(descriptor: int, position: int) -> None:
-    system.fcntl(descriptor, _SET, pack_request(fcntl.F_UNLCK, position, 1))
-
-
-def unlock_all(descriptor: int) -> None:
-    system.fcntl(descriptor, _SET, pack_request(fcntl.F_UNLCK, 0, 0))
-
-
-def is_locked(path: str, start: int, length: int) -> bool:
-    return _obstacle_in(path, start, length) is not None
-
-
-def is_locked_by_other(descriptor: int, start: int, length: int) -> bool:
-    return _obstacle(descriptor, start, length)["kind"] != fcntl.F_UNLCK
-
-
-def read_request(argument: bytes) -> dict[str, int]:
-    """C's struct flock. Callers often leave out the last fields, which are then taken for zero."""
-    return dict(zip(_FIELDS, _FLOCK.unpack_from(argument.ljust(_FLOCK.size, b"\0"))))
-
-
-@lru_cache(maxsize=256)
-def pack_request(kind: int, start: int, length: int) -> bytes:
-    fields = {"kind": kind, "start": start, "length": length}
-    return _FLOCK.pack(*[fields.get(field, 0) for field in _FIELDS])
 
 
 @lru_cache(maxsize=None)
@@ -281,24 +239,8 @@ def _shared_folder() -> str:
 def _unlocking(descriptor: int) -> Callable[[], object]:
     """A close is not enough, since a child that was forked this instant may have the description too."""
     if has_description_locks():
-        return partial(system.fcntl, descriptor, _SET, pack_request(fcntl.F_UNLCK, 0, 0))
+        return partial(system.fcntl, descriptor, byte_locks.SET, byte_locks.pack_request(fcntl.F_UNLCK, 0, 0))
     return partial(system.flock, descriptor, fcntl.LOCK_UN)
-
-
-def _obstacle(descriptor: int, start: int, length: int) -> dict[str, int]:
-    return read_request(system.fcntl(descriptor, _TEST, pack_request(fcntl.F_WRLCK, start, length)))
-
-
-def _obstacle_in(path: str, start: int, length: int) -> dict[str, int] | None:
-    try:
-        descriptor = system.open(path, os.O_RDONLY)
-    except FileNotFoundError:
-        return None
-    try:
-        found = _obstacle(descriptor, start, length)
-    finally:
-        system.close(descriptor)
-    return None if found["kind"] == fcntl.F_UNLCK else found
 
 
 def _open(table: str) -> int:

@@ -68,6 +68,7 @@ _FUSE_KINDS = {
     "blobfuse2": _fuse("blobfuse2", "rename replace", "fresh-names"),
     # How it writes depends on its cache mode, which is not a mount option.
     "rclone": _fuse("rclone", "rename replace overwrite write-after-fsync fsync", "fresh-names")._replace(
+        protocol="listing",
         advice="mount with --vfs-cache-mode writes for random writes and appends",
         advice_cures=("random-write", "append"),
         quirks=(
@@ -77,10 +78,13 @@ _FUSE_KINDS = {
             Quirk.READER_WAITS_FOR_WRITER,
             Quirk.OLD_SIZE_AFTER_O_TRUNC,
             Quirk.EIO_FOR_MISSING_FOLDER,
+            Quirk.NAMES_COME_FROM_LISTING,
         ),
         missing_together=(("read-back", "random-write", "update", "append", "truncate", "read-while-writing"),),
     ),
-    "s3fs": _fuse("s3fs", f"{_WRITES} rename replace", "fresh-names"),
+    "s3fs": _fuse("s3fs", f"{_WRITES} rename replace", "fresh-names")._replace(
+        protocol="listing", quirks=(Quirk.CHANGE_RENEWS_LISTING, Quirk.LISTING_ASKS_FOR_EACH_FILE)
+    ),
     "goofys": _fuse("goofys", "rename replace", "random-write update append truncate symlink"),
     "alluxio-fuse": _fuse("Alluxio", "rename replace", "random-write update append read-back symlink"),
 }

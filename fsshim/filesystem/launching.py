@@ -38,11 +38,15 @@ _go_betweens: dict[int, tuple[list[int], object]] = {}
 
 
 def start_detached(
-    arguments: Sequence[str], keep: Mapping[int, int] | None = None, environment: Mapping[str, str] | None = None
+    arguments: Sequence[str],
+    keep: Mapping[int, int] | None = None,
+    environment: Mapping[str, str] | None = None,
+    blocked: Sequence[int] = (),
 ) -> bool:
     """Run this interpreter as a daemon with fsshim off, and return whether it started.
 
     `keep` maps descriptors of the daemon to ours. It gets no others, except /dev/null for its standard streams.
+    It starts with the signals in `blocked` blocked, and no others.
     """
     # In a frozen or embedding program, sys.executable is that program.
     if getattr(sys, "frozen", False) or not any(name in basename(sys.executable or "") for name in ("ython", "pypy")):
@@ -53,10 +57,10 @@ def start_detached(
         return False
     try:
         wanted = {0: null, 1: null, 2: null, **(keep or {})}
-        command = [sys.executable, *arguments]
-        if _is_tested_platform() and load_if_possible(ctypes) and attempt(_start_unseen, command, wanted, variables):
+        start = ([sys.executable, *arguments], wanted, variables, blocked)
+        if _is_tested_platform() and load_if_possible(ctypes) and attempt(_start_unseen, *start):
             return True
-        return bool(attempt(_start_as_child, command, wanted, variables))
+        return bool(attempt(_start_as_child, *start))
     finally:
         system.close(null)
 
@@ -64,16 +68,20 @@ def start_detached(
 def uploads_that_a_child_would_end() -> dict[str, list[int]]:
     """A child closes its copy of every descriptor, and some mounts take that for the end of the file."""
     found: dict[str, list[int]] = {}
-    for mount in list(mounts.table().values()):
-        if kinds.child_may_end_upload(mount):
-            found.update(descriptors.own_users(mount.point))
+    for mount in filter(kinds.child_may_end_upload, list(mounts.table().values())):
+        for descriptor in descriptors.own():  # in the supervisor, also those that it holds for its job
+            if name := descriptors.file_used_by(descriptor, within=mount.point):
+                found.setdefault(name, []).append(descriptor)
     return found
 
 
 def would_end_an_upload() -> bool:
     """Whether starting any process now would cut short a file that this one is writing."""
-    writers = [writer for found in uploads_that_a_child_would_end().values() for writer in found]
-    return any(attempt(system.lseek, writer, 0, os.SEEK_CUR) for writer in writers)
+    return any(attempt(_has_bytes, writer) for found in uploads_that_a_child_would_end().values() for writer in found)
+
+
+def _has_bytes(descriptor: int) -> bool:
+    return bool(system.lseek(descriptor, 0, os.SEEK_CUR) or system.fstat(descriptor).st_size)
 
 
 def load_if_possible(module: Any) -> bool:
@@ -100,13 +108,17 @@ def _unwanted(wanted: dict[int, int]) -> list[int]:
     return sorted({*(attempt(descriptors.own) or range(256)), *(to for _, to in _moves(wanted))} - set(wanted))
 
 
-def _start_unseen(command: list[str], wanted: dict[int, int], variables: dict[str, str]) -> bool:
+def _start_unseen(
+    command: list[str], wanted: dict[int, int], variables: dict[str, str], blocked: Sequence[int]
+) -> bool:
     libc = ctypes.CDLL(None)
-    attributes, no_signals, all_signals = (ctypes.create_string_buffer(1024) for _ in range(3))
+    attributes, mask, all_signals = (ctypes.create_string_buffer(1024) for _ in range(3))
     libc.sigfillset(all_signals)
+    for number in blocked:
+        libc.sigaddset(mask, number)
     libc.posix_spawnattr_init(attributes)
     libc.posix_spawnattr_setflags(attributes, _SPAWN_FLAGS)
-    libc.posix_spawnattr_setsigmask(attributes, no_signals)
+    libc.posix_spawnattr_setsigmask(attributes, mask)
     libc.posix_spawnattr_setsigdefault(attributes, all_signals)
     words, assignments = (
         (ctypes.c_char_p * (len(texts) + 1))(*map(os.fsencode, texts))
@@ -157,7 +169,9 @@ def _has_ended(go_between: int, options: int) -> bool:
     return go_between < 0 or attempt(system.waitpid, go_between, _WALL | options) != (0, 0)
 
 
-def _start_as_child(command: list[str], wanted: dict[int, int], variables: dict[str, str]) -> bool:
+def _start_as_child(
+    command: list[str], wanted: dict[int, int], variables: dict[str, str], blocked: Sequence[int]
+) -> bool:
     """The plain way. The job gets one SIGCHLD."""
     actions: list[Call] = [(os.POSIX_SPAWN_DUP2, *move) for move in _moves(wanted)]
     spares = [to for _, to in _moves(wanted)]
@@ -165,6 +179,6 @@ def _start_as_child(command: list[str], wanted: dict[int, int], variables: dict[
     actions += [(os.POSIX_SPAWN_CLOSE, number) for number in inherited]
     words = [sys.executable, "-I", "-S", "-c", _DAEMONIZE, *command]
     defaults = (_signal.SIGCHLD, _signal.SIGALRM, _signal.SIGTERM)
-    child = system.posix_spawn(words[0], words, variables, file_actions=actions, setsigmask=(), setsigdef=defaults)
+    child = system.posix_spawn(words[0], words, variables, file_actions=actions, setsigmask=blocked, setsigdef=defaults)
     ending = attempt(system.waitpid, child, 0)  # None if the job reaps every child itself
     return not ending or not ending[1]

@@ -45,15 +45,17 @@ def main(request: str) -> None:
 class Prober:
     """Its terms come from the mount's kind. The checks in `needless` are run only when they are asked for."""
 
-    def __init__(self, needless: list[str], hang_seconds: float, locks_should_work: bool, may_fork: bool) -> None:
-        self._needless, self._may_fork = needless, may_fork
+    def __init__(
+        self, needless: list[str], hang_seconds: float, locks_should_work: bool, may_list: bool, may_fork: bool
+    ) -> None:
+        self._needless, self._may_list, self._may_fork = needless, may_list, may_fork
         self._hang_seconds, self._locks_should_work = hang_seconds, locks_should_work
 
     def probe(self, path: str, names: list[str]) -> dict[str, Finding]:
         """`path` is a folder to write in, or a file to try locks on."""
         if not mounts.is_folder(path):
             return self._run(names, lambda name: self._find_on_file(name, path))
-        earlier = _findings_left_in(path)
+        earlier = _findings_left_in(path) if self._may_list else {}
         if earlier.keys() >= set(names):
             return earlier
         own = join(path, mounts.PROBE_PREFIX + system.urandom(8).hex())
@@ -89,7 +91,7 @@ class Prober:
 
     def _find(self, name: str, path: str) -> Finding:
         if name not in lock_checks.NAMES:
-            return findings.find(checks.CHECKS[name], path)
+            return findings.find({**checks.CHECKS, **checks.OWN_CHECKS}[name], path)
         check = lock_checks.LockCheck(name, self._hang_seconds, self._may_fork)
         # NFS is meant to refuse some open modes.
         return findings.find_for_locks(check.on_new_file, path, self._locks_should_work and name != "flock-any-mode")

@@ -32,6 +32,12 @@ class Quirk(Enum):
     DESCRIPTORS_GO_STALE = auto()
     # The daemon caches what it knows of a file, and only a listing of the folder renews that.
     LISTING_RENEWS_FILES = auto()
+    # The daemon caches a folder's listing until this client makes or deletes a file in it.
+    CHANGE_RENEWS_LISTING = auto()
+    # The daemon caches a folder's listing whatever this client does in it, and looks up every name there.
+    NAMES_COME_FROM_LISTING = auto()
+    # A listing costs a request for each file in the folder.
+    LISTING_ASKS_FOR_EACH_FILE = auto()
     # The HDFS gateway has the line of any NFS server, and a mkdir that succeeds for everybody.
     MAY_BE_HDFS_GATEWAY = auto()
     # A server that has just started makes every lock call wait, for a minute and a half by default.

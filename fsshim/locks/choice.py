@@ -99,10 +99,19 @@ def _spans_hosts() -> bool:
     return False
 
 
-def has_sound_protocol(mount: mounts.Mount, missing: Callable[..., list[str]]) -> bool:
+def has_sound_protocol(mount: mounts.Mount, missing: Callable[..., list[str]], path: str = "") -> bool:
     """Whether lock files are known to hold between hosts."""
     kind = kinds.kind_of(mount)
+    if kinds.Quirk.NAMES_COME_FROM_LISTING in kind.quirks:
+        return renews_listing_by_merging(path or mount.point)
     return bool(kind.protocol) and not (kinds.Quirk.MAY_BE_HDFS_GATEWAY in kind.quirks and missing("random-write"))
+
+
+def renews_listing_by_merging(path: str) -> bool:
+    """rclone can read back only with a write cache, which would hold back a claim, like the data, for seconds."""
+    if not kinds.has(path, kinds.Quirk.NAMES_COME_FROM_LISTING) or not probe.missing(path, "read-back"):
+        return False
+    return probe.ask(path, ["merge-directory"])["merge-directory"].works is True
 
 
 def _lacks_any(path: str, missing: Callable[..., list[str]], first: str, *others: str) -> bool:
@@ -126,13 +135,13 @@ def choose(path: str, family: str, scope: str, missing: Callable[..., list[str]]
     if mode.startswith("redis"):
         return Plan(kernel, True, REDIS, None if kernel else f"{lack}; using Redis instead")
 
-    protocol = has_sound_protocol(mount, missing)
-    if family == PUBLISH and _lacks_any(path, missing, *probe.RENAMING):
-        wanted = True  # in every mode: the claim shows other hosts that a record's writer is alive
-    elif mode == "auto":
+    protocol = has_sound_protocol(mount, missing, path)
+    if mode == "auto":
         wanted = not kernel or (scope == kinds.HOST and protocol) or (scope == kinds.CLUSTER and pathwise)
     else:
         wanted = mode == "files"
+    # In every mode: the claim shows other hosts that a record's writer is alive.
+    wanted = wanted or (family == PUBLISH and _lacks_any(path, missing, *probe.RENAMING))
     if wanted and missing("unlink"):
         if mode == "files" and family != PUBLISH:
             raise refusal(f"{mounts.label(path)} cannot delete a lock file; {USE_REDIS}", path)

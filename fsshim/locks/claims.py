@@ -61,7 +61,8 @@ class FolderLease:
                 joining = bool(self.holders)
                 waited = system.now() - started
                 is_overdue = waited > _VACANCY_SECONDS or any(map(liveness.is_claim, names))
-                if not joining and not (is_overdue and self._is_here_to_stay(names)):
+                # Where the listing alone decides, it does not matter who made the folder.
+                if not (joining or self._folder.renews_listings or (is_overdue and self._is_here_to_stay(names))):
                     if waited > 4 * _VACANCY_SECONDS:
                         collisions += 1  # the listing is stale: it hides a claim that keeps the folder in place
                     system.sleep(min(0.0005 + waited / 4, 0.02))
@@ -144,8 +145,9 @@ class FolderLease:
                 self._folder.admit_readers()
             is_alone, is_claiming = self._claim(shared), False
             names = [] if is_alone and not earlier else self._folder.names(must_see=True)
+            is_stale = self._folder.renews_listings and self._name not in names
             # In a downgrade, any other claim is one that is about to lose to ours.
-            if (earlier and shared) or not self._rivals(names, shared):
+            if (earlier and shared) or not (is_stale or self._rivals(names, shared)):
                 entered = True  # from here on, the new claim may be the only one
                 # With no earlier claim left to remove, the lock was lost, which the next renewal reports.
                 entered = not earlier or self._remove_all([name for name in self._own(names) if name != self._name])

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 
 from ..base import system
 from ..base.errors import attempt, ignoring
-from ..base.pathnames import dirname, folders_up
-from ..filesystem import deleting, hidden, kinds, mounts
-from . import choice, liveness
+from ..base.pathnames import basename, dirname, folders_up
+from ..filesystem import deleting, hidden, host, kinds, mounts
+from . import caches, choice, liveness
 
 SHARED = "shared"
 WANTED = "wanted"
@@ -36,6 +37,9 @@ class LockFolder:
         kind = kinds.kind_of(self.mount)
         self._is_object_store = self.mount.type.startswith("fuse") and kind.flock == kinds.HOST
         self._needs_contents = kinds.Quirk.STORES_EMPTY_FILES_LATE in kind.quirks
+        self.renews_listings = caches.can_renew_listing(path)
+        self._is_renewed_by_change = kinds.Quirk.CHANGE_RENEWS_LISTING in kind.quirks
+        self._just_made = ""
 
     def make(self) -> bool:
         """Return whether this call made it."""
@@ -62,9 +66,10 @@ class LockFolder:
         """Without `must_see`, a folder that is closed to this user looks empty, until it cannot be removed."""
         names: list[str] = []
         try:
-            names += system.listdir(self.path)
-            if SHARED in names:
-                names += [f"{SHARED}/{name}" for name in system.listdir(f"{self.path}/{SHARED}")]
+            with self._turn():
+                names += self._list(self.path)
+                if SHARED in names:
+                    names += [f"{SHARED}/{name}" for name in self._list(f"{self.path}/{SHARED}")]
         except OSError as error:
             if error.errno not in GONE and (must_see or error.errno != errno.EACCES):
                 raise
@@ -86,17 +91,20 @@ class LockFolder:
         return count
 
     def add_file(self, name: str) -> None:
-        descriptor = system.open(f"{self.path}/{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-        try:
-            if self._needs_contents:
-                system.write(descriptor, b"\n")
-        finally:
-            system.close(descriptor)
+        with self._turn():
+            descriptor = system.open(f"{self.path}/{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            try:
+                if self._needs_contents:
+                    system.write(descriptor, b"\n")
+            finally:
+                system.close(descriptor)
+        self._just_made = f"{self.path}/{name}" if name != WANTED else ""  # a claim, which is listed next
 
     def remove(self, name: str) -> bool:
         """Return whether it was there."""
         try:
-            (system.rmdir if name.endswith(AS_FOLDER) else deleting.delete)(f"{self.path}/{name}")
+            with self._turn():
+                (system.rmdir if name.endswith(AS_FOLDER) else deleting.delete)(f"{self.path}/{name}")
         except OSError as error:
             if error.errno not in GONE:
                 raise
@@ -131,7 +139,21 @@ class LockFolder:
             self.remove_if_empty(SHARED)
             refusal = self.remove_if_empty()
             self.was_denied |= refusal in DENIED
-            if refusal != errno.ENOTEMPTY or self.has_claims():
+            if refusal != errno.ENOTEMPTY or any(map(liveness.is_claim, names := self.names())):
                 break
+            for name in names:
+                if basename(name).startswith(caches.LOOK_PREFIX):  # its maker may have been killed
+                    attempt(self.remove, name)
             system.sleep(0.002)
         return wanted
+
+    def _list(self, folder: str) -> list[str]:
+        just_made, self._just_made = self._just_made, ""
+        # A folder that rclone has listed afresh has no subfolder in its cache.
+        if self.renews_listings and (folder == self.path or self._is_renewed_by_change):
+            return caches.list_afresh(folder, basename(just_made) if dirname(just_made) == folder else None)
+        return system.listdir(folder)
+
+    def _turn(self) -> contextlib.AbstractContextManager[object]:
+        """Renewing a listing would disturb what another process of this host is doing in the folder."""
+        return host.exclusive(f"the lock folder {self.path}") if self.renews_listings else contextlib.nullcontext()

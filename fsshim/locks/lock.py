@@ -13,7 +13,7 @@ from ..base.errors import ignoring
 from ..filesystem import host, mounts
 from . import caches, choice, claims
 from .folder import Unwritable
-from .redis import RedisLease
+from .redis import RedisLease, name_of_place
 
 _RENEWALS_PER_LEASE = 6
 _LONGEST_POLL_SECONDS = 0.1
@@ -55,7 +55,6 @@ class Lock:
         if before == shared or not (self.plan.own or self.plan.kernel):
             self.shared = shared
             return True
-        mount = mounts.mount_of(self.path)
         name = _name_on_this_host(self.path, self.family)
         self._deadline = None if seconds is None else _now() + seconds
         try:
@@ -71,7 +70,7 @@ class Lock:
             if self._lease and before is None:
                 self._host.acquire(f"a {self.plan.backend} lease for the {name}", shared=True)
                 _heartbeat.start()
-                caches.refresh(self.path, mount, self.family)
+                caches.renew_file(self.path, self.family)
             return True
         except BaseException:
             self.release() if before is None else self.shared and self._host.acquire(name, shared=True)
@@ -151,6 +150,8 @@ class Lock:
         if self.plan.backend:
             self._token = host.new_token()
             self._host.acquire(self._token)  # for as long as this is held, our claim is alive
+        if self.plan.backend == choice.REDIS:
+            self._host.acquire(name_of_place(self._token, mounts.mount_of(self.path)))
 
     def _acquire_here(self, name: str, shared: bool, wait: bool) -> bool:
         if shared or not wait or self.shared is not None:

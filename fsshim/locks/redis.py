@@ -1,6 +1,7 @@
 """The lock between hosts on a Redis server, whose clock times the leases.
 
-A lock is a hash of claims, `KIND.HOST.TOKEN`, each with the time at which it runs out.
+A lock is a hash of claims, `KIND.HOST.TOKEN`, each with the time at which it runs out. Its key does not say which
+store the file is on, since hosts have no common name for one. Only claims from this host can be told apart by that.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from typing import Any
 
 from ..base import settings
 from ..filesystem import host, mounts
+from . import stores
 from .choice import Refused
 from .redis_client import send
 
@@ -32,11 +34,15 @@ local function keep(claim, milliseconds)
 end
 """
 _ATTEMPT = """
-local kind, announce = ARGV[3], ARGV[4]
+local kind, announce, elsewhere = ARGV[3], ARGV[4], ARGV[5]
+local rivals = {}
 for _, claim in ipairs(others) do
+    if not elsewhere:find(claim:sub(3), 1, true) then table.insert(rivals, claim) end
+end
+for _, claim in ipairs(rivals) do
     if kind == 'x' or claim:sub(1, 1) ~= 's' then
         if announce == '1' then keep('wanted', 1000) end
-        return others
+        return rivals
     end
 end
 if own then redis.call('HDEL', key, own) end
@@ -63,11 +69,12 @@ class RedisLease:
     """One holder's claim between hosts. It has the methods of `claims.FolderLease`."""
 
     def __init__(self, path: str, family: str, token: str, lease: float) -> None:
-        self._keys = keys_for(path, family)
+        self._path, self._keys = path, keys_for(path, family)
         self._send = functools.partial(send, settings.current().locks, path)
         self._owner, self._lease = f"{host.identity()}.{token}", lease
         self._claimed: set[str] = set()
         self.holders: list[str] = []
+        self._on_other_stores: set[str] = set()
 
     def attempt(self, shared: bool, announce: bool) -> bool:
         """Key by key, since a cluster keeps them on different nodes. Everybody goes in one order."""
@@ -75,7 +82,7 @@ class RedisLease:
         for index, key in enumerate(self._keys):
             if not self._take(key, shared, announce):
                 for taken in self._keys[:index]:
-                    self._run(_ATTEMPT, taken, "s", 0) if is_conversion else self._run(_RELEASE, taken)
+                    self._attempt(taken, True, False) if is_conversion else self._run(_RELEASE, taken)
                 self._claimed = self._claimed if is_conversion else set()
                 return False
         return True
@@ -101,18 +108,38 @@ class RedisLease:
         earlier, self._claimed = self._claimed, {*self._claimed, key}  # an interrupted request may have been served
         while True:
             try:
-                self.holders = sorted(map(bytes.decode, self._run(_ATTEMPT, key, "s" if shared else "x", +announce)))
+                self.holders = self._attempt(key, shared, announce)
             except Refused:
                 self._claimed = earlier
                 raise
             here = [claim for claim in self.holders if claim[2:].startswith(f"{host.identity()}.")]
             dead = [claim for claim in here if not host.is_held(claim.rpartition(".")[2])]
-            if not dead:
+            elsewhere = [claim for claim in here if claim not in dead and self._is_on_another_store(claim)]
+            if not dead and not elsewhere:
                 return not self.holders
-            self._send("HDEL", key, *dead)
+            self._on_other_stores.update(elsewhere)
+            if dead:
+                self._send("HDEL", key, *dead)
+
+    def _attempt(self, key: str, shared: bool, announce: bool) -> list[str]:
+        rivals = self._run(_ATTEMPT, key, "s" if shared else "x", +announce, " ".join(self._on_other_stores))
+        return sorted(map(bytes.decode, rivals))
+
+    def _is_on_another_store(self, claim: str) -> bool:
+        token, ours = claim.rpartition(".")[2], mounts.mount_of(self._path)
+        for other in mounts.table().values():
+            if other.device != ours.device and not other.local and host.is_held(name_of_place(token, other)):
+                # A process that uses two mounts at once would otherwise wait for itself.
+                return host.is_held_here(token) or stores.is_another_store(other, self._path)
+        return False
 
     def _run(self, script: str, key: str, *arguments: object) -> Any:
         return self._send("EVAL", _PRELUDE + script, 1, key, self._owner, round(self._lease * 1000), *arguments)
+
+
+def name_of_place(token: str, mount: mounts.Mount) -> str:
+    """A holder keeps this lock on its host, to show which mount its claim is for."""
+    return f"the claim {token} is on device {mount.device}"
 
 
 def keys_for(path: str, purpose: str) -> list[str]:

@@ -7,9 +7,11 @@ import sys
 from _queue import SimpleQueue
 from typing import Any, Callable
 
-from ..base import runtime, settings, system
+from ..base import late, runtime, settings, system
 from ..base.errors import attempt
 from .choice import refusal
+
+redis = late.Module("redis")
 
 _TIMEOUT_SECONDS = 2.0
 _TRIES = 5
@@ -24,16 +26,16 @@ _requests: dict[int, SimpleQueue[Any]] = {}
 
 def send(url: str, path: str, *command: object) -> Any:
     try:
-        redis = runtime.load("redis") or __import__("redis")
+        client: Any = redis if late.load(redis) else __import__("redis")
     except ImportError:
         raise refusal("FSSHIM_LOCKS names a Redis server, so install redis-py: pip install redis", path) from None
     handling = sys.exc_info()[1]
     try:
         monkey = sys.modules.get("gevent.monkey")
         if monkey and monkey.is_module_patched("socket"):
-            return _without_switching(lambda: _to_the_right_node(redis, url, command, handling))
-        return _to_the_right_node(redis, url, command, handling)
-    except (redis.RedisError, OSError, TypeError, ValueError) as error:  # the last two: a bad option in the URL
+            return _without_switching(lambda: _to_the_right_node(client, url, command, handling))
+        return _to_the_right_node(client, url, command, handling)
+    except (client.RedisError, OSError, TypeError, ValueError) as error:  # the last two: a bad option in the URL
         _raise_if_interrupted(error, handling)
         advice = "; a cluster has only database 0" if "cluster mode" in str(error) else ""
         reason = f"cannot use the Redis server in FSSHIM_LOCKS, {settings.without_password(url)}: {error}{advice}"
@@ -68,8 +70,10 @@ def _ask(redis: Any, url: str, node: Any, commands: list[Any]) -> Any:
     idle = _idle.setdefault((url, node), [])
     connection = _take(idle)
     if not connection:
+        # redis-py 8 would greet with HELLO 3, which older servers and many proxies refuse.
+        protocol = {"protocol": 2} if redis.VERSION >= (5,) else {}
         pool = redis.ConnectionPool.from_url(
-            url, socket_timeout=_TIMEOUT_SECONDS, socket_connect_timeout=_TIMEOUT_SECONDS
+            url, socket_timeout=_TIMEOUT_SECONDS, socket_connect_timeout=_TIMEOUT_SECONDS, **protocol
         )
         address = {"host": node[0] or pool.connection_kwargs["host"], "port": node[1]} if node else {}
         connection = pool.connection_class(**{**pool.connection_kwargs, **address, "decode_responses": False})

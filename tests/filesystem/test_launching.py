@@ -30,7 +30,7 @@ JOB = """
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
     (report, to_report), (session, to_session) = os.pipe(), os.pipe()
     os.dup2(to_report, 200)
-    assert launching.start_detached(["-I", "-S", "-c", sys.argv[1]], keep={5: to_report, 1: to_session})
+    assert launching.start_detached(["-I", "-S", "-c", sys.argv[1]], {5: to_report, 1: to_session}, blocked=[15])
     for number in (to_report, to_session, 200):
         os.close(number)
     assert int(open(session).read()) != os.getsid(0)
@@ -43,7 +43,7 @@ JOB = """
     sys.executable = "/no/such/python"
     print(json.dumps([found, list(seen), launching.start_detached(["-c", ""])]))
 """
-CLEAN = [[0, 1, 2, 5], "/", [], "0", "/dev/null"]
+CLEAN = [[0, 1, 2, 5], "/", [15], "0", "/dev/null"]
 
 
 @pytest.mark.parametrize("python", ["current", "old"])

@@ -21,8 +21,8 @@ TABLE = {
     f"fuse.fuse_dfs fuse_dfs {FUSE}": (HOST, HOST, None),
     f"fuse.gcsfuse my-bucket {FUSE}": (HOST, HOST, "mkdir"),
     f"fuse blobfuse2 {FUSE}": (HOST, HOST, None),
-    f"fuse.rclone remote:my\\040bucket {FUSE}": (HOST, HOST, None),
-    f"fuse.s3fs s3fs {FUSE}": (HOST, HOST, None),
+    f"fuse.rclone remote:my\\040bucket {FUSE}": (HOST, HOST, "listing"),
+    f"fuse.s3fs s3fs {FUSE}": (HOST, HOST, "listing"),
     f"fuse.goofys my-bucket {FUSE}": (HOST, HOST, None),
     f"fuse.alluxio-fuse alluxio-fuse {FUSE}": (HOST, HOST, None),
     # Azure ML and Databricks do not document their lines.

@@ -10,7 +10,7 @@ from support.lockers import OLD_KERNEL, SWEEP
 
 PRELUDE = """
 import errno, os, sys, threading
-from fsshim.filesystem import host
+from fsshim.filesystem import byte_locks, host
 name, table = sys.argv[1], sys.argv[2:]
 
 def refusal(call):
@@ -110,7 +110,7 @@ def test_a_program_that_locks_the_whole_table_is_waited_for_briefly(jobs, tmp_pa
         host._INTRUDER_SECONDS = 0.2
         assert host.has_description_locks()
         intruder = open("/dev/zero", "rb")
-        fcntl.fcntl(intruder, 37, host.pack_request(fcntl.F_RDLCK, 0, 0))
+        fcntl.fcntl(intruder, 37, byte_locks.pack_request(fcntl.F_RDLCK, 0, 0))
         assert refusal(lambda: host.exclusive(name)) == errno.ENOLCK
         assert refusal(lambda: host.HostLock().acquire(name, wait=False)) == errno.ENOLCK
         intruder.close()

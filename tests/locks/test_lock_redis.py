@@ -2,7 +2,8 @@
 
 import pytest
 
-from support.lockers import Locker, two_hosts
+from support.environments import program
+from support.lockers import Locker, names_in, two_hosts
 from support.redis_server import redis_server
 from support.waiting import eventually
 
@@ -73,6 +74,33 @@ def test_a_lock_outlasts_a_failover_and_a_lost_connection(mount, jobs):
         check_exclusion(holder, rival)
         holder.do("assert len({os.fstat(each).st_ino for each in own}) == 1")
         assert "fsshim:" not in rival.job.finish().stderr
+
+
+def test_two_stores_with_one_path_have_two_locks(mount, jobs):
+    source, results = mount("healthy"), mount("healthy")
+    code = """
+        import h5py, sys
+        with h5py.File(sys.argv[1], "w") as file:
+            file["x"] = [1]
+        with h5py.File(sys.argv[1]) as old, h5py.File(sys.argv[2], "w") as new:
+            new["x"] = old["x"][:] + 1
+    """
+    with redis_server() as server:
+        env = {"FSSHIM_LOCKS": server.url}
+        jobs.run(code, source.path / "data.h5", results.path / "data.h5", env=env)
+        again = mount("healthy", backing=source.backing)
+        holder, other, same = (Locker(jobs, each.path / "data.h5", env=env) for each in (source, results, again))
+        holder.do("lock(file, EX)")
+        other.do("lock(file, EX | NB)")
+        assert not same.can_lock("SH")
+        assert not Locker(jobs, results.path / "data.h5", host="b", env=env).can_lock("SH")
+    assert names_in(source.backing) == names_in(results.backing) == ["data.h5"]
+
+
+def test_the_oldest_server_and_one_that_knows_no_hello(mount, jobs):
+    with redis_server("--rename-command", "HELLO", "", program=program("redis62", "redis-server")) as server:
+        env = {"FSSHIM_LOCKS": server.url}
+        check_exclusion(*(Locker(jobs, each.path / "f", env=env) for each in two_hosts(mount, "healthy")))
 
 
 def test_a_cluster(mount, jobs):

@@ -1,4 +1,11 @@
-"""Locks on the real clients that have rules of their own: gcsfuse's versions, and SMB's mandatory locks."""
+"""Locks on the real clients that have rules of their own: versions, cached listings, and mandatory locks."""
+
+import time
+
+import pytest
+
+from support.lockers import Locker
+from support.real_jobs import litter
 
 APPEND = """
     import fcntl, sys
@@ -27,6 +34,55 @@ def test_each_holder_finds_the_version_that_the_last_one_wrote(real):
     for host in hosts:
         host.finish()
     assert (bucket.stored() / "rows").read_text().split() == list("012345")
+
+
+@pytest.mark.parametrize("kind", ["s3fs", "rclone"])
+def test_hosts_exclude_each_other_by_default_although_listings_are_cached(real, kind):
+    bucket = real(kind)
+    (bucket.path / "f").write_text("data")
+    first, second = (
+        Locker(bucket.jobs, path / "f", mode="r", host=host, env={"FSSHIM_LEASE": 3})
+        for path, host in ((bucket.path, "a"), (bucket.other, "b"))
+    )
+    for holder, rival in (first, second), (second, first):
+        holder.do("lock(file, EX)")
+        assert not rival.can_lock("SH")
+        holder.do("lock(file, SH)")
+        assert rival.can_lock("SH") and not rival.can_lock("EX")
+        rival.begin("lock(file, EX); lock(file, UN)")
+        holder.do("lock(file, UN)")
+        assert rival.result() == "ok"
+    first.do("lock(file, EX)")
+    until = time.monotonic() + 4
+    while time.monotonic() < until:
+        assert not second.can_lock(), "a claim that is renewed stands"
+    first.job.kill()
+    second.do("lock(file, EX); lock(file, UN)")
+    assert "LOST" not in second.job.finish().stderr
+    assert litter(bucket.stored()) == []
+
+
+CONTENDING = """
+    import fcntl, os, sys, time
+
+    with open(sys.argv[1]) as file:
+        for _ in range(8):
+            fcntl.flock(file, fcntl.LOCK_EX)
+            os.mkdir("held")  # on a disk that the hosts share
+            time.sleep(0.02)
+            os.rmdir("held")
+            fcntl.flock(file, fcntl.LOCK_UN)
+"""
+
+
+@pytest.mark.parametrize("kind", ["s3fs", "rclone"])
+def test_hosts_that_contend_never_overlap(real, kind):
+    bucket = real(kind)
+    (bucket.path / "f").write_text("data")
+    places = [(bucket.path, "a"), (bucket.other, "b")] * 2
+    for job in [bucket.jobs.start(CONTENDING, path / "f", host=host) for path, host in places]:
+        assert "LOST" not in job.finish().stderr
+    assert litter(bucket.stored()) == []
 
 
 MANDATORY = """

@@ -24,15 +24,15 @@ class Server(NamedTuple):
 
 
 @contextmanager
-def redis_server(*options, port_option="--port", cluster=False):
-    if not shutil.which("redis-server"):
+def redis_server(*options, port_option="--port", cluster=False, program="redis-server"):
+    if not shutil.which(program):
         raise Unavailable("redis-server is not installed")
     for _ in range(3):  # somebody else may take the port first
         with socket.socket() as free, socket.socket() as bus:
             for each in free, bus:
                 each.bind(("127.0.0.1", 0))
             port, bus_port = free.getsockname()[1], bus.getsockname()[1]
-        command = ["redis-server", "--bind", "127.0.0.1", "--save", "", "--port", "0", port_option, port, *options]
+        command = [program, "--bind", "127.0.0.1", "--save", "", "--port", "0", port_option, port, *options]
         command += ["--cluster-enabled", "yes", "--cluster-port", bus_port] if cluster else []
         with tempfile.TemporaryDirectory() as folder:
             with subprocess.Popen(list(map(str, command)), cwd=folder, stdout=subprocess.PIPE, text=True) as process:

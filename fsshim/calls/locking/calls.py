@@ -10,7 +10,7 @@ from typing import Callable, TypeVar
 from ... import locks
 from ...base import report, system
 from ...base.errors import is_failed_call
-from ...filesystem import descriptors, host, mounts
+from ...filesystem import byte_locks, descriptors, mounts, probe
 from ...locks import FCNTL, FLOCK
 from . import kernel, staged, stale, table
 
@@ -54,7 +54,7 @@ def call_with_request(
     lockf: kernel.Native,
 ) -> bytes:
     """One of fcntl's lock commands."""
-    fields = host.read_request(request)
+    fields = byte_locks.read_request(request)
     operation, start, length = _OPERATIONS.get(fields["kind"]), fields["start"], fields["length"]
     if operation is None:
         return native()
@@ -63,7 +63,7 @@ def call_with_request(
         call(FCNTL, descriptor, located, operation if waits else operation | fcntl.LOCK_NB, lockf)
         return request
     if command in (fcntl.F_GETLK, _OFD_GETLK):
-        request = host.pack_request(fcntl.F_UNLCK, start, length)[: len(request)]
+        request = byte_locks.pack_request(fcntl.F_UNLCK, start, length)[: len(request)]
     return call_on_range(descriptor, located, native, request)
 
 
@@ -99,6 +99,8 @@ def _call(
     native: kernel.Native,
     is_copy: bool,
 ) -> None:
+    if not hold and not is_copy and _is_out_of_other_hosts_reach(descriptor, path, family):
+        return native(descriptor, operation)
     plan = hold.lock.plan if hold else locks.plan(path, family)
     is_unlock = operation & fcntl.LOCK_UN
     if family == FCNTL and not is_unlock:
@@ -121,6 +123,12 @@ def _call(
         if error.errno != errno.EBUSY or not operation & fcntl.LOCK_NB:
             raise
         raise _error(errno.EAGAIN) from None
+
+
+def _is_out_of_other_hosts_reach(descriptor: int, path: str, family: str) -> bool:
+    """A file with no name, such as the one that filelock tries out first, where nothing is staged."""
+    is_plain = probe.known_to_work(path, family, "flock-any-mode", *probe.IN_PLACE)
+    return is_plain and descriptors.is_deleted(descriptor) and not system.access(path, os.F_OK)
 
 
 def _lock(hold: table.Hold, descriptor: int, operation: int, is_copy: bool) -> None:

@@ -10,7 +10,7 @@ from typing import Callable
 
 from ...base import report, system
 from ...base.errors import attempt, ignoring
-from ...filesystem import descriptors, host, kinds, mounts, probe
+from ...filesystem import byte_locks, descriptors, host, kinds, mounts, probe
 from ...locks import FLOCK
 
 # Makes the kernel's call for one family of locks, with any descriptor and operation.
@@ -75,14 +75,14 @@ class KernelLock:
             return self._native(descriptor, operation)
         by_description = self._family == FLOCK and host.has_description_locks()
         if by_description:
-            host.unlock_byte(descriptor, _BEYOND_THE_DATA)  # SMB does not convert a lock, and flock need not
+            byte_locks.unlock_byte(descriptor, _BEYOND_THE_DATA)  # SMB does not convert a lock, and flock need not
         shared, wait = bool(operation & fcntl.LOCK_SH), not operation & fcntl.LOCK_NB
         with ignoring(errno.EACCES):
             if whole or operation & fcntl.LOCK_UN or (self._family == FLOCK and not by_description):
                 return self._native(descriptor, operation)
             if not by_description:
                 return system.lock_range(descriptor, operation, 1, _BEYOND_THE_DATA)
-            if host.lock_byte(descriptor, _BEYOND_THE_DATA, shared, wait):
+            if byte_locks.lock_byte(descriptor, _BEYOND_THE_DATA, shared, wait):
                 return None
         raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
 

@@ -10,7 +10,7 @@ import struct
 
 from ... import locks
 from ...base import system
-from ...filesystem import host, probe
+from ...filesystem import byte_locks, probe
 from ...locks import FCNTL, FLOCK
 from .. import seccomp, subjects
 from ..caller import Call, as_int
@@ -30,7 +30,7 @@ def flock(call: Call, number: int, operation: int, *_: int) -> int | None:
 def lock_range(call: Call, number: int, command: int, address: int, *_: int) -> int | None:
     command = as_int(command)
     by_process = command in (seccomp.F_GETLK, seccomp.F_SETLK, seccomp.F_SETLKW)
-    request = Request(**host.read_request(call.read(address, 32)))
+    request = Request(**byte_locks.read_request(call.read(address, 32)))
     if not _is_lock_ours(call, number, FCNTL, by_process, request.kind):
         return None
     span = _span_of(call, number, request, by_process)

@@ -11,7 +11,7 @@ from ... import locks
 from ...base import system
 from ...base.errors import attempt, ignoring
 from ...calls.locking.kernel import KernelLock
-from ...filesystem import host, kinds, probe
+from ...filesystem import byte_locks, kinds, probe
 from ...locks import FCNTL, FLOCK
 from .. import seccomp
 from .holders import KINDS
@@ -105,5 +105,5 @@ def _flock(descriptor: int, operation: int) -> None:
 
 def _lock_description(descriptor: int, operation: int) -> None:
     """Not lockf, whose lock would end at our next close of that file."""
-    request = host.pack_request(KINDS[operation & ~fcntl.LOCK_NB], 0, 0)
+    request = byte_locks.pack_request(KINDS[operation & ~fcntl.LOCK_NB], 0, 0)
     seccomp.checked(seccomp.libc.fcntl(descriptor, seccomp.F_OFD_SETLK, request))
