@@ -61,6 +61,7 @@ AFTER_FORK_IN_CHILD = (
     "locks.lock:after_fork_in_child",
     "files.streams:after_fork_in_child",
     "copies.writing:after_fork_in_child",
+    "copies.standby:after_fork_in_child",
     "calls.file_objects:after_fork_in_child",
     "calls.locking.table:after_fork_in_child",
     "sessions.hdf5:after_fork",

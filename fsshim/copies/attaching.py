@@ -15,7 +15,7 @@ from ..base.pathnames import dirname, is_within
 from ..files import streams
 from ..filesystem import deleting, descriptors, host, mounts, probe, scratch, unfinished, versions
 from ..publish import recovery, transfer, uploads
-from . import diverting, entries, merging, sweeping, writeback, writing
+from . import diverting, entries, merging, standby, sweeping, writeback, writing
 from .copy import Copy
 from .ledger import APPEND, STREAM, Ledger
 from .state import Content, Users
@@ -98,7 +98,10 @@ def all_of(*paths: str, below: bool = True) -> Iterator[list[tuple[Copy, Ledger]
         for _, (first, *others) in itertools.groupby(copies, lambda copy: copy.table):
             stack.enter_context(first.lock(with_folders=[copy.folder for copy in others]))
         locked = [(copy, copy.read()) for copy in copies]
-        yield [(copy, ledger) for copy, ledger in locked if ledger and is_wanted(ledger)]
+        found = [(copy, ledger) for copy, ledger in locked if ledger and is_wanted(ledger)]
+        for copy, ledger in found:
+            standby.end(copy, ledger)
+        yield found
 
 
 def publish_all(copies: list[tuple[Copy, Ledger]]) -> None:

@@ -16,7 +16,7 @@ from ..base.errors import attempt, is_failed_call
 from ..files import streams
 from ..filesystem import descriptors, hidden, host, versions
 from ..publish import transfer
-from . import entries, flushes, liveness, merging, merging_trees, origins, pins
+from . import entries, flushes, liveness, merging, merging_trees, origins, pins, standby
 from .entries import Entry
 from .ledger import APPEND, STREAM, UPDATE, Ledger
 from .state import AMPLE, Action, Budget, Content, CopyStatus, Event, Failure, Kind, Users, decide
@@ -27,6 +27,8 @@ CLEAN = Content.CLEAN
 _FAILURE, _DELETED = "failure", "deleted"
 # These follow a write closely, and nobody waits for the result, so a failure is tried again.
 _UNATTENDED = (Event.TICK, Event.CHILD, Event.EXIT)
+# The keeper has other copies to look after.
+_KEEPERS_PATIENCE_SECONDS = 0.5
 
 
 class Copy(Entry):
@@ -52,6 +54,7 @@ class Copy(Entry):
             failure=self.failure(),
             size=found.st_size if found else 0,
             publish_seconds=ledger.publish_seconds or None,
+            standby_seconds=standby.seconds_taken(self) or 0.0,
             seconds_waited=system.now() - ledger.published_at,
         )
 
@@ -93,6 +96,9 @@ class Copy(Entry):
 
     def is_current(self, ledger: Ledger, thorough: bool = False) -> bool:
         """Whether the mount still has what the copy started from."""
+        if not thorough and standby.is_open(self):  # which hides the store's version
+            return True
+        standby.end(self, ledger)
         return merging.is_current(ledger, thorough)
 
     def failure(self) -> Failure | None:
@@ -160,7 +166,7 @@ class Copy(Entry):
     def start_changing(self, ledger: Ledger, access: str) -> None:
         order = (APPEND, STREAM, UPDATE)
         if order.index(access) > order.index(ledger.access):
-            if access == UPDATE:
+            if access == UPDATE or standby.seconds_taken(self) is not None:
                 self.publish(ledger)  # or a kill during the update would cost what was whole
             if ledger.access == APPEND and not self.is_dirty(ledger):
                 ledger.note_synced(entries.backdate(self.local(ledger)))
@@ -200,6 +206,8 @@ class Copy(Entry):
         if action in (Action.PUBLISH, Action.PUBLISH_FLUSH) and event is Event.TICK:
             if locks.is_lost_on_this_host(str(ledger.target)):  # the file is the next holder's now
                 return Action.DEFER
+            if not standby.ends_within(self, _KEEPERS_PATIENCE_SECONDS):  # its rows are safe meanwhile
+                return Action.DEFER
         if action is Action.PUBLISH:
             if event is Event.RECOVER:
                 ledger.take_back()
@@ -217,6 +225,7 @@ class Copy(Entry):
 
     def publish(self, ledger: Ledger, source: str | None = None, event: Event = Event.SYNC) -> None:
         """Bring the mount up to date from the copy, or from another whole version of it."""
+        standby.end(self, ledger)
         if source or ledger.is_tree or self.is_dirty(ledger):
             try:
                 self._send(ledger, source or self.local(ledger), event)

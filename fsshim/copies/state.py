@@ -21,7 +21,10 @@ _FIRST_ROW_SECONDS, _ROW_SECONDS, _SMALL_FILE = 1.0, 5.0, 4 << 20
 _GUESSED_BYTES_PER_SECOND, _TINY_FILE = 50 << 20, 1 << 20
 # A larger file that is mapped is not searched for changes each time that a child starts.
 _LARGE_MAPPING = 64 << 20
+# The job itself waits for a new standby upload after each publish, so that gets this share of its time.
+_STANDBY_SHARE = 0.02
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.25, 60.0
+_TRIES_IN_ANY_CASE = 3
 # These need a person. Any other failure may pass.
 _LASTING = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENODEV)
 
@@ -61,7 +64,7 @@ class Failure(NamedTuple):
         return OSError(self.errno, self.text, self.filename)
 
     def may_pass(self) -> bool:
-        return self.errno not in _LASTING
+        return self.errno not in _LASTING or self.tries < _TRIES_IN_ANY_CASE
 
 
 class CopyStatus(NamedTuple):
@@ -78,6 +81,8 @@ class CopyStatus(NamedTuple):
     size: int = 0
     # How long the last publish took, if there was one.
     publish_seconds: float | None = None
+    # How long it took to begin the upload that keeps a log's rows safe meanwhile.
+    standby_seconds: float = 0.0
     # Since the last attempt to publish, or else since the copy was made.
     seconds_waited: float = 0.0
 
@@ -202,5 +207,5 @@ def _is_due(status: CopyStatus) -> bool:
         wait = pause_after(status.publish_seconds or guess)
     else:
         wait = (_ROW_SECONDS if status.publish_seconds else _FIRST_ROW_SECONDS) * max(1, status.size / _SMALL_FILE)
-        wait = max(wait, pause_after(status.publish_seconds or 0.0))
+        wait = max(wait, pause_after(status.publish_seconds or 0.0), status.standby_seconds / _STANDBY_SHARE)
     return not 0 <= status.seconds_waited < wait

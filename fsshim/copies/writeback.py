@@ -9,7 +9,7 @@ from typing import Callable
 from ..base import report, runtime, system
 from ..base.errors import ignoring, is_failed_call
 from ..filesystem import descriptors, mounts, probe
-from . import flushes, writing
+from . import flushes, standby, writing
 from .copy import Copy
 from .ledger import UPDATE, Ledger
 from .merging import Conflict
@@ -20,6 +20,8 @@ from .writing import Watch, watches
 _LOOP_SECONDS = 5.0
 # A loop may send this much of its log again before its closes are put off.
 _RESEND_BYTES = 16 << 20
+# After so many flushes that a sync or a close followed, the next is expected to be followed by one too.
+_LONE_FLUSHES = 3
 _OUTAGES = (errno.EIO, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ECONNREFUSED)
 _OUTAGE_SECONDS = 5.0
 
@@ -36,6 +38,10 @@ def flushed(copy: Copy) -> None:
         with _unless_interrupting(), writing.locked_ledger(copy) as ledger:
             if ledger:
                 copy.mark_whole(ledger)
+    elif found and found.is_in_reach() and standby.is_possible(copy, found.ledger):
+        found.flushes += 1
+        if not standby.catch_up(copy):
+            _stand_by(found)
 
 
 def closed(copy: Copy, may_defer: bool = False) -> None:
@@ -120,8 +126,27 @@ def report_failures() -> bool:
 
 def _settle(found: Watch, ledger: Ledger, event: Event, budget: Budget = AMPLE) -> Action:
     action = found.copy.settle(ledger, event, budget)
+    if action is Action.PUBLISH and found.flushes:
+        found.lone_flushes, found.flushes = found.lone_flushes + 1 if found.flushes == 1 else 0, 0
     found.has_deferred = action is Action.DEFER and (found.has_deferred or event is Event.CLOSE)
     return action
+
+
+def _stand_by(found: Watch) -> None:
+    """It is no failure if there can be no standby upload: the rows are in the copy."""
+    copy = found.copy
+    if found.flushes == 1 and found.lone_flushes >= _LONE_FLUSHES:
+        return
+    with ignoring(), writing.locked_ledger(copy) as ledger:
+        if not ledger or not standby.is_possible(copy, ledger) or copy.failure() or not copy.is_dirty(ledger):
+            return
+        if standby.seconds_taken(copy) is not None:  # a child's close has completed it
+            started = system.now()
+            copy.settle(ledger, Event.CHILD, Budget(is_spent=not runtime.can_afford_publishing()))
+            runtime.count_publishing(started)
+        elif found.stood_by_after != ledger.published_at:
+            found.stood_by_after = ledger.published_at
+            standby.begin(copy, ledger)
 
 
 def _close_log(found: Watch, ledger: Ledger) -> None:

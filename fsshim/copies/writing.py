@@ -35,6 +35,10 @@ class Watch:
         # Of a log that is reopened: its last close, and how much of it a loop has sent again.
         self.closed_at, self.bytes_resent = 0.0, 0
         self.has_told_of_failure = False
+        # Of a log: its flushes since the job last had it published, and how often in a row that was just one.
+        self.flushes = self.lone_flushes = 0
+        # The publish after which a standby upload was last tried.
+        self.stood_by_after: float | None = None
         # Has a library flush its file, for a sync that finds a flush waiting.
         self.flush: Callable[[], object] | None = None
         # Keeps the data within reach once scratch no longer has it, or is closed to this process.

@@ -103,6 +103,7 @@ _MOUNTPOINT = _fuse(
         Quirk.OWN_CLOSE_ENDS_UPLOAD,
         Quirk.STORES_EMPTY_FILES_LATE,
         Quirk.UPLOAD_BLOCKS_NAME,
+        Quirk.BAD_WRITE_DISCARDS_UPLOAD,
         Quirk.FOLDERS_VANISH,
         Quirk.READER_BLOCKS_OVERWRITE,
         Quirk.KEEPS_PROBE_FILES,

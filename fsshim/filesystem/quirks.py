@@ -14,6 +14,8 @@ class Quirk(Enum):
     STORES_EMPTY_FILES_LATE = auto()
     # Until an upload has ended, deleting, renaming or opening its file gives EPERM.
     UPLOAD_BLOCKS_NAME = auto()
+    # A write out of order throws the upload away, and the old object stays.
+    BAD_WRITE_DISCARDS_UPLOAD = auto()
     # Opening a file to read waits until its writer has finished.
     READER_WAITS_FOR_WRITER = auto()
     # After an open with O_TRUNC, the old size shows until the first write.

@@ -7,7 +7,7 @@ import errno
 import os
 import re
 import stat
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 from .. import locks
 from ..base import report, system
@@ -78,7 +78,25 @@ def _outline(upload: Upload) -> Version:
     return Version(transfer.length(upload.pieces), None, head)
 
 
-def _through_spares(uploads: list[Upload], old: list[Version | None], locked: list[str], progress: Progress) -> None:
+def behind_a_spare(upload: Upload, write: Callable[[], None]) -> None:
+    """Let the caller overwrite the target. If it dies meanwhile, recovery does so from a spare."""
+
+    def move(moves: list[Step], locked: list[str]) -> None:
+        with steps.recorded(moves, locked):
+            write()
+        hidden.discard(str(moves[0].source))
+
+    with Progress(f"publishing {upload.target}", transfer.length(upload.pieces)) as progress:
+        _through_spares([upload], [versions.version_of(upload.target)], [upload.target], progress, move)
+
+
+def _through_spares(
+    uploads: list[Upload],
+    old: list[Version | None],
+    locked: list[str],
+    progress: Progress,
+    move: Callable[[list[Step], list[str]], None] = steps.move,
+) -> None:
     token = hidden.name_for(locked[0])
     folder = join(dirname(locked[0]), hidden.WORK_FOLDER)
     spares = [join(folder, f"v1.{host.identity()}.{token}.{n}.part") for n in range(len(uploads))]
@@ -88,7 +106,7 @@ def _through_spares(uploads: list[Upload], old: list[Version | None], locked: li
             for upload, version, spare in zip(uploads, old, spares):
                 _send_spare(upload, spare, system.stat(upload.target) if version else None, progress)
                 moves.append(Step(FILE, spare, upload.target, Version(transfer.length(upload.pieces), None), version))
-            steps.move(moves, locked)
+            move(moves, locked)
         except BaseException as error:
             if not steps.is_half_done(error):  # in which case the spares are all that is whole
                 for spare in spares:

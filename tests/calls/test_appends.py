@@ -1,7 +1,6 @@
 """Logs on mounts that cannot append: no row is lost, the cost is not quadratic, and the rows arrive."""
 
 import errno
-import time
 
 import pytest
 
@@ -46,13 +45,11 @@ def test_a_loop_that_reopens_its_log_is_put_off_in_the_end_and_told_so(mount, jo
     assert "rows arrive seconds late" in done.stderr and rows(m) == list(map(str, range(int(done.stdout) + 1)))
 
 
-def test_appends_that_are_put_off_do_not_send_the_file_for_each_row(mount, jobs):
+def test_ten_thousand_appends_send_at_most_twenty_times_the_file(mount, jobs):
     m = mount("s3")
-    started = time.monotonic()
-    jobs.run(SPENT + APPEND + "    for row in range(4000): append(f'{row:999}')", m.path, timeout=280)
-    assert rows(m) == [str(row) for row in range(4000)]
-    publishes = (time.monotonic() - started) / 5 + 2  # on the timer and at exit, each by way of a spare
-    assert m.bytes_written <= publishes * 2 * 4_000_000
+    jobs.run(APPEND + "    for row in range(10_000): append(f'{row:999}')", m.path, timeout=280)
+    assert rows(m) == [str(row) for row in range(10_000)]
+    assert m.bytes_written <= 20 * 10_000_000
 
 
 @pytest.mark.parametrize("profile, own_scratch", [("s3", False), ("s3", True), ("rclone", False), ("hdfs", False)])

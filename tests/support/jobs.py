@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import signal
 import tempfile
 import textwrap
@@ -118,6 +119,12 @@ class Jobs:
         job.signal_group(signal.SIGKILL)
         job.wait()
         self._kill_keepers(patience=30)
+
+    def end_like_a_scheduler(self, job):
+        """Kill every process of a job at once, and delete its scratch."""
+        self.kill_everything(job)
+        shutil.rmtree(self.scratch)
+        self.scratch.mkdir()
 
     def _kill_keepers(self, patience):
         def none_left():

@@ -1,0 +1,174 @@
+"""An upload of a log that is kept open, and holds every flushed row, in case the whole job dies at once.
+
+Then scratch and the keeper go too, but the kernel closes the descriptor, and that completes the upload. If the job
+lives, the upload is thrown away and the log is published as usual, so that other hosts' rows are merged.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from ..base import runtime, system
+from ..base.errors import attempt, ignoring
+from ..base.pathnames import join
+from ..filesystem import descriptors, host, kinds, mounts, probe
+from ..publish import recovery, transfer, uploads
+from . import merging
+from .entries import Entry
+from .ledger import Ledger
+from .state import Kind
+
+# Beginning one sends the log twice, and the job waits for that.
+_LARGEST_LOG = 64 << 20
+# Notes: how long it took to begin, for as long as it may reach the store; and that another process needs the file.
+_BEGUN, _WANTED = "standby", "standby-wanted"
+
+
+class _Upload:
+    def __init__(self, entry: Entry, ledger: Ledger) -> None:
+        self.entry, self.target, self.local = entry, str(ledger.target), entry.local(ledger)
+        self.descriptor: int | None = None
+        self.sent = 0
+        self.mutex = system.new_rlock()
+        self.pin = host.HostLock(entry.table)
+
+    def open(self) -> None:
+        try:
+            self.descriptor = system.open(self.target, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW)
+            descriptors.on_copies.add(self.descriptor)  # it is not one of the job's writers
+            self.catch_up()
+        except BaseException:
+            self.discard()
+            raise
+
+    def catch_up(self) -> None:
+        """By position, so that a write which an interruption makes us repeat spoils the upload and not the log."""
+        with self.mutex, transfer.closing(system.open(self.local, os.O_RDONLY)) as source:
+            while chunk := system.pread(source, 1 << 20, self.sent):
+                if self.descriptor is None or not self._is_ours(self.descriptor):
+                    raise OSError(errno.EBADF, os.strerror(errno.EBADF))
+                self.sent += system.pwrite(self.descriptor, chunk, self.sent)
+
+    def discard(self) -> None:
+        with self.mutex:
+            descriptor = self.descriptor
+            if descriptor is not None and self._is_ours(descriptor):
+                attempt(system.pwrite, descriptor, b"\0", self.sent + (1 << 30))
+                self.descriptor = None
+                descriptors.on_copies.discard(descriptor)
+                try:
+                    system.close(descriptor)
+                except OSError as error:
+                    if error.errno is None:
+                        raise
+                    attempt(self.entry.set_note, _BEGUN, None)  # so it had not been completed
+                mounts.refresh(self.target)
+            self.pin.close()
+            _uploads.pop(self.entry.folder, None)
+
+    def _is_ours(self, descriptor: int) -> bool:
+        """A daemon closes every descriptor."""
+        return attempt(mounts.descriptor_path, descriptor) == self.target
+
+
+_uploads: dict[str, _Upload] = {}
+
+
+def is_possible(entry: Entry, ledger: Ledger) -> bool:
+    """With one writer only: each turn from one process to another would send the log again."""
+    if ledger.kind is not Kind.LOG or not ledger.target or ledger.state or not ledger.base or ledger.diverged:
+        return False
+    if ledger.base.size > _LARGEST_LOG or not kinds.has(ledger.target, kinds.Quirk.BAD_WRITE_DISCARDS_UPLOAD):
+        return False
+    return len(ledger.writers) == 1 or len(entry.live_writers(ledger)) == 1
+
+
+def catch_up(entry: Entry) -> bool:
+    """Return whether this process has one, and it holds all of the copy."""
+    upload = _uploads.get(entry.folder)
+    if upload:
+        with ignoring():
+            upload.catch_up()
+            return True
+        upload.discard()
+    return False
+
+
+def begin(entry: Entry, ledger: Ledger) -> None:
+    """The caller holds the entry's lock."""
+    target, local, started = str(ledger.target), entry.local(ledger), system.now()
+    if ledger.was_interrupted or probe.missing(target, "overwrite"):
+        return
+    with recovery.publish_lock(target):
+        if ledger.is_mounted() and merging.is_current(ledger, thorough=True):
+            upload = _uploads[entry.folder] = _Upload(entry, ledger)
+            try:
+                upload.pin.acquire(_name(entry))
+                entry.set_note(_BEGUN, 0.0)
+                whole = uploads.Upload([transfer.whole(local)], target)
+                uploads.behind_a_spare(whole, upload.open) if ledger.synced_size else upload.open()
+                entry.set_note(_BEGUN, system.now() - started)
+            except BaseException:
+                upload.discard()
+                raise
+            _timer.start()
+
+
+def seconds_taken(entry: Entry) -> float | None:
+    """None if there is none, and none has been completed since the last publish."""
+    return attempt(entry.note, _BEGUN)
+
+
+def is_open(entry: Entry) -> bool:
+    return host.is_held(_name(entry), entry.table)
+
+
+def ends_within(entry: Entry, seconds: float) -> bool:
+    """The caller holds the entry's lock. Only the process that has the upload can throw it away."""
+    if entry.folder in _uploads:
+        _uploads[entry.folder].discard()
+    elif is_open(entry):
+        try:
+            system.close(system.open(join(entry.folder, _WANTED), os.O_WRONLY | os.O_CREAT, 0o600))
+            return system.wait_until(lambda: not is_open(entry), seconds, longest_pause=0.01)
+        finally:
+            entry.set_note(_WANTED, None)
+    return True
+
+
+def end(entry: Entry, ledger: Ledger) -> None:
+    """Before anything else touches the file on the mount."""
+    ends_within(entry, system.FOREVER)
+    if seconds_taken(entry) is not None:  # some of the rows may be there, as after an append that was interrupted
+        if ledger.base and not ledger.appending:
+            mounts.refresh(str(ledger.target))
+            size = system.stat(entry.local(ledger)).st_size
+            ledger.start_adding(ledger.synced_size, size, ledger.base.size, is_level=True)
+            entry.save(ledger)
+        entry.set_note(_BEGUN, None)
+
+
+def _name(entry: Entry) -> str:
+    return f"standby of {entry.folder}"
+
+
+def _tick() -> None:
+    """It also takes in what was written from C."""
+    for upload in list(_uploads.values()):
+        if upload.mutex.acquire(blocking=False):
+            try:
+                if system.access(join(upload.entry.folder, _WANTED), os.F_OK):
+                    upload.discard()
+                elif upload.descriptor is not None:
+                    catch_up(upload.entry)
+            finally:
+                upload.mutex.release()
+
+
+def after_fork_in_child() -> None:
+    """The descriptor stays open: its close could complete the parent's upload."""
+    _uploads.clear()
+
+
+_timer = runtime.Timer(0.05, _tick, lambda: _uploads)
