@@ -212,7 +212,7 @@ class Copy(Entry):
             if event is Event.RECOVER:
                 ledger.take_back()
             self.publish(ledger, event=event)
-            afterwards = decide(status._replace(content=Content.CLEAN, failure=None), event, budget)
+            afterwards = decide(status._replace(content=Content.CLEAN, failure=None, seconds_waited=0.0), event, budget)
         elif action is Action.PUBLISH_FLUSH:
             self.publish_flushed(ledger)
         if afterwards is Action.REMOVE and (ledger.is_tree or (ledger.state and action is Action.REMOVE)):

@@ -97,7 +97,12 @@ def test_a_late_recovery_puts_rows_before_those_of_the_requeued_job(mount, jobs)
     first, second = two_hosts(mount, "s3-defaults")
     (first.backing / "log").write_text("old\n")
     jobs.run(KILLED, first.path, host="a", check=False)
-    code = "    log = open('log', 'a'); log.write('3\\n'); log.flush(); os.fsync(log); print('on'); input(); log.write('4')"
+    code = """
+    with open("log", "a") as log:
+        log.write("3\\n"); log.flush(); os.fsync(log)
+        print("on"); input()
+        log.write("4")
+    """
     requeued = jobs.start(APPEND + code, second.path, host="b")
     requeued.expect("on")
     jobs.cli("recover", host="a")

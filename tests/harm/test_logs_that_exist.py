@@ -114,7 +114,8 @@ def test_the_keeper_outlives_a_signal_to_every_process(mount, jobs):
     m = with_log(mount("databricks"))
     job = jobs.start(LOGGER + "    add(1); print('ready'); input()", m.path)
     job.expect("ready")
-    for pid in [*eventually(jobs.keepers), job.pid]:
+    assert eventually(jobs.keepers)
+    for pid in [*jobs.keepers(), job.pid]:
         os.kill(pid, signal.SIGTERM)
     assert eventually(lambda: rows(m) == ["old", "1"] and not jobs.keepers())
 
