@@ -20,6 +20,8 @@ from .writing import Watch, watches
 _LOOP_SECONDS = 5.0
 # A loop may send this much of its log again before its closes are put off.
 _RESEND_BYTES = 16 << 20
+# Up to this size, closes that are put off get a standby upload, which doubles the traffic.
+_SMALL_LOG = 1 << 20
 # After so many flushes that a sync or a close followed, the next is expected to be followed by one too.
 _LONE_FLUSHES = 3
 _OUTAGES = (errno.EIO, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ECONNREFUSED)
@@ -30,7 +32,7 @@ _overspent_at: dict[str, float] = {}
 
 
 def flushed(copy: Copy) -> None:
-    """A writer has flushed its file object."""
+    """A writer has flushed its file object, and not as a part of closing it."""
     if runtime.process.exiting:
         return sync(copy)  # nothing later is sure to run
     found = watches.get(copy.folder)
@@ -40,7 +42,8 @@ def flushed(copy: Copy) -> None:
                 copy.mark_whole(ledger)
     elif found and found.is_in_reach() and standby.is_possible(copy, found.ledger):
         found.flushes += 1
-        if not standby.catch_up(copy):
+        is_sync_expected = found.flushes == 1 and found.lone_flushes >= _LONE_FLUSHES
+        if not standby.catch_up(copy) and not is_sync_expected:
             _stand_by(found)
 
 
@@ -61,6 +64,9 @@ def closed(copy: Copy, may_defer: bool = False) -> None:
             _settle(found, ledger, Event.CLOSE)
         writing.keep_or_forget(found, ledger)
         writing.raise_failure(found.target)
+    if found and found.has_deferred and found.ledger.synced_size <= _SMALL_LOG:
+        if standby.is_possible(copy, found.ledger) and not standby.catch_up(copy):
+            _stand_by(found)
 
 
 def sync(copy: Copy, rows_too: bool = True) -> None:
@@ -135,8 +141,6 @@ def _settle(found: Watch, ledger: Ledger, event: Event, budget: Budget = AMPLE) 
 def _stand_by(found: Watch) -> None:
     """It is no failure if there can be no standby upload: the rows are in the copy."""
     copy = found.copy
-    if found.flushes == 1 and found.lone_flushes >= _LONE_FLUSHES:
-        return
     with ignoring(), writing.locked_ledger(copy) as ledger:
         if not ledger or not standby.is_possible(copy, ledger) or copy.failure() or not copy.is_dirty(ledger):
             return

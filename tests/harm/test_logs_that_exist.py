@@ -52,6 +52,14 @@ def test_every_flushed_row_outlives_the_job_and_its_scratch(out_of_view, mount, 
     assert eventually(lambda: rows(m) == ["old", *numbers(185)])
 
 
+def test_so_does_every_row_of_a_loop_whose_closes_are_put_off(mount, jobs):
+    m = with_log(mount("s3-defaults"))
+    job = jobs.start(SPENT + APPEND + "    for row in range(50): append(row)\n    print('ready'); input()", m.path)
+    job.expect("ready")
+    jobs.end_like_a_scheduler(job)
+    assert eventually(lambda: rows(m) == ["old", *numbers(50)])
+
+
 def test_rows_arrive_once_if_the_keeper_outlives_the_job(mount, jobs):
     m = with_log(mount("s3-defaults"))
     jobs.run(
