@@ -28,7 +28,7 @@ LARGEST = ["current", "detectron2", "old"]
 MICROMAMBA = threading.Lock()
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["tests", "lint"]
+nox.options.sessions = ["lint", "tests"]
 
 
 class BuildFailed(Exception):

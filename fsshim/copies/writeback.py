@@ -18,10 +18,10 @@ from .writing import Watch, watches
 
 # A log that is closed again within this time is in a loop.
 _LOOP_SECONDS = 5.0
-# A loop may send this much of its log again before its closes are put off.
-_RESEND_BYTES = 16 << 20
+# A loop may close its log so often, and send so much of it again, before its closes are put off.
+_LOOP_CLOSES, _RESEND_BYTES = 50, 4 << 20
 # Up to this size, closes that are put off get a standby upload, which doubles the traffic.
-_SMALL_LOG = 1 << 20
+_SMALL_LOG = 256 << 10
 # After so many flushes that a sync or a close followed, the next is expected to be followed by one too.
 _LONE_FLUSHES = 3
 _OUTAGES = (errno.EIO, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ECONNREFUSED)
@@ -158,10 +158,10 @@ def _close_log(found: Watch, ledger: Ledger) -> None:
     target, started, size = str(ledger.target), system.now(), ledger.synced_size
     is_loop = started < max(found.closed_at, _overspent_at.get(target, 0.0)) + _LOOP_SECONDS
     lacks_time = not runtime.can_afford_publishing() and (is_loop or ledger.was_published)
-    lacks_traffic = is_loop and found.bytes_resent > _RESEND_BYTES + size
+    lacks_traffic = is_loop and found.closes > _LOOP_CLOSES and found.bytes_resent > _RESEND_BYTES + size
     is_spent = (lacks_time or lacks_traffic) and bool(probe.missing(target, "append"))
     action = _settle(found, ledger, Event.CLOSE, Budget(is_spent=is_spent, may_reopen=True))
-    found.closed_at = system.now()
+    found.closed_at, found.closes = system.now(), found.closes + 1
     if action is Action.DEFER:
         remark = (
             "cannot append, and a file is reopened too often to send it at each close; its rows arrive seconds late"

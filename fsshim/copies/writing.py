@@ -32,8 +32,8 @@ class Watch:
         self.queue: str | None = None
         # Rows were left unpublished at the last close.
         self.has_deferred = False
-        # Of a log that is reopened: its last close, and how much of it a loop has sent again.
-        self.closed_at, self.bytes_resent = 0.0, 0
+        # Of a log that is reopened: its last close, their number, and how much of it a loop has sent again.
+        self.closed_at, self.closes, self.bytes_resent = 0.0, 0, 0
         self.has_told_of_failure = False
         # Of a log: its flushes since the job last had it published, and how often in a row that was just one.
         self.flushes = self.lone_flushes = 0

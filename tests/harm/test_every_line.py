@@ -73,15 +73,18 @@ def lay_out(folder, state):
             (folder / name).write_bytes(value)
 
 
+def value_of(path):
+    data = path.read_bytes()
+    read = datasets if path.suffix == ".h5" else databases.rows if data.startswith(b"SQLite") else None
+    try:
+        return read(path) if read else data
+    except (OSError, sqlite3.Error, AssertionError) as error:
+        return f"unreadable: {error}"
+
+
 def state_of(folder):
-    state = {name: data for name, data in contents(folder).items() if ".fsshim" not in name}
-    for name, read in ("file.h5", datasets), ("file.db", databases.rows):
-        if name in state:
-            try:
-                state[name] = read(folder / name)
-            except (OSError, sqlite3.Error, AssertionError) as error:
-                state[name] = f"unreadable: {error}"
-    return state
+    names = [name for name in contents(folder) if ".fsshim" not in name]
+    return {name: None if (folder / name).is_dir() else value_of(folder / name) for name in names}
 
 
 def chosen(lines):
@@ -140,8 +143,12 @@ class Sweep:
         elif "written" not in notes:
             allowed += [self.work.before, *self.work.between]
         state = state_of(self.mount.backing / folder)
-        if state not in allowed and not any(str(copy.parent) in said for copy in copies_in(self.jobs.scratch)):
-            yield f"the mount holds {state}"
+        if state not in allowed:
+            # Then the mount must be as it was, and a copy that the job named must have the rest.
+            kept = [value_of(copy) for copy in copies_in(self.jobs.scratch) if str(copy.parent) in said]
+            is_intact = state in (self.work.before, *self.work.between, self.work.after)
+            if not is_intact or not any(value in whole.values() for value in kept for whole in allowed):
+                yield f"the mount holds {state}, and the copies that were named hold {kept}"
 
 
 @pytest.mark.timeout(300 if SWEEP == "1,12" else 0)

@@ -1,11 +1,7 @@
 """tf.io.gfile and the summary writers."""
 
-import textwrap
-import time
-
 import pytest
 
-from support.logs import SPENT
 from support.tensorflow_jobs import VERSIONS, results
 from support.trees import DEFICIENT, contents
 
@@ -151,8 +147,6 @@ def test_reopening_to_append_is_not_quadratic(jobs, mount):
             assert tf.io.gfile.stat(sys.argv[1]).length == 1000 * (row + 1)
             assert tf.io.gfile.GFile(sys.argv[1], "rb").readline() == b"%999d\\n" % 0
     """
-    started = time.monotonic()
-    jobs.run(textwrap.dedent(SPENT) + textwrap.dedent(code), s3.path / "log", python="old")
+    jobs.run(code, s3.path / "log", python="old")
     assert contents(s3.backing) == {"log": b"".join(b"%999d\n" % row for row in range(1000))}
-    publishes = (time.monotonic() - started) / 5 + 2  # on the timer and at exit, each by way of a spare
-    assert s3.bytes_written <= publishes * 2 * 1_000_000
+    assert s3.bytes_written < 20 * 1_000_000
