@@ -7,11 +7,12 @@ import os
 import sys
 
 from ..base import report, settings
-from .libraries import PATCHED
+from .libraries import PATCHED, REPORTING
 
 if os.name == "posix":  # elsewhere nothing is patched
-    from ..base import runtime, system
+    from ..base import late, runtime, system
     from ..base.patcher import Patcher, rebind_copies
+    from ..filesystem import mounts
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,76 +20,113 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any, Callable, Tuple
 
+    from . import hint as _hint
+
     Row = Tuple[str, str, str]
+elif os.name == "posix":
+    # Under another name, since importing the module sets `hint` here.
+    _hint = late.Module("fsshim.activation.hint")
 
 # (name in FSSHIM_DISABLE, module to wait for, module in fsshim.patches)
 _ROWS = [
     (each.name, module, patch) for each in PATCHED for module in each.modules for patch in each.modules[module].split()
 ]
 _WATCHED = {row[1] for row in _ROWS}
+# What has been said of bad settings, so that no child says it again.
+_COMPLAINTS = "FSSHIM_COMPLAINTS"
+_PATHS = ("scratch", "assume", "mounts", "skip_mounts", "log_dir")
 
-_way: str | None = None
-_patchers: dict[Row, Patcher] = {}
-_failures: dict[Row, str] = {}
-_variables_before: dict[str, str | None] = {}
-_complaints: set[str] = set()
+
+class _State:
+    def __init__(self) -> None:
+        self.way: str | None = None
+        self.only_reports = False
+        # One of fsshim's own commands, whose status is not a job's failure.
+        self.is_command = False
+        self.patchers: dict[Row, Patcher] = {}
+        self.failures: dict[Row, str] = {}
+        self.variables_before: dict[str, str | None] = {}
+
+
+_state = _State()
 
 
 def start(way: str) -> None:
     """Activate without a caller to raise to: a bad value is printed and the default used."""
-    try:
-        wanted = settings.switch()
-    except ValueError as problem:
-        _complain(str(problem))
-        wanted = None
-    if _way is not None or not (way != "FSSHIM" if wanted is None else wanted):
+    wanted = _switch()
+    if _state.way is not None or not (way != "FSSHIM" if wanted is None else wanted):
         return
-    chosen = read_settings({}, _complain)
-    # Children may start in another directory, so relative paths are settled here.
-    if chosen.scratch or chosen.assume:
-        variables = chosen.as_variables()
-        _export({name: variables[name] for name in ("FSSHIM_SCRATCH", "FSSHIM_ASSUME") if variables[name]})
+    chosen = settings_for_job()
     if way == "fsshim.auto":
         _export(variables_for_children())
     _activate(way, chosen)
 
 
+def settings_for_job() -> settings.Settings:
+    """A bad value never stops a job. Children may start in another directory, so relative paths are settled here."""
+    _switch()
+    chosen = read_settings({}, _complain)
+    names = [f"FSSHIM_{name.upper()}" for name in _PATHS if getattr(chosen, name)]
+    if names:
+        _export({name: value for name, value in chosen.as_variables().items() if name in names})
+    return chosen
+
+
+def use_settings(chosen: settings.Settings, is_job: bool = True) -> None:
+    settings.use(chosen)
+    report.state.log = None
+    if os.name == "posix":
+        mounts.forget()
+        if chosen.log_dir:
+            from . import log
+
+            _export({log.OWN_JOB: log.job()})
+            report.state.log = log.Log(chosen.log_dir, is_job)
+
+
+def start_command(chosen: settings.Settings, is_job: bool) -> None:
+    _state.is_command = True
+    use_settings(chosen, is_job)
+
+
 def install(keywords: dict[str, Any]) -> None:
     chosen = read_settings(keywords)
+    if _state.only_reports:  # a job that asks for the cures gets them
+        uninstall()
     given = {name: value for name, value in chosen.as_variables().items() if name[7:].lower() in keywords}
-    _export({**given, **variables_for_children()})
-    _activate(_way or "install()", chosen)
+    _export({**given, **variables_for_children(), "FSSHIM": "1"})
+    _activate(_state.way or "install()", chosen)
 
 
 def uninstall() -> None:
-    global _way
-    if _way is not None and os.name == "posix":
+    if _state.way is not None and os.name == "posix":
         runtime.publish_deferred()
-    _way = None
+    _state.way, _state.only_reports, report.state.log = None, False, None
     if _watcher in sys.meta_path:
         sys.meta_path.remove(_watcher)
-    while _patchers:
-        _patchers.popitem()[1].undo()
-    _failures.clear()
-    for name, value in _variables_before.items():
+    while _state.patchers:
+        _state.patchers.popitem()[1].undo()
+    _state.failures.clear()
+    while _state.variables_before:
+        name, value = _state.variables_before.popitem()
         if value is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-    _variables_before.clear()
     settings.forget()
 
 
 def status() -> dict[str, Any]:
-    variables = (settings.current() if _way else read_settings({}, _complain)).as_variables()
+    variables = (settings.current() if _state.way else read_settings({}, _complain)).as_variables()
     variables["FSSHIM_LOCKS"] = settings.without_password(variables["FSSHIM_LOCKS"])
     return {
-        "active": _way is not None,
-        "activated_by": _way,
+        "active": _state.way is not None,
+        "reporting": _state.only_reports,
+        "activated_by": _state.way,
         "settings": {name[7:].lower(): value for name, value in variables.items()},
         "patches": {name: _state_of(name) for name in _names()},
         "fallbacks": [
-            {"mount": mount, "kind": kind, "message": text} for (mount, kind), text in report.fallbacks.items()
+            {"mount": mount, "kind": kind, "message": text} for (mount, kind), text in report.state.said.items()
         ],
     }
 
@@ -107,61 +145,61 @@ def variables_for_children(any_python: bool = False) -> dict[str, str]:
     """What switches fsshim on in a child. Without our .pth file, that takes PYTHONPATH too."""
     import site
 
+    switch = "report" if settings.only_reports() else "1"
     folders = [*getattr(site, "getsitepackages", list)(), site.USER_SITE or ""]
     has_hook = any(os.path.isfile(os.path.join(folder, "fsshim.pth")) for folder in folders if folder)
     entries = list(filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
     if (has_hook and not any_python) or sitecustomize_folder() in entries:
-        return {"FSSHIM": "1"}
-    return {"FSSHIM": "1", "PYTHONPATH": os.pathsep.join([sitecustomize_folder(), *entries])}
+        return {"FSSHIM": switch}
+    return {"FSSHIM": switch, "PYTHONPATH": os.pathsep.join([sitecustomize_folder(), *entries])}
 
 
 def _activate(way: str, chosen: settings.Settings) -> None:
-    global _way
-    settings.use(chosen)
+    use_settings(chosen)
+    _state.only_reports = settings.only_reports()
     if os.name == "posix":
         _apply_all(chosen)
-    _way = way  # last, so that a start that was interrupted can be made again
+    _state.way = way  # last, so that a start that was interrupted can be made again
 
 
 def _apply_all(chosen: settings.Settings) -> None:
-    from ..filesystem import mounts
-
-    mounts.forget()
     if _watcher not in sys.meta_path:
         sys.meta_path.insert(0, _watcher)
     for row in _ROWS:
         name, target, _ = row
-        if name in chosen.disable and row in _patchers:
-            _patchers.pop(row).undo()
-        if sys.modules.get(target) and row not in _patchers:
+        if name in chosen.disable and row in _state.patchers:
+            _state.patchers.pop(row).undo()
+        if sys.modules.get(target) and row not in _state.patchers:
             _apply(row, sys.modules[target])
-    rebind_copies(list(_patchers.values()))
+    rebind_copies(list(_state.patchers.values()))
 
 
 def _imported(module: ModuleType) -> None:
     for row in _ROWS:
         if row[1] == module.__name__ and _watcher in sys.meta_path and not sys.is_finalizing():
-            if row in _patchers:  # the module was imported afresh
-                _patchers.pop(row).undo()
+            if row in _state.patchers:  # the module was imported afresh
+                _state.patchers.pop(row).undo()
             _apply(row, module)
 
 
 def _apply(row: Row, module: ModuleType) -> None:
     name, target, patch = row
-    if name in settings.current().disable or row in _failures:
+    patch = REPORTING.get(patch, "") if _state.only_reports else patch
+    if not patch or name in settings.current().disable or row in _state.failures:
         return
-    patcher = _patchers[row] = Patcher()
+    patcher = _state.patchers[row] = Patcher()
     patch = f"fsshim.patches.{patch}"
     try:
-        # `load` declines inside another load, which is keeping forks away already.
-        (runtime.load(patch) or __import__(patch, fromlist=["apply"])).apply(module, patcher)
+        if not late.load(late.Module(patch)):  # inside another load, which is keeping forks away already
+            __import__(patch)
+        sys.modules[patch].apply(module, patcher)
     except BaseException as error:
-        _patchers.pop(row).undo()
+        _state.patchers.pop(row).undo()
         if not _is_misfit(error):
             raise
-        if not any(failed[0] == name for failed in _failures):
+        if not any(failed[0] == name for failed in _state.failures):
             report.warn(f"the {name} patch does not fit this {target} and is skipped: {error!r}")
-        _failures[row] = repr(error)
+        _state.failures[row] = repr(error)
 
 
 def _is_misfit(error: BaseException) -> bool:
@@ -176,32 +214,54 @@ def _names() -> list[str]:
 
 
 def hint_at_exit() -> None:
-    if _way and hasattr(sys, "last_value"):  # where the interpreter leaves an error that nothing caught
+    """If the job is failing, tell the site's log, and suggest `--native` where that may be the cure."""
+    heard = getattr(sys.modules.get("fsshim.patches.endings"), "heard", None)
+    error, call = _uncaught_error(), heard.exit if heard and heard.exit and heard.exit.was_final() else None
+    if _state.way and not _state.is_command and (isinstance(error, Exception) or call):
         try:
-            runtime.load("fsshim.activation.hint").suggest_native()
-        except Exception as error:  # no data is at stake, so the job's status must stand
-            report.debug(f"no hint: {error!r}")
+            if report.state.log:
+                report.state.log.job_failed(bool(runtime.process.children_started or heard and heard.failed_children))
+            if (settings.current().assume or not all(m.local for m in mounts.table().values())) and late.load(_hint):
+                _hint.after_python(None if call else error, call)
+        except Exception as problem:  # no data is at stake, so the job's status must stand
+            report.debug(f"no hint: {problem!r}")
+
+
+def _uncaught_error() -> BaseException | None:
+    """Shells and test runners also leave the last error that they caught in `sys`."""
+    traceback = getattr(sys, "last_traceback", None)
+    is_main = traceback is not None and traceback.tb_frame.f_globals.get("__name__") in ("__main__", "runpy")
+    return sys.last_value if is_main and not hasattr(sys, "ps1") else None
 
 
 def _state_of(name: str) -> str:
     rows = [row for row in _ROWS if row[0] == name]
     for row in rows:
-        if row in _failures:
-            return f"skipped: {_failures[row]}"
-    if _way is None or name in settings.current().disable:
+        if row in _state.failures:
+            return f"skipped: {_state.failures[row]}"
+    if _state.way is None or name in settings.current().disable:
         return "off"
-    return "applied" if _patchers.keys() & rows else "waiting"
+    return "applied" if _state.patchers.keys() & rows else "waiting"
+
+
+def _switch() -> bool | None:
+    try:
+        return settings.switch()
+    except ValueError as problem:
+        _complain(str(problem))
+        return None
 
 
 def _complain(problem: str) -> None:
-    if problem not in _complaints:  # a venv runs a .pth file twice
-        _complaints.add(problem)
+    said = os.environ.get(_COMPLAINTS, "")
+    if problem not in said:
+        _export({_COMPLAINTS: f"{said} {problem}".strip()})
         report.alarm(problem)
 
 
 def _export(variables: dict[str, str]) -> None:
     for name, value in variables.items():
-        _variables_before.setdefault(name, os.environ.get(name))
+        _state.variables_before.setdefault(name, os.environ.get(name))
         os.environ[name] = value
 
 

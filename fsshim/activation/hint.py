@@ -1,89 +1,158 @@
-"""The line that suggests `fsshim run --native` to a job that has died with an error."""
+"""The line that suggests `fsshim run --native` at the end of a job that has failed."""
 
 from __future__ import annotations
 
-import errno
 import os
 import sys
-from typing import Any, Iterator
+from typing import Any, Iterable, Iterator, NamedTuple
 
-from ..base import report, system
-from ..base.errors import attempt
-from ..base.pathnames import dirname, join
-from ..filesystem import mounts, probe, supervision
-from .libraries import UNPATCHED
+from ..base import late, refusals, report, runtime, settings, system
+from ..base.capabilities import CAPABILITIES
+from ..base.errors import attempt, ignoring
+from ..base.pathnames import basename, dirname, join
+from ..filesystem import mounts, supervision
+from ..patches import endings
+from . import native_code, traces
 
-# Native libraries have their own exceptions, but quote the system's words or its number.
-_REFUSALS = [
-    words.lower()
-    for number in (*probe.UNSUPPORTED, errno.ENODEV)
-    for words in (os.strerror(number), f"os error {number})")
-] + ["not supported"]
-_LONGEST_PATH = 4096
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..filesystem import probe, scratch
+else:
+    probe, scratch = late.Module("fsshim.filesystem.probe"), late.Module("fsshim.filesystem.scratch")
+
+_MOST_NAMED = 3
+_SAID = "hints"
 
 
-def suggest_native() -> None:
-    error, traceback = sys.last_value, sys.last_traceback
-    writers = [each for each in UNPATCHED if sys.modules.keys() & each.modules.keys()]
-    if not writers or not isinstance(error, Exception) or not _reached_the_top(traceback):
+class Suspect(NamedTuple):
+    """Native code that may be why the job failed."""
+
+    name: str
+    # What the failure itself names, and what the job may merely have had at hand.
+    named: Iterable[str]
+    at_hand: Iterable[str]
+    # Whether the error has the words of a mount's refusal.
+    was_refused: bool = False
+
+
+def after_python(error: BaseException | None, call: endings.ExitCall | None) -> None:
+    """This process is ending with an error that nothing caught, or by a call of sys.exit."""
+    suspects = [_suspect_command(*command) for command in endings.heard.failed_children]
+    text = traces.text_of(error) if error else call.text if call else ""
+    kind = type(error) if error else call and call.error_type
+    was_refused = refusals.is_refusal(text)
+    # An error of Python's own with other words, such as KeyError, is the job's own fault.
+    if was_refused or not kind or kind.__module__.partition(".")[0] not in ("builtins", "subprocess"):
+        if name := _native_library(error):
+            values = [*sys.argv[1:], *traces.values_of(error, [code for code, *_ in call.callers] if call else [])]
+            suspects.insert(0 if was_refused else len(suspects), Suspect(name, [text], values, was_refused))
+    _suggest(suspects)
+    # `fsshim run` and a parent know less of this failure than we did, so they are to add nothing.
+    if any(traces.paths_in(sys.argv[1:])) or "fsshim.calls" in sys.modules:
+        _mark_as_judged()
+
+
+def after_command(command: list[str]) -> None:
+    """`fsshim run` has seen it fail. No data is at stake here, so its status must stand."""
+    try:
+        _suggest([_suspect_command(command, None, None)])
+    except (OSError, ValueError) as problem:
+        report.debug(f"no hint: {problem!r}")
+
+
+def _suggest(suspects: list[Suspect]) -> None:
+    if os.environ.get("FSSHIM_NATIVE") or supervision.is_supervised() or (report.is_quiet() and not report.state.log):
         return
-    if supervision.is_supervised() or os.environ.get("FSSHIM_NATIVE") or report.is_quiet():
-        return
-    text = " ".join(map(str, _with_causes(error)))
-    # A probe writes. It is for a job that was refused something, not for one that only read and then failed.
-    was_refused = any(words in text.lower() for words in _REFUSALS)
-    needs = list(dict.fromkeys(name for each in writers for name in each.needs.split() if name != "unlink"))
-    for path in _places(text, traceback):
-        lacks = [name for name in needs if probe.known(path, name) is False]
-        if was_refused and not lacks:
-            lacks = probe.missing(path, *needs)
-        if lacks:
-            names = " and ".join(each.name for each in writers if set(each.needs.split()) & set(lacks))
-            return report.warn(
-                f"{mounts.label(path)} {report.lacking(lacks)}, and no patch reaches the native code of "
-                f"{names}; if that is why the job failed, start it with `fsshim run --native -- COMMAND`"
-            )
+    for suspect in suspects:
+        for path, may_probe in _places_used(suspect):
+            if not late.load(probe) or _was_judged():
+                return
+            lacks = [name for name in native_code.NEEDS if probe.known(path, name) is False]
+            if may_probe and not settings.only_reports():
+                lacks = probe.missing(path, *native_code.NEEDS)
+            if lacks or (suspect.was_refused and settings.only_reports()):
+                return _say(suspect.name, path, lacks)
 
 
-def _reached_the_top(traceback: Any) -> bool:
-    """Shells and test runners also leave the last error that they caught in `sys`."""
-    is_main = traceback is not None and traceback.tb_frame.f_globals.get("__name__") in ("__main__", "runpy")
-    return is_main and not hasattr(sys, "ps1")
+def _say(name: str, path: str, lacks: list[str]) -> None:
+    named = [CAPABILITIES[each] for each in lacks if each != "replace" or "rename" not in lacks]
+    what, more = ", ".join(named[:_MOST_NAMED]), " and more" * (len(named) > _MOST_NAMED)
+    text = (
+        f"{f'does not support {what}{more}' if lacks else 'refused a call'}, and no patch reaches {name}; "
+        f"if that is why the job failed, start it with `{native_code.command(lacks)} -- COMMAND`"
+    )
+    report.warn(f"{mounts.label(path)} {text}")
+    report.record(report.FAILED, mounts.label(path), "native", text, library=name)
+    _mark_as_judged()
 
 
-def _with_causes(error: BaseException | None) -> list[BaseException]:
-    chain: list[BaseException] = []
-    while error is not None and error not in chain:
-        chain.append(error)
-        error = error.__cause__ or error.__context__
-    return chain
-
-
-def _places(text: str, traceback: Any) -> Iterator[str]:
-    """A real path on each doubtful mount that the job was given or has used, the likeliest first."""
+def _places_used(suspect: Suspect) -> Iterator[tuple[str, bool]]:
+    """A real path on each mount that was used, and whether it may be probed: a job that only read writes nothing."""
     seen = set()
-    for name in dict.fromkeys(_names(text, traceback)):
-        path = os.path.normpath(join(attempt(system.getcwd) or "/", name.replace("file://", "", 1)))
-        while "\0" not in path and path != "/" and not system.access(dirname(path), os.F_OK):
-            path = dirname(path)
-        found = mounts.locate(path, for_locks=True)
-        if found and mounts.mount_of(found).point not in seen:
-            seen.add(mounts.mount_of(found).point)
-            yield join(found, "file") if mounts.is_folder(found) else found
+    for texts, is_named in ((suspect.named, True), (suspect.at_hand, False)):
+        for path in traces.paths_in(texts):
+            found, exists = _nearest(path)
+            if found and found.mount.point not in seen:
+                was_written = suspect.was_refused or traces.was_written(found, _started(), deeply=exists)
+                if was_written or is_named:
+                    seen.add(found.mount.point)
+                    yield join(found, "file") if mounts.is_folder(found) else found, was_written
 
 
-def _names(text: str, traceback: Any) -> Iterator[str]:
-    for mount in list(mounts.table().values()):
-        if not mount.local and f"{mount.point}/" in text:
-            yield mount.point + text.partition(mount.point)[2].split()[0].rstrip("\"':,")
-    values: list[Any] = [argument.rpartition("=")[2] for argument in sys.argv[1:]]
-    while traceback:
-        values += [*traceback.tb_frame.f_locals.values(), *traceback.tb_frame.f_code.co_consts]
-        traceback = traceback.tb_next
-    values += [attempt(mounts.descriptor_path, int(fd)) for fd in attempt(system.listdir, "/proc/self/fd") or ()]
-    values += [real for _, real in list(mounts.folders.values())]
-    for value in values:
-        name = str(value) if type(value).__name__.endswith("Path") else value
-        if isinstance(name, str) and 0 < len(name) < _LONGEST_PATH and name.isprintable():
-            yield name
-    yield "."
+def _nearest(path: str) -> tuple[mounts.Place | None, bool]:
+    nearest = path
+    while nearest != "/" and not system.access(nearest, os.F_OK):
+        nearest = dirname(nearest)
+    return mounts.locate(nearest, for_locks=True), nearest == path
+
+
+def _suspect_command(command: Any, folder: Any, environment: Any) -> Suspect:
+    words = [os.fsdecode(word) for word in (command if isinstance(command, (list, tuple)) else [command])]
+    given = os.environ if environment is None else environment
+    variables = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
+    folder = join(attempt(system.getcwd) or "/", os.fsdecode(folder or "."))
+    # The program's own file is only read, so it says nothing of the mount.
+    arguments = words[1:] if len(words) > 1 else [words[0].partition(" ")[2]]
+    scripts = [traces.script_in(join(folder, word)) for word in words]
+    named = [*(traces.expand(word, variables, folder) for word in arguments), *traces.settings_of(words, variables)]
+    at_hand = [
+        *(traces.expand(script, variables, folder) for script in scripts if script),
+        *traces.settings_of(scripts, variables),
+        *traces.caches_of(words[0], variables),
+        folder,
+    ]
+    return Suspect(basename(words[0].partition(" ")[0] if len(words) == 1 else words[0]), named, at_hand)
+
+
+def _native_library(error: BaseException | None) -> str | None:
+    """The package that the error came through, if any code is loaded that no patch reaches."""
+    packages = [name for name in traces.packages_of(error) if name not in native_code.SERVED_PACKAGES]
+    known = [each.name for each in native_code.UNPATCHED if sys.modules.keys() & each.modules.keys()]
+    if not known and not native_code.is_loaded():
+        return None
+    return next(iter(packages + known), "native code")
+
+
+def _started() -> float:
+    return system.wall_time() - (system.now() - runtime.process.started_at)
+
+
+def _mark() -> str | None:
+    """A file in scratch for this standard error, whose time says when a failure was last judged there."""
+    found = attempt(system.fstat, 2)
+    return found and late.load(scratch) and join(scratch.folder(_SAID), f"{found.st_dev}-{found.st_ino}") or None
+
+
+def _was_judged() -> bool:
+    with ignoring():
+        return (path := _mark()) is not None and system.stat(path).st_mtime >= _started()
+    return False
+
+
+def _mark_as_judged() -> None:
+    with ignoring():
+        if path := _mark():
+            for name in system.listdir(dirname(path)):
+                if system.stat(join(dirname(path), name)).st_mtime < system.wall_time() - 3600:
+                    system.unlink(join(dirname(path), name))
+            system.close(system.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))

@@ -1,4 +1,4 @@
-"""The one table of libraries: what is patched and when, and which native writers have no patch."""
+"""What is patched, and when."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class Library:
         self.name, self.modules, self.distributions, self.needs = name, modules, distributions, needs
 
 
-_IN_PLACE = "random-write update read-back truncate "
+IN_PLACE = "random-write update read-back truncate "
 _RENAMING = "rename replace rename-directory "
 _LOCKS = "flock fcntl "
 _OPENCV = "opencv-python opencv-python-headless opencv-contrib-python opencv-contrib-python-headless"
@@ -25,14 +25,14 @@ PATCHED = (
     Library("open", {"io": "opening fileio", "py_compile": "py_compile"}),
     Library("os", {"os": "paths descriptors", "mmap": "mapping", "socket": "sockets"}),
     Library("fcntl", {"fcntl": "fcntl"}, "portalocker filelock iopath fvcore detectron2"),
-    Library("processes", {"os": "processes", "_posixsubprocess": "processes"}),
-    Library("sqlite3", {"sqlite3": "sqlite3"}, "", _IN_PLACE + _LOCKS),
-    Library("h5py", {"h5py": "h5py"}, "h5py", _IN_PLACE + _LOCKS),
-    Library("netcdf4", {"netCDF4": "netcdf4"}, "netCDF4", _IN_PLACE + _LOCKS),
-    Library("tables", {"tables": "tables"}, "tables", _IN_PLACE + _LOCKS),
+    Library("processes", {"os": "processes endings", "_posixsubprocess": "processes", "subprocess": "endings"}),
+    Library("sqlite3", {"sqlite3": "sqlite3"}, "", IN_PLACE + _LOCKS),
+    Library("h5py", {"h5py": "h5py"}, "h5py", IN_PLACE + _LOCKS),
+    Library("netcdf4", {"netCDF4": "netcdf4"}, "netCDF4", IN_PLACE + _LOCKS),
+    Library("tables", {"tables": "tables"}, "tables", IN_PLACE + _LOCKS),
     Library("safetensors", {"safetensors": "safetensors"}, "safetensors", _RENAMING + "truncate"),
-    Library("opencv", {"cv2": "opencv"}, _OPENCV, _IN_PLACE),
-    Library("soundfile", {"soundfile": "soundfile"}, "soundfile", _IN_PLACE + "write-after-fsync"),
+    Library("opencv", {"cv2": "opencv"}, _OPENCV, IN_PLACE),
+    Library("soundfile", {"soundfile": "soundfile"}, "soundfile", IN_PLACE + "write-after-fsync"),
     Library(
         "torch",
         {"torch.storage": "torch.sharing", "torch.distributed.checkpoint.filesystem": "torch.checkpoints"},
@@ -50,16 +50,12 @@ PATCHED = (
     ),
 )
 
-# These write from native code, where only `fsshim run --native` reaches.
-UNPATCHED = (
-    Library("orbax", {"orbax.checkpoint": ""}, "orbax-checkpoint", "rename replace fcntl fsync unlink"),
-    Library("tensorstore", {"tensorstore": ""}, "tensorstore", "rename replace fcntl fsync"),
-    Library("LMDB", {"lmdb": ""}, "lmdb", _IN_PLACE + "mmap fcntl fsync"),
-    Library("DuckDB", {"duckdb": ""}, "duckdb", "random-write update read-back write-after-fsync fcntl fsync unlink"),
-    Library("delta-rs", {"deltalake": ""}, "deltalake", "rename hard-link"),
-    Library("RocksDB", {"rocksdict": ""}, "rocksdict", "rename replace write-after-fsync fcntl fsync unlink"),
-    Library("LevelDB", {"plyvel": ""}, "plyvel", "rename replace write-after-fsync fcntl fsync unlink"),
-    Library("rasterio", {"rasterio": ""}, "rasterio", "random-write read-back"),
-    # Its linker writes only to the cache folder, so the doctor cannot say from an installed torch that it will fail.
-    Library("torch.compile", {"torch._inductor.compile_fx": ""}, "", "random-write read-back"),
-)
+# patch -> what FSSHIM=report applies in its place. The others are left out.
+REPORTING = {
+    "endings": "endings",
+    "opening": "reporting.files",
+    **dict.fromkeys(("paths", "fcntl", "mapping"), "reporting.calls"),
+    **dict.fromkeys(
+        ("sqlite3", "h5py", "tables", "safetensors", "soundfile", "tensorflow.gfile"), "reporting.libraries"
+    ),
+}

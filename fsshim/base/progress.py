@@ -2,51 +2,50 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import sys
-from typing import Any
+from . import report, system
 
-from . import report, runtime, system
-from .errors import ignoring
-
-_PROGRESS_AFTER_SECONDS = 3.0
+_SILENT_SECONDS = 2.0
+_REDRAW_SECONDS = 0.25
+_BAR_WIDTH = 20
 
 
 class Progress:
-    """Silent for a few seconds; then a bar on a terminal, if tqdm is there, or else one line."""
+    """Silent for two seconds. Then a bar on a terminal, and one line anywhere else."""
 
     # When this process last copied anything.
     moved_at = 0.0
 
     def __init__(self, name: str, total: int) -> None:
         self._name, self._total, self._done = name, total, 0
-        self._speak_at = system.now() + _PROGRESS_AFTER_SECONDS
-        self._bar: Any = None
+        self._speak_at = system.now() + _SILENT_SECONDS
+        self._has_bar = False
 
     def __enter__(self) -> Progress:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._bar is not None:
-            self._bar.close()
+        # A store can take all its time in the last close.
+        if self._has_bar or system.now() > self._speak_at:
+            self._speak()
+        if self._has_bar:
+            report.write("\n")
 
     def advance(self, count: int) -> None:
         Progress.moved_at = system.now()
         self._done += count
-        if self._bar is not None:
-            self._bar.update(count)
-        elif system.now() > self._speak_at:
-            self._speak_at = float("inf")
-            self._bar = self._new_bar()
-            if self._bar is None:
-                report.warn(f"{self._name}: {self._done / 2**20:.0f} of {self._total / 2**20:.0f} MiB so far")
+        if system.now() > self._speak_at:
+            self._speak()
 
-    def _new_bar(self) -> Any:
-        with contextlib.suppress(ImportError, AttributeError, ValueError), ignoring():
-            if (screen := sys.__stderr__) and screen is sys.stderr and screen.isatty() and not report.is_quiet():
-                tqdm = runtime.load("tqdm").tqdm
-                label = f"fsshim: {self._name}"
-                size = {} if all(os.get_terminal_size(screen.fileno())) else {"ncols": 160, "nrows": 24}
-                return tqdm(desc=label, total=self._total, initial=self._done, unit="B", unit_scale=True, **size)
-        return None
+    def _speak(self) -> None:
+        amount = f"{self._done / 2**20:.0f} of {self._total / 2**20:.0f} MiB"
+        columns = report.terminal_columns()
+        if columns is None or report.is_quiet():
+            self._speak_at = system.FOREVER
+            return report.warn(f"{self._name}: {amount} so far")
+        self._speak_at, self._has_bar = system.now() + _REDRAW_SECONDS, True
+        share = min(self._done / self._total, 1) if self._total else 1
+        bar = f": {share:4.0%}|{'#' * int(share * _BAR_WIDTH):{_BAR_WIDTH}}| {amount}"
+        # A line that wraps cannot be drawn over.
+        room = max(columns - len("fsshim: ") - len(bar) - 1, 4)
+        name = self._name if len(self._name) <= room else "..." + self._name[3 - room :]
+        report.write(f"\rfsshim: {name}{bar}")

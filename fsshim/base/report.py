@@ -15,7 +15,15 @@ if os.name == "posix":
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable
+    from typing import Protocol
+
+    class Log(Protocol):
+        """The site's log, which activation sets up if there is one."""
+
+        def write(self, outcome: str, path: str, kind: str, text: str, library: str | None) -> None: ...
+
+        def job_failed(self, has_children: bool) -> None: ...
+
 
 # What a record in the site's log says happened.
 CURED, WOULD_CURE, FAILED, UNPUBLISHED, PUBLISHED = "cured", "would-cure", "failed", "unpublished", "published"
@@ -29,8 +37,7 @@ class _State:
         self.said: dict[tuple[str, str], str] = {}
         # The file that was given as standard error, by device and inode.
         self.stderr: tuple[int, int] | None = None
-        # Writes (outcome, path or mount point, kind of fallback, text) to the site's log, if there is one.
-        self.log: Callable[[str, str, str, str], None] | None = None
+        self.log: Log | None = None
 
 
 state = _State()
@@ -38,16 +45,24 @@ fallbacks = state.said
 
 
 def alarm(text: str) -> None:
-    """Say something that no log level hides, because data or exclusion is at stake.
+    """Say something that no log level hides, because data or exclusion is at stake."""
+    write(f"fsshim: {text}\n")
 
-    It bypasses sys.stderr, which may be the job's own object, with a lock and a file on the mount.
-    """
-    line = f"fsshim: {text}\n".encode(sys.getfilesystemencoding(), "backslashreplace")
+
+def write(text: str) -> None:
+    """It bypasses sys.stderr, which may be the job's own object, with a lock and a file on the mount."""
+    line = text.encode(sys.getfilesystemencoding(), "backslashreplace")
     if os.name != "posix":
         attempt(os.write, 2, line)
     elif (found := attempt(system.fstat, 2)) and _is_still_stderr(found):
         with ignoring():
             _write_without_signals(line, found.st_mode)
+
+
+def terminal_columns() -> int | None:
+    """The width of standard error, if that is a terminal."""
+    size = attempt(os.get_terminal_size, 2)
+    return size and (size.columns or 160)
 
 
 def adopt_stderr() -> None:
@@ -131,10 +146,10 @@ def fallback(mount_point: str, kind: str, text: str) -> None:
     record(CURED, mount_point, kind, text)
 
 
-def record(outcome: str, path: str, kind: str = "publish", text: str = "") -> None:
-    """Tell the site's log alone."""
+def record(outcome: str, path: str, kind: str = "publish", text: str = "", library: str | None = None) -> None:
+    """Tell the site's log alone. `path` may be a mount point. The library is found from the stack, unless given."""
     if state.log:
-        state.log(outcome, path, kind, text)
+        state.log.write(outcome, path, kind, text, library)
 
 
 def lacking(capabilities: list[str]) -> str:

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 VERSION = "0.2.0"
 # Stands in for an unreadable FSSHIM_LOCKS, where the default might be weaker than what was meant.
 INVALID = "invalid"
+_SCRATCH_VARIABLES = ("SLURM_TMPDIR", "PBS_JOBFS", "LSF_TMPDIR", "_CONDOR_SCRATCH_DIR", "TMPDIR")
+_SCRATCH_FOLDERS = ("/local_disk0/tmp", "/tmp", "/var/tmp", "/dev/shm")
 
 
 class Settings:
@@ -123,6 +125,12 @@ def only_reports() -> bool:
     return os.environ.get("FSSHIM", "").strip().lower() == "report"
 
 
+def scratch_candidates() -> list[str]:
+    """The folders that scratch may be in, the best first."""
+    folders = [current().scratch, *map(os.environ.get, _SCRATCH_VARIABLES), *_SCRATCH_FOLDERS]
+    return [path if path[0] == "/" else f"{os.getcwd()}/{path}" for path in folders if path]
+
+
 def without_password(text: str) -> str:
     """Hide whatever could be a password in a URL, even a mistyped one."""
     scheme, separator, rest = text.partition("://")
@@ -177,7 +185,7 @@ def _folders(text: str) -> tuple[str, ...]:
     """A separator, or a space, ends an absolute path only if another one follows: a name may hold either."""
     names = [text.strip(",:; \n")]
     for separator in ",:;\n " if "://" not in text else "":
-        pieces = [(index, piece) for name in names for index, piece in enumerate(name.split(separator))]
+        pieces = [(index, piece) for name in names for index, piece in enumerate(name.strip().split(separator))]
         names = []
         for index, piece in pieces:
             if index and not piece.lstrip().startswith(("/", "~", "./", "../")):

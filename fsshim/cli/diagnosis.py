@@ -6,17 +6,17 @@ import contextlib
 import importlib.metadata
 import os
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 from .. import activation, locks
-from ..activation.libraries import PATCHED, UNPATCHED, Library
+from ..activation import native_code
+from ..activation.libraries import PATCHED, Library
 from ..base import report, settings
-from ..filesystem import probe, scratch, supervision
+from ..filesystem import mount_table, supervision
 from ..filesystem.mounts import label
 from ..native import availability
-from ..publish import recovery
-from ..sessions import orphans
-from . import survey
+from . import site_check, surroundings, survey
+from .hazards import HAZARDS
 
 FORMAT = 1
 
@@ -30,95 +30,78 @@ _CACHES = {
 }
 
 
-class Hazard(NamedTuple):
-    capabilities: tuple[str, ...]
-    breaks: str
-    # The patch that deals with it, and how.
-    patch: str | None
-    remedy: str | None
-    not_fixed: str | None = None
-    # Whether an ordinary job dies of it. Libraries have their own fallbacks for the rest.
-    is_serious: bool = True
-
-
-_HAZARDS = (
-    Hazard(
-        ("flock", "fcntl", "flock-any-mode"),
-        "file locks (HDF5, SQLite, model caches)",
-        "fcntl",
-        "takes its own lock",
-        "byte ranges, and locks taken by native code with no patch",
-    ),
-    Hazard(
-        (*probe.IN_PLACE, "append", "write-after-fsync"),
-        "HDF5, zip archives, SQLite, logs",
-        "open",
-        "writes a local copy and publishes it",
-        "native code with no patch that writes in place",
-    ),
-    Hazard(
-        probe.RENAMING,
-        "checkpoints and atomic saves",
-        "os",
-        "copies and deletes",
-        "renames by native code with no patch",
-    ),
-    Hazard(("chmod", "utime", "xattr", "fsync", "directory-fsync"), "shutil.copy2 and fsync", "os", "skips the call"),
-    Hazard(("hard-link", "symlink"), "links such as `latest`", "os", "copies, with FSSHIM_LINKS=copy", None, False),
-    Hazard(("mmap",), "mapped reads (numpy.load, safetensors)", "os", "maps the file privately", None, False),
-    Hazard(("unlink-open", "replace-open"), "rmtree or replace of open files", "os", "frees the name", None, False),
-    Hazard(("fresh-names",), "waiting for a new name", "os", "asks the mount again", None, False),
-    Hazard(("chown", "copy-xattr"), "chown and copytree", "os", "skips the call", None, False),
-    Hazard(("sendfile",), "shutil.copyfile", "os", "finishes the copy", None, False),
-    Hazard(("socket", "fifo"), "multiprocessing, if TMPDIR is here", "os", "uses a local disk", None, False),
-    Hazard(("advisory-locks",), "writing to a locked file", "fcntl", "takes its own lock", None, False),
-    Hazard(("unlink",), "deleting, and so every rename", None, None, "anything that deletes or renames"),
-)
-
-
 def diagnose(paths: list[str], strict: bool = False) -> dict[str, Any]:
-    """With `strict`, an installed writer that will fail counts as a problem."""
+    """With `strict`, a mount on which native code would not be served counts as a problem."""
     status = activation.status()
-    mounts: dict[tuple[str, str], dict[str, Any]] = {}
+    why_off = None if status["active"] else site_check.why_off()
+    found: dict[tuple[str, str], dict[str, Any]] = {}
     for path in paths or _usual_paths():
-        found = survey.survey(_nearest_existing(path))
-        lacks = [name for name, answer in found["capabilities"].items() if answer["supported"] is False]
-        mounts.setdefault((found["mount"]["point"], str(lacks)), _examine(found, lacks, status))["paths"].append(path)
-    local = _scratch()
-    problems = [problem for mount in mounts.values() for problem in mount.pop("problems")]
-    if any(mount["lacks"] for mount in mounts.values()):
+        mount = _left_alone(path) or _examine(survey.survey(_nearest_existing(path)), status, why_off)
+        found.setdefault((mount["point"], str(mount["lacks"])), mount)["paths"].append(path)
+    examined, local = list(found.values()), surroundings.examine_scratch()
+    problems = [problem for mount in examined for problem in mount.pop("problems")]
+    warnings = [warning for mount in examined for warning in mount.pop("warnings")]
+    if any(mount["lacks"] for mount in examined):
         problems += [local["problem"]] if local["problem"] else []
-        problems += [] if _version_of("wrapt") else ["wrapt is not installed, so no library can be patched"]
-    failing = [writer for mount in mounts.values() for writer in mount["will_fail"]]
-    problems += [writer["why"] for writer in failing] if strict else []
+        problems += [] if _has_wrapt() else ["wrapt is not installed, so no library can be patched"]
+    unserved = [why for mount in examined for why in _unserved(mount)]
+    (problems if strict else warnings).extend(unserved)
+    warnings += [surroundings.warning_about_pending(local["pending"])] if local["pending"] else []
     obstacle = None if supervision.is_supervised() else availability.obstacle()
+    cures = [mount["native_command"] for mount in examined if mount["native_command"]]
     return {
         "version": FORMAT,
         "fsshim": settings.VERSION,
         "python": sys.executable,
         "active": status["active"],
+        "reporting": status["reporting"],
         "activated_by": status["activated_by"],
+        "why_off": why_off,
         "settings": status["settings"],
         "libraries": _libraries(),
         "scratch": local,
-        "native": {
-            "available": obstacle is None,
-            "obstacle": obstacle,
-            "recommended": obstacle is None and any(writer["cure"] for writer in failing),
-        },
-        "mounts": list(mounts.values()),
+        "native": {"available": obstacle is None, "obstacle": obstacle, "recommended": not obstacle and bool(cures)},
+        "mounts": examined,
         "problems": problems,
+        "warnings": warnings + surroundings.warnings_about_settings(),
         "ok": not problems,
     }
 
 
-def _examine(found: dict[str, Any], lacks: list[str], status: dict[str, Any]) -> dict[str, Any]:
+def _left_alone(path: str) -> dict[str, Any] | None:
+    """The findings for a mount that the settings leave alone, made without a request to it."""
+    table = mount_table.current()
+    mount = table.holder(table.resolve(os.path.abspath(os.path.expanduser(path)), on_disks_only=True))
+    if mount.served:  # a link on it may lead to one that is not
+        mount = table.holder(_nearest_existing(path))
+    if mount.served or mount.is_disk:
+        return None
+    lists = "paths lacks untested would_break not_fixed native_lacks will_fail advice problems".split()
+    return {
+        **survey.describe(mount, mount.type),
+        **{name: [] for name in lists},
+        **dict.fromkeys(("native_command", "can_execute", "watchers_hear_other_hosts")),
+        "locks": {},
+        "warnings": [f"the settings leave {mount.point} alone, so it is neither served nor tested"],
+    }
+
+
+def _unserved(mount: dict[str, Any]) -> list[str]:
+    whose = "a program that makes links" if supervision.is_supervised() else "native code or a child program"
+    why = f"{whose} is not served on {mount['point']}, and fails if it needs what the mount lacks"
+    return [why] * bool(mount["native_lacks"]) + [writer["why"] for writer in mount["will_fail"]]
+
+
+def _examine(found: dict[str, Any], status: dict[str, Any], why_off: str | None) -> dict[str, Any]:
     point = label(found["path"])
-    hazards = [hazard for hazard in _HAZARDS if set(hazard.capabilities) & set(lacks)]
+    lacks = [name for name, answer in found["capabilities"].items() if answer["supported"] is False]
+    hazards = [hazard for hazard in HAZARDS if set(hazard.capabilities) & set(lacks)]
     serious = [hazard for hazard in hazards if hazard.is_serious]
     problems = []
     if serious and not status["active"]:
-        problems.append(f"{point} needs fsshim, which is off: set FSSHIM=1")
+        problems.append(f"{point} needs fsshim, which is off: {why_off or 'set FSSHIM=1'}")
+    elif serious and status["reporting"]:
+        problems.append(f"{point} needs fsshim, which only reports: set FSSHIM=1")
     for hazard in serious:
         if hazard.patch is None:
             problems.append(f"{point} {report.lacking(list(hazard.capabilities))}, which fsshim cannot make up for")
@@ -142,6 +125,9 @@ def _examine(found: dict[str, Any], lacks: list[str], status: dict[str, Any]) ->
         if not all(lock["across_hosts"] for lock in found["locks"].values()):
             not_fixed.append("locks are not known to reach other hosts")
     advice = [found["advice"], *(lock["advice"] for lock in found["locks"].values())]
+    native_lacks = [name for name in _beyond_supervisor(lacks) if name in native_code.NEEDS]
+    can_execute = surroundings.can_execute(found["path"], found["capabilities"])
+    scripts = f"scripts on {point} cannot be executed (status 126): keep virtual environments and programs elsewhere"
     return {
         **found["mount"],
         "paths": [],
@@ -152,26 +138,33 @@ def _examine(found: dict[str, Any], lacks: list[str], status: dict[str, Any]) ->
         "not_fixed": not_fixed,
         "will_fail": _failing_writers(point, lacks),
         "advice": [text for text in dict.fromkeys(advice) if text],
+        "native_lacks": native_lacks,
+        "native_command": native_code.command(native_lacks) if native_lacks else None,
+        "can_execute": can_execute,
+        "watchers_hear_other_hosts": None if found["mount"]["local"] else False,
         "problems": problems,
+        "warnings": [scripts] * (can_execute is False),
     }
+
+
+def _beyond_supervisor(lacks: list[str]) -> list[str]:
+    """What native code must do without, as this process was started."""
+    unserved = ["unlink", *native_code.LINKS * (settings.current().links != "copy")]
+    return [name for name in lacks if name in unserved] if supervision.is_supervised() else lacks
 
 
 def _failing_writers(point: str, lacks: list[str]) -> list[dict[str, Any]]:
     """The installed libraries that write from native code with no patch, and need something that the mount lacks."""
-    copies_links = settings.current().links == "copy"
-    if supervision.is_supervised():
-        lacks = [name for name in lacks if name == "unlink" or (name == "hard-link" and not copies_links)]
     failing = []
-    for library in UNPATCHED:
-        missing = [name for name in library.needs.split() if name in lacks]
+    for library in native_code.UNPATCHED:
+        missing = [name for name in library.needs.split() if name in _beyond_supervisor(lacks)]
         if missing and library.distributions and _is_installed(library):
-            links = "FSSHIM_LINKS=copy " * ("hard-link" in missing and not copies_links)
             failing.append(
                 {
                     "name": library.name,
                     "lacks": missing,
                     "why": f"{library.name} will fail on {point}, which {report.lacking(missing)}",
-                    "cure": None if "unlink" in missing else links + report.command("run", "--native"),
+                    "cure": None if "unlink" in missing else native_code.command(missing),
                 }
             )
     return failing
@@ -199,13 +192,11 @@ def _lock_problems(found: dict[str, Any]) -> list[str]:
     return []
 
 
-def _scratch() -> dict[str, Any]:
+def _has_wrapt() -> bool:
     try:
-        outcomes = orphans.recover(dry_run=True)
-        waiting = sum(outcome.result == recovery.FINISHED for outcome in outcomes)
-        return {"path": scratch.root(), "free_bytes": scratch.free_bytes(), "unpublished": waiting, "problem": None}
-    except OSError as error:
-        return {"path": None, "free_bytes": 0, "unpublished": 0, "problem": error.strerror}
+        return bool(importlib.import_module("fsshim.base.wrapping"))
+    except ImportError:
+        return False
 
 
 def _libraries() -> list[dict[str, Any]]:
@@ -213,7 +204,7 @@ def _libraries() -> list[dict[str, Any]]:
     disabled = settings.current().disable
     return [
         {"name": name, "version": version, "patched": library in PATCHED and library.name not in disabled}
-        for library in (*PATCHED, *UNPATCHED)
+        for library in (*PATCHED, *native_code.UNPATCHED)
         for name in library.distributions.split()
         if (version := _version_of(name))
     ]

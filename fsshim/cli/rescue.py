@@ -20,12 +20,18 @@ def from_scratch(dry_run: bool = False) -> Iterator[Outcome]:
     """What this user's dead processes were doing on any mount, and then what they had yet to publish."""
     for root in scratch.existing_roots():
         for note, folder in records.noted_folders(root):
+            if not mounts.mount_of(folder).served:
+                continue
             yield from _in_folders([folder], folder, dry_run)
             if not dry_run and not records.paths_in(folder):
                 with contextlib.suppress(FileNotFoundError):
                     system.unlink(note)
         yield from _clear_deleted(deleted_open.noted(root), dry_run)
-    yield from orphans.recover(dry_run)
+    for outcome in orphans.recover(dry_run):
+        if outcome.result != recovery.IN_PROGRESS:
+            stays = dry_run or outcome.result in (recovery.LEFT, recovery.FAILED)
+            report.record(report.UNPUBLISHED if stays else report.PUBLISHED, outcome.path, text=outcome.detail)
+        yield outcome
 
 
 def from_mount(path: str, dry_run: bool = False) -> Iterator[Outcome]:

@@ -10,6 +10,7 @@ from ..base import report, settings
 
 if TYPE_CHECKING:
     from ..filesystem.answers import Answer
+    from ..filesystem.mounts import Mount
 
 FORMAT = 1
 
@@ -22,26 +23,33 @@ def survey(path: settings.AnyPath) -> dict[str, Any]:
     real = mounts.real_path(os.path.expanduser(os.fsdecode(path)))
     os.stat(real)
     mount = mounts.mount_of(real)
+    if not mount.served and not mount.is_disk:
+        raise report.error(errno.EPERM, "FSSHIM_MOUNTS or FSSHIM_SKIP_MOUNTS leaves this mount alone", path)
     kind = kinds.kind_of(mount)
     answers = probe.ask(real, list(settings.CAPABILITIES), fresh=True)
     advice_fits = not kind.advice_cures or any(answers[name].works is False for name in kind.advice_cures)
     return {
         "version": FORMAT,
         "path": real,
-        "mount": {
-            "point": mount.point,
-            "type": mount.type,
-            "source": settings.without_password(mount.source),
-            "kind": kind.name,
-            "local": mount.local,
-            "read_only": mount.read_only,
-        },
+        "mount": describe(mount, kind.name),
         "capabilities": {
             name: {"supported": answer.works, "source": answer.source, "detail": answer.remark}
             for name, answer in answers.items()
         },
         "locks": {family: _locks(real, family, answers) for family in ("flock", "fcntl")},
         "advice": kind.advice if advice_fits else None,
+    }
+
+
+def describe(mount: Mount, kind: str) -> dict[str, Any]:
+    return {
+        "point": mount.point,
+        "type": mount.type,
+        "source": settings.without_password(mount.source),
+        "kind": kind,
+        "local": mount.is_disk,
+        "read_only": mount.read_only,
+        "served": mount.served or mount.is_disk,
     }
 
 

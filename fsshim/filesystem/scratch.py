@@ -15,8 +15,6 @@ from ..base.errors import attempt, ignoring
 from ..base.pathnames import folders_up, join
 from . import mounts
 
-_VARIABLES = ("SLURM_TMPDIR", "PBS_JOBFS", "LSF_TMPDIR", "_CONDOR_SCRATCH_DIR", "TMPDIR")
-_SYSTEM_FOLDERS = ("/local_disk0/tmp", "/tmp", "/var/tmp", "/dev/shm")
 _COUNTING_SHARE = 0.05  # of the running time
 
 _roots: dict[tuple[settings.Settings, int], str] = {}
@@ -71,11 +69,15 @@ def is_root(path: str) -> bool:
 
 
 def existing_roots() -> list[str]:
+    return [path for path in possible_roots() if _is_private(path)]
+
+
+def possible_roots() -> list[str]:
     """The scratch folders that processes with these settings may have used."""
-    roots = list(dict.fromkeys(map(_private_folder_in, candidates())))
+    roots = list(dict.fromkeys(map(_private_folder_in, settings.scratch_candidates())))
     if settings.current().scratch and _is_healthy(roots[0]):
         del roots[1:]
-    return [path for path in roots if _is_private(path)]
+    return roots
 
 
 def free_bytes() -> int:
@@ -143,14 +145,9 @@ def remove_tree(path: str) -> None:
         system.rmdir(path)
 
 
-def candidates() -> list[str]:
-    folders = [settings.current().scratch, *map(os.environ.get, _VARIABLES), *_SYSTEM_FOLDERS]
-    return [path if path[0] == "/" else join(system.getcwd(), path) for path in folders if path]
-
-
 def _choose() -> str:
     wanted = settings.current().scratch
-    for candidate in candidates():
+    for candidate in settings.scratch_candidates():
         try:
             path = _private_folder_in(candidate)
             if not _is_healthy(path):

@@ -62,7 +62,39 @@ def test_a_long_publish_shows_progress(on_terminal, mount, jobs):
     pause = m.pause(2, kinds="write", path="*.part")
     job = jobs.start(code, m.path / "file", on_terminal)
     pause.wait()
-    time.sleep(3.1)
+    time.sleep(2.1)
     pause.resume()
     done = job.finish()
     assert "100%|" in done.stdout if on_terminal else done.stderr.count("of 20 MiB") == 1
+
+
+def test_the_verdict_follows_from_the_mount_and_not_from_what_is_installed(mount, jobs):
+    m = mount("azureml")
+    done = jobs.cli("doctor", m.path)
+    assert "should work" not in done.stdout and "`FSSHIM_LINKS=copy fsshim run --native -- COMMAND`" in done.stdout
+    assert jobs.cli("doctor", m.path, "--strict", check=False).returncode == 1
+    doctor = ["fsshim", "doctor", m.path, "--strict"]
+    assert "should work" in jobs.cli("run", "--native", "--", *doctor, env={"FSSHIM_LINKS": "copy"}).stdout
+
+
+@pytest.mark.parametrize("profile, can_execute", [("s3-defaults", False), ("no-metadata", False), ("healthy", True)])
+def test_scripts_and_watchers_are_reported(profile, can_execute, mount, jobs):
+    m = mount(profile)
+    found = json.loads(jobs.cli("doctor", m.path, ".", "--json", check=False).stdout)
+    answers = [(each["can_execute"], each["watchers_hear_other_hosts"]) for each in found["mounts"]]
+    assert answers == [(can_execute, False), (True, None)] and list(m.backing.iterdir()) == []
+    assert ("status 126" in str(found["warnings"])) != can_execute
+
+
+@pytest.mark.parametrize("variable, reason", [("SLURM_TMPDIR", "in SLURM_TMPDIR"), ("TMPDIR", "this job's own")])
+def test_scratch_that_goes_with_the_job_is_reported(variable, reason, jobs, tmp_path):
+    (tmp_path / "job.98765").mkdir()
+    env = {"FSSHIM_SCRATCH": None, variable: tmp_path / "job.98765", "SLURM_JOB_ID": 98765, "COLUMNS": 200}
+    assert any(
+        "will not outlive" in line and reason in line for line in jobs.cli("doctor", ".", env=env).stdout.split("\n")
+    )
+
+
+def test_settings_that_do_nothing_are_reported(jobs):
+    done = jobs.cli("doctor", ".", env={"FSSHIM_MOUNTS": jobs.cwd, "FSSHIM_LOG_DIR": jobs.cwd / "missing"})
+    assert "only local disks" in done.stdout and "nothing is logged" in done.stdout

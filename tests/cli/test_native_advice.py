@@ -66,3 +66,54 @@ def test_a_job_that_only_read_sets_off_no_probe(mount, jobs):
     (m.backing / "data").touch()
     assert "KeyError" in jobs.run(BROKEN_READER, m.path, check=False, **NATIVE).stderr
     assert m.log == []
+
+
+# Perl stands for any program that no patch reaches.
+MOVE = "perl -e 'open F, q(>), qq($ARGV[0]/a); close F; rename qq($ARGV[0]/a), qq($ARGV[0]/b) or exit 1'"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "subprocess.run([*shlex.split(MOVE), folder], check=True)",
+        "sys.exit(subprocess.call([*shlex.split(MOVE), '.'], cwd=folder))",
+        "with open(os.devnull): exit(os.system(f'{MOVE} {folder}') and 1)",
+        "assert os.system(MOVE + ' $OUT') == 0",
+        "subprocess.run(['perl', '-e', 'exit 1'], env={**os.environ, 'PERL_CACHE': folder + '/cache'}, check=True)",
+    ],
+)
+@pytest.mark.parametrize("launcher", [[], ["-m", "fsshim", "run", "--", "python"]])
+def test_a_job_whose_child_failed_gets_one_line(code, launcher, mount, jobs):
+    m = mount("s3-defaults" if "CACHE" in code else "azureml")
+    script = jobs.script(f"import os, shlex, subprocess, sys\nMOVE, folder = {MOVE!r}, os.environ['OUT']\n{code}")
+    done = jobs.python(*launcher, script, env={"OUT": m.path}, check=False)
+    assert done.returncode == 1 and done.stderr.count(HINT) == 1
+    assert done.stderr.splitlines()[-1].startswith(f"fsshim: {m.path} does not support rename")
+
+
+def test_a_shell_script_gets_a_command_that_works(mount, jobs):
+    m = mount("azureml")
+    (jobs.cwd / "job.sh").write_text(f'{MOVE} "$OUT"')
+    done = jobs.cli("run", "--", "sh", "job.sh", env={"OUT": m.path}, shim=False, check=False)
+    command = done.stderr.split("`")[1].replace("COMMAND", "sh job.sh")
+    jobs.run(f"import os; assert os.system({command!r}) == 0", env={"OUT": m.path}, shim=False)
+    assert (m.backing / "b").exists()
+
+
+def test_a_job_that_succeeded_or_did_not_use_the_mount_gets_no_line(mount, jobs):
+    m = mount("s3-defaults")
+    (m.backing / "data").touch()
+    failing_child = f"import os, sys; os.system({MOVE!r} + ' $OUT')\n"
+    for code, status in [
+        (failing_child, 0),
+        (failing_child + "try: sys.exit(1)\nexcept SystemExit: sys.exit(0)", 0),
+        (failing_child + "try: sys.exit(1)\nexcept SystemExit: raise SystemExit", 0),
+        (failing_child + "import threading; threading.Thread(target=sys.exit, args=[1]).start()", 0),
+        ("import subprocess; subprocess.run(['false'], check=True)", 1),
+        ("import sys; open(sys.argv[1] + '/data'); raise KeyError", 1),
+    ]:
+        done = jobs.cli(
+            "run", "--", "python", "-c", code, *[m.path] * ("argv" in code), env={"OUT": m.path}, check=False
+        )
+        assert done.returncode == status and HINT not in done.stderr
+    assert jobs.cli("run", "--", "false", env={"OUT": m.path}, check=False).stderr == ""
