@@ -2,83 +2,82 @@
 
 from __future__ import annotations
 
-import argparse
-import functools
 import os
-import signal
-import subprocess
 import sys
 
 from .. import activation
 from ..base import report
-from ..native import availability
 
-_FORWARDED = "TERM INT HUP QUIT USR1 USR2 ALRM VTALRM PROF XCPU ABRT PWR URG".split()
-_FROM_THE_KERNEL = 0x80  # si_code
-_NOT_FOUND, _NOT_EXECUTABLE, _SIGNALLED = 127, 126, 128
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import argparse
+
+_SIGNALLED = 128
+
+
+class Arguments:
+    def __init__(self, native: bool, command: list[str]) -> None:
+        self.name, self.native, self.command = "run", native, command
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     covers = "serve native code and child programs too, by trapping their system calls (Linux)"
     parser.add_argument("--native", action="store_true", help=covers)
-    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
+    parser.add_argument("command", nargs="...", metavar="-- COMMAND...")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def parse(words: list[str]) -> Arguments | None:
+    """The usual forms, since importing argparse takes longer than starting Python. None for any other."""
+    native = words[:1] == ["--native"]
+    command = words[native:]
+    return Arguments(native, command) if command and (command[0] == "--" or command[0][:1] != "-") else None
+
+
+def run(arguments: argparse.Namespace | Arguments) -> int:
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
         raise ValueError("give a command, as in: fsshim run -- python train.py")
     environment = {**os.environ, **activation.variables_for_children(any_python=True)}
-    if arguments.native and (obstacle := availability.obstacle()):
-        raise ValueError(f"--native is not available: {obstacle}")
-    try:
-        if os.name == "posix":
-            status = _forward_signals(command, environment, arguments.native)
-        else:
-            status = subprocess.call(command, env=environment)
-    except OSError as error:
-        print(f"fsshim: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
-        return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
-    # A shell or a launcher in between turns a death by signal into an ordinary failure.
-    if status and os.name == "posix":
-        _recover()
+    is_supervised = arguments.native and _needs_supervisor()
+    if os.name != "posix":
+        import subprocess
+
+        return subprocess.call(command, env=environment)
+    from . import running
+
+    status = running.to_the_end(command, environment, is_supervised)
+    if _has_leftovers():
+        status = _publish_leftovers(status)
     return status if status >= 0 else _SIGNALLED - status
 
 
-def _forward_signals(command: list[str], environment: dict[str, str], native: bool) -> int:
-    named = [getattr(signal, f"SIG{name}") for name in _FORWARDED if hasattr(signal, f"SIG{name}")]
-    real_time = range(getattr(signal, "SIGRTMIN", 1), getattr(signal, "SIGRTMAX", 0) + 1)
-    # One that is ignored, as under nohup, stays so for the child too.
-    awaited = {number for number in (*named, *real_time) if signal.getsignal(number) != signal.SIG_IGN}
-    awaited.add(signal.SIGCHLD)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-    # All but Ctrl-C stay blocked afterwards, so that a second one does not cut the recovery short.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    unblock = functools.partial(signal.pthread_sigmask, signal.SIG_SETMASK, before)
-    child: supervisor.Supervised | subprocess.Popen[bytes]
-    if native:
-        from ..native import supervisor
+def _needs_supervisor() -> bool:
+    if sys.platform != "linux":
+        raise ValueError("--native is not available: it needs Linux")
+    from ..native import availability
 
-        child = supervisor.Supervised(command, environment, unblock)
-    else:
-        child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=unblock)
-    while (status := child.poll()) is None:
-        if hasattr(signal, "sigwaitinfo"):
-            number, code = signal.sigwaitinfo(awaited)[:2]
-        else:
-            number, code = signal.sigwait(awaited), 0
-        # Ctrl-C reaches the whole foreground group, and a second one would cut the child's clean-up short.
-        is_from_terminal = code == _FROM_THE_KERNEL and number in (signal.SIGINT, signal.SIGQUIT)
-        if number != signal.SIGCHLD and not is_from_terminal:
-            child.send_signal(number)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
-    return status
+    if not availability.is_needed():
+        return False
+    if obstacle := availability.lack_of_support():
+        raise ValueError(f"--native is not available: {obstacle}")
+    return True
 
 
-def _recover() -> None:
+def _has_leftovers() -> bool:
+    from ..filesystem import scratch
+
+    return bool(scratch.existing_roots())
+
+
+def _publish_leftovers(status: int) -> int:
+    """A container or a scheduler's step ends with this process, and takes scratch and the keeper with it."""
+    from ..base import runtime
     from ..publish import recovery
+    from ..sessions import orphans
     from . import rescue
 
-    for outcome in rescue.from_scratch():
+    # A shell or a launcher in between turns a death by signal into an ordinary failure.
+    for outcome in rescue.from_scratch() if status else ():
         if outcome.result != recovery.IN_PROGRESS:
             report.warn(f"{outcome.path}: {outcome.result}: {outcome.detail}")
+    return status if orphans.finish_for_children() or status else runtime.EX_IOERR

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import errno
 import fcntl
-import functools
 import os
 import struct
 import sys
-from typing import Any, Callable, Iterator
 
 from ..base import system
 from ..base.errors import attempt, ignoring
-from ..base.system import now
 from ..filesystem import mounts, supervision
-from . import seccomp
+from . import processes, seccomp
 
-_RECEIVE, _SEND, _IS_VALID, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103
-_NOTIFICATION, _RESPONSE, _IOVEC = struct.Struct("QI4xi12x6q"), struct.Struct("QqiI"), struct.Struct("qq")
-_NOTHING_YET = bytes(_NOTIFICATION.size)
-_CONTINUE = _AT_THIS_NUMBER = 1
-_GO_AHEAD = _RESPONSE.pack(0, 0, 0, _CONTINUE)[8:]
-_SET_FLAGS, _WAKE_ON_THIS_CORE, _ALONE_AFTER = 0x40082104, 1, 16
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable
+
+SEND, _IS_VALID, _ADD_DESCRIPTOR = 0xC0182101, 0x40082102, 0x40182103
+RESPONSE, IOVEC = struct.Struct("QqiI"), struct.Struct("qq")
+CONTINUE = _AT_THIS_NUMBER = 1
 _PATH_MAX = 4096
 _ENCODING = sys.getfilesystemencoding()
 ERESTARTSYS = 512
@@ -37,9 +34,9 @@ _OWN_NAMES = {
 }
 _OWN_PREFIXES = tuple(_OWN_NAMES)
 
-_read_memory, _write_memory = ctypes.PyDLL(None).process_vm_readv, seccomp.libc.process_vm_writev
-_read_link = ctypes.PyDLL(None).readlink
+read_memory, _write_memory = ctypes.PyDLL(None).process_vm_readv, seccomp.libc.process_vm_writev
 _ONE, _NO_FLAGS = ctypes.c_ulong(1), None
+_numbering = system.new_lock()
 
 
 class LeftToKernel(Exception):
@@ -51,7 +48,18 @@ class Buffer:
 
     def __init__(self, size: int = _PATH_MAX) -> None:
         self.memory = ctypes.create_string_buffer(size)
-        self.iovec = _IOVEC.pack(ctypes.addressof(self.memory), size)
+        self.iovec = IOVEC.pack(ctypes.addressof(self.memory), size)
+
+
+class Reopened:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def __enter__(self) -> int:
+        return self._descriptor
+
+    def __exit__(self, *_: object) -> None:
+        attempt(system.close, self._descriptor)
 
 
 class Call:
@@ -67,9 +75,9 @@ class Call:
 
     def answer(self, result: int | None) -> bool:
         """`result` is a value, a negated errno, or None for the kernel to make the call. False if nobody listened."""
-        fields = (0, 0, _CONTINUE) if result is None else (result, 0, 0) if result >= 0 else (0, result, 0)
+        fields = (0, 0, CONTINUE) if result is None else (result, 0, 0) if result >= 0 else (0, result, 0)
         try:
-            fcntl.ioctl(self._listener, _SEND, _RESPONSE.pack(self._id, *fields))
+            fcntl.ioctl(self._listener, SEND, RESPONSE.pack(self._id, *fields))
         except FileNotFoundError:
             return False
         return True
@@ -87,7 +95,7 @@ class Call:
         buffer = self._buffer
         # The kernel stops at the first page that is not mapped. Few paths are longer than the first try.
         for size in (256, _PATH_MAX):
-            length = _read_memory(self.thread, buffer.iovec, _ONE, _IOVEC.pack(address, size), _ONE, _NO_FLAGS)
+            length = read_memory(self.thread, buffer.iovec, _ONE, IOVEC.pack(address, size), _ONE, _NO_FLAGS)
             found = buffer.memory.value
             if len(found) < length:
                 self.texts[address] = text = found.decode(_ENCODING, "surrogateescape")
@@ -107,8 +115,8 @@ class Call:
         if self._fill(buffer, address, len(data), _write_memory) != len(data):
             raise seccomp.failure(errno.EFAULT)
 
-    def _fill(self, buffer: Buffer, address: int, size: int, move: Callable[..., int] = _read_memory) -> int:
-        return move(self.thread, buffer.iovec, _ONE, _IOVEC.pack(address, size), _ONE, _NO_FLAGS)
+    def _fill(self, buffer: Buffer, address: int, size: int, move: Callable[..., int] = read_memory) -> int:
+        return move(self.thread, buffer.iovec, _ONE, IOVEC.pack(address, size), _ONE, _NO_FLAGS)
 
     # Paths and descriptors
 
@@ -152,16 +160,18 @@ class Call:
     def flags_of(self, descriptor: int) -> int:
         return int(self.about(descriptor)["flags"][0], 8)
 
+    def position_of(self, descriptor: int) -> int:
+        return int(self.about(descriptor)["pos"][0])
+
     def can_write(self, descriptor: int) -> bool:
         return bool(self.flags_of(descriptor) & os.O_ACCMODE)
 
-    @contextlib.contextmanager
-    def borrowed(self, descriptor: int) -> Iterator[int]:
-        ours = seccomp.duplicate(self.process, descriptor)
-        try:
-            yield ours
-        finally:
-            attempt(system.close, ours)
+    def borrowed(self, descriptor: int) -> Reopened:
+        return Reopened(seccomp.duplicate(self.process, descriptor))
+
+    def reopened(self, descriptor: int, flags: int) -> Reopened:
+        """A new description of the same file, for a `with` block."""
+        return Reopened(system.open(self.link_to(descriptor), flags))
 
     def install(self, ours: int, number: int | None = None, flags: int = os.O_CLOEXEC) -> int:
         """Give the caller a duplicate, as dup or dup2 would, and return its number there."""
@@ -173,9 +183,24 @@ class Call:
             self._require_waiting()
             raise
 
+    def install_among(self, ours: int, numbers: range, flags: int) -> int | None:
+        """At the first of `numbers` that is free, if the caller can do with one of those."""
+        with _numbering:
+            taken = set(processes.descriptors(self.thread))
+            # Some programs close stdout in order to open its successor. And the kernel must be far from giving it away.
+            if taken >= {0, 1, 2} and sum(number < seccomp.WATCHED.start for number in taken) < 512:
+                with ignoring(errno.EBADF, errno.EMFILE):  # it is above the caller's limit
+                    return next((self.install(ours, number, flags) for number in numbers if number not in taken), None)
+        return None
+
     def replace(self, number: int, ours: int) -> None:
         """Point one of the caller's descriptors at another file."""
         self.install(ours, number, self.flags_of(number))
+
+    def continue_on(self, number: int, ours: int) -> None:
+        """Likewise, at the position that it has reached."""
+        system.lseek(ours, self.position_of(number), os.SEEK_SET)
+        self.replace(number, ours)
 
     # The thread
 
@@ -193,25 +218,29 @@ class Call:
 
     def is_like_us(self) -> bool:
         """Whether it has our rights and our mounts. If not, what we would do for it is not what it asked for."""
-        alike = self.status["Uid"][3] == str(system.geteuid()) and attempt(_view_of, self.thread) == _own_view()
+        alike = self.status["Uid"][3] == str(system.geteuid()) and attempt(_view_of, self.thread) == _view_of("self")
         self._require_waiting()  # all that was read is about this caller, not one that took over its id
         return alike
 
     def take_umask(self) -> int:
-        """Where this thread has no umask of its own, ours applies as well."""
+        """All our threads share one, so it is only ever loosened. Apply the result to what is made for the caller."""
         umask = int(self.status["Umask"][0], 8)
-        if attempt(lambda: seccomp.checked(seccomp.libc.unshare(0x200))) == 0:  # CLONE_FS
-            system.umask(umask)
+        system.umask(umask & int(_fields("/proc/self/status")["Umask"][0], 8))
         return umask
 
     def holds_up_own_work(self) -> bool | None:
         """Whether fsshim is at work in other threads of its process, which are all waiting. None if one is running."""
         states = set()
         for thread in attempt(system.listdir, f"/proc/{self.thread}/task") or ():
-            with contextlib.suppress(LeftToKernel):
-                if supervision.is_marked(int(_fields(f"/proc/{thread}/status")["SigBlk"][0], 16)):
-                    states.add((attempt(mounts.read_file, f"/proc/{thread}/syscall") or b"").partition(b" ")[0])
+            if supervision.is_marked(int(processes.fields(f"/proc/{thread}/status").get("SigBlk", "0")[0], 16)):
+                states.add((attempt(mounts.read_file, f"/proc/{thread}/syscall") or b"").partition(b" ")[0])
         return None if b"running\n" in states else states == {b"%d" % seccomp.NUMBER["futex"]}
+
+    def is_signalled(self) -> bool:
+        """Whether a signal is pending that it could take, or it has gone."""
+        status = processes.fields(f"/proc/{self.thread}/status")
+        own, shared, blocked = (int(status.get(name, "0")[0], 16) for name in ("SigPnd", "ShdPnd", "SigBlk"))
+        return bool((own | shared) & ~blocked) or not self.is_waiting()
 
     def raise_if_signalled(self) -> None:
         """For a long wait. The kernel keeps signals from a thread that is being served, so we have to let it go."""
@@ -230,58 +259,17 @@ class Call:
             raise seccomp.failure(errno.EINTR)
 
 
-class Waking:
-    """From Linux 6.6 we can share a core with the caller, which is much the quicker for one, but queues up several."""
-
-    def __init__(self, listener: int) -> None:
-        self._listener, self._thread, self._in_a_row = listener, 0, 0
-
-    def note(self, thread: int) -> None:
-        was_alone = self._in_a_row >= _ALONE_AFTER
-        self._thread, self._in_a_row = thread, self._in_a_row + 1 if thread == self._thread else 0
-        if was_alone != (self._in_a_row >= _ALONE_AFTER):
-            attempt(fcntl.ioctl, self._listener, _SET_FLAGS, 0 if was_alone else _WAKE_ON_THIS_CORE)
-
-
-def next_call(
-    listener: int, buffer: Buffer, waking: Waking, paths: dict[int, int], local_until: dict[bytes, float]
-) -> Call:
-    """Wait for a call, and meanwhile give back those that name something other than a link in a local folder.
-
-    `paths` has the argument that holds the path, by call. This loop is most of what an import costs.
-    """
-    ioctl, unpack, memory, iovec = fcntl.ioctl, _NOTIFICATION.unpack, buffer.memory, buffer.iovec
-    while True:
-        notification = ioctl(listener, _RECEIVE, _NOTHING_YET)
-        fields = unpack(notification)
-        waking.note(fields[1])
-        at = paths.get(fields[2])
-        if at is not None:
-            length = _read_memory(fields[1], iovec, _ONE, _IOVEC.pack(fields[3 + at], 256), _ONE, _NO_FLAGS)
-            path = memory.value
-            if len(path) < length and local_until.get(path[: path.rfind(b"/") + 1], 0.0) > now():
-                if _read_link(path, memory, _ONE) < 0:
-                    ioctl(listener, _SEND, notification[:8] + _GO_AHEAD)
-                    continue
-        return Call(listener, buffer, fields)
-
-
 def as_int(argument: int) -> int:
     """The upper half of a register that holds a C int may be anything."""
     return (argument + 2**31) % 2**32 - 2**31
 
 
 def _fields(path: str) -> dict[str, list[str]]:
-    with ignoring(errno.ENOENT, errno.ESRCH):
-        lines = (line.partition(":") for line in mounts.read_file(path).decode("latin-1").split("\n"))
-        return {name: value.split() for name, _, value in lines}
-    raise LeftToKernel
+    found = processes.fields(path)
+    if not found:
+        raise LeftToKernel
+    return found
 
 
-def _view_of(thread: Any) -> tuple[str, str]:
+def _view_of(thread: object) -> tuple[str, str]:
     return system.readlink(f"/proc/{thread}/ns/mnt"), system.readlink(f"/proc/{thread}/root")
-
-
-@functools.lru_cache(maxsize=None)
-def _own_view() -> tuple[str, str]:
-    return _view_of("self")

@@ -14,49 +14,48 @@ import struct
 import threading
 from typing import Iterator
 
-from ..base import report, system
+from ..base import system
 from ..base.errors import attempt, ignoring
-from ..copies import entries, pins, writeback, writing
-from ..copies.copy import CLEAN, Copy
-from . import seccomp
+from ..copies import pins, writeback, writing
+from ..copies.copy import Copy
+from . import duplicates, seccomp
 from .caller import Call
 
 _IN_CLOSE_WRITE, _IN_IGNORED = 0x8, 0x8000
 _EVENT = struct.Struct("iI8x")
 # What comes after a close in a script usually relies on it, so it waits. But not for long, as it may be unrelated.
 _ORDERING_SECONDS = 2.0
+# The kernel sends the event just before it drops the pin.
+_PIN_SECONDS = 0.002
 
 _mutex = threading.Lock()
-_numbering = threading.Lock()
 _events = seccomp.libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
 _watched: dict[int, Copy] = {}
 # By folder: a descriptor of our own on each copy that is being written. It saves the data if scratch is cleaned.
-_guards: dict[str, int] = {}
+_pinned: dict[str, int] = {}
 # By folder: the copies that a trapped close is dealing with, and the latest thread that is publishing each.
 _in_close: list[str] = []
 _under_way: dict[str, tuple[threading.Thread, float]] = {}
-_failures: dict[str, OSError] = {}
 
 
 def hand_over(call: Call, copy: Copy, descriptor: int, flags: int) -> int:
     """Give the caller a descriptor that writes a copy, and return its number there."""
+    watch(copy, descriptor)
+    number = call.install_among(descriptor, seccomp.WATCHED, flags)
+    if number is None:
+        return call.install(descriptor, None, flags)
+    duplicates.keep(call.process, number, system.dup(descriptor))
+    return number
+
+
+def watch(copy: Copy, descriptor: int) -> None:
     local = f"/proc/self/fd/{descriptor}"
     with _mutex:
-        if copy.folder not in _guards:
-            _guards[copy.folder] = guard = system.open(local, os.O_RDONLY)
-            pins.pin(guard, os.O_RDONLY)
+        if copy.folder not in _pinned:
+            _pinned[copy.folder] = reader = system.open(local, os.O_RDONLY)
+            pins.pin(reader, os.O_RDONLY)
         watch = seccomp.libc.inotify_add_watch(_events, local.encode(), _IN_CLOSE_WRITE)
         _watched[watch] = copy  # if there are no watches left, the keeper notices the close
-    with _numbering:
-        taken = set(map(int, system.listdir(f"/proc/{call.thread}/fd")))
-        # Some programs close stdout in order to open its successor. And the kernel must be far from giving it away.
-        if taken >= {0, 1, 2} and sum(number < 768 for number in taken) < 512:
-            for number in seccomp.WATCHED_DESCRIPTORS:
-                if number not in taken:
-                    with ignoring(errno.EBADF, errno.EMFILE):  # it is above the caller's limit
-                        return call.install(descriptor, number, flags)
-                    break
-    return call.install(descriptor, None, flags)
 
 
 @contextlib.contextmanager
@@ -65,7 +64,7 @@ def taking_away(call: Call, copy: Copy, number: int) -> Iterator[None]:
     _in_close.append(copy.folder)
     try:
         # The kernel would let go of the file only once the caller runs again, so the last reference has to be ours.
-        with call.borrowed(number):
+        with duplicates.taken(call.process, number), ignoring(errno.EBADF):  # it is above the caller's limit by now
             call.install(0, number)
         _collect()
     finally:
@@ -75,34 +74,37 @@ def taking_away(call: Call, copy: Copy, number: int) -> Iterator[None]:
 
 
 def closed(copy: Copy, may_defer: bool = True) -> None:
+    """A writer has gone. That is the file's close unless another may be in the middle of changing it."""
     with _mutex:
-        is_written = _is_written(copy)
-        guard = None if is_written else _guards.pop(copy.folder, None)
-        if guard is not None:
-            writing.closing(copy, guard)
-            system.close(guard)
-    with remembering_failure(copy):
-        ledger = copy.read() if is_written else None
-        if not is_written or (ledger and ledger.access == entries.APPEND):
+        is_updated = _has_writer(copy, pins.UPDATES)
+        reader = None if _has_writer(copy) else _pinned.pop(copy.folder, None)
+        if reader is not None:
+            writing.closing(copy, reader)
+            system.close(reader)
+    if not is_updated:
+        with remembering_failure(copy):
             writeback.closed(copy, may_defer)
 
 
-def _is_written(copy: Copy) -> bool:
-    return copy.folder in _guards and pins.has_user(f"/proc/self/fd/{_guards[copy.folder]}", pins.APPENDS)
+def _has_writer(copy: Copy, ability: int = pins.APPENDS) -> bool:
+    return copy.folder in _pinned and pins.has_user(f"/proc/self/fd/{_pinned[copy.folder]}", ability)
 
 
 @contextlib.contextmanager
 def remembering_failure(copy: Copy) -> Iterator[None]:
     """Many programs ignore what close and fsync return."""
+    watch = writing.watches.get(copy.folder)
     try:
         yield
     except OSError as error:
-        _failures[copy.folder] = error
+        if watch:
+            writing.fail(watch.target, error)
         raise
 
 
 def catch_up(to_the_end: bool = False) -> None:
     """Wait for the copies that were closed unseen."""
+    duplicates.drop_closed()
     _collect()
     for thread, began_at in list(_under_way.values()):
         thread.join(None if to_the_end else max(0.0, began_at + _ORDERING_SECONDS - system.now()))
@@ -120,13 +122,7 @@ def publish_everything() -> bool:
     catch_up(to_the_end=True)
     for watch in list(writing.watches.values()):
         attempt(closed, watch.copy, may_defer=False)
-    succeeded = writeback.publish_all()
-    for folder in list(_failures):
-        error, ledger = _failures.pop(folder), Copy(folder).read()
-        if error.errno == errno.ESTALE or (ledger and ledger.target and Copy(folder).state(ledger) != CLEAN):
-            succeeded = False
-            report.alarm(str(error))
-    return succeeded
+    return writeback.publish_all() and not any(watch.copy.failure() for watch in list(writing.watches.values()))
 
 
 def _collect() -> None:
@@ -148,15 +144,17 @@ def _publish(copy: Copy, earlier: tuple[threading.Thread, float] | None) -> None
         if earlier:
             earlier[0].join()
         with ignoring():
-            with _mutex:
-                is_written = _is_written(copy)
-            if is_written:
-                system.sleep(0.002)  # the kernel sends the event just before it drops the pin
+            system.wait_until(lambda: not _is_written(copy), _PIN_SECONDS)
             closed(copy)
     finally:
         with _mutex:
             if _under_way[copy.folder][0] is threading.current_thread():
                 del _under_way[copy.folder]
+
+
+def _is_written(copy: Copy) -> bool:
+    with _mutex:
+        return _has_writer(copy)
 
 
 def _watch_events() -> None:

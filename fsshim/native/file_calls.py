@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import ctypes
 import errno
-import mmap
 import os
 import struct
 
 from ..base import system
-from ..base.errors import attempt
+from ..base.errors import attempt, ignoring
 from ..calls import looking, metadata, opening
 from ..copies import attaching, entries, takeover, writeback, writing
 from ..copies.copy import Copy
-from ..filesystem import descriptors, mounts, probe
+from ..copies.ledger import STREAM
+from ..filesystem import mounts, probe
 from ..publish import recovery
-from . import closing, locking, seccomp, subjects
-from .caller import Call, as_int
-from .seccomp import AT_FDCWD, AT_SYMLINK_NOFOLLOW
+from . import closing, duplicates, locking, seccomp, stream_calls, streams, subjects
+from .caller import Call, LeftToKernel, Reopened, as_int
+from .seccomp import AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW
 
 _STAT_SIZE, _STATX_SIZE = 144 if system.uname().machine == "x86_64" else 128, 256
+_SIZE_IN_STAT, _SIZE_IN_STATX = 48, 40
+# How long an open waits for another process to finish a file that the mount lets only one have, as `echo >>` soon does.
+_TURN_SECONDS = 2.0
 
 
 # Opening and closing
@@ -27,40 +30,69 @@ _STAT_SIZE, _STATX_SIZE = 144 if system.uname().machine == "x86_64" else 128, 25
 
 def open_at(call: Call, folder: int, address: int, flags: int, permissions: int, *_: int) -> int | None:
     flags = as_int(flags)
-    ours = call.undelivered.pop() if call.undelivered else _open(call, folder, address, flags, permissions)
+    target = subjects.path(call, folder, address, follow=not flags & (os.O_NOFOLLOW | os.O_EXCL))
+    if call.texts[address].endswith("/"):
+        return None
+    if streams.of(target) and not call.undelivered:
+        number = _join_or_wait(call, target, flags)
+        if number is not None:
+            return number
+    ours = call.undelivered.pop() if call.undelivered else _open(call, target, flags, permissions)
     if ours is None:
         return None
+    is_kept = False
     try:
         copy = opening.copy_behind(ours) if flags & os.O_ACCMODE else None
-        return closing.hand_over(call, copy, ours, flags) if copy else call.install(ours, None, flags)
+        if copy:
+            return closing.hand_over(call, copy, ours, flags)
+        if not flags & os.O_ACCMODE or not probe.missing(target, *_needs(flags)):
+            return call.install(ours, None, flags)
+        number, is_kept = streams.hand_over(call, ours, target, flags), True
+        return number
     except OSError:
         if not call.is_waiting():
             call.undelivered.append(ours)
         raise
     finally:
-        if not call.undelivered:
+        if not call.undelivered and not is_kept:
             attempt(system.close, ours)
 
 
-def _open(call: Call, folder: int, address: int, flags: int, permissions: int) -> int | None:
-    target = subjects.path(call, folder, address, follow=not flags & (os.O_NOFOLLOW | os.O_EXCL))
-    if call.texts[address].endswith("/"):
-        return None
+def _open(call: Call, target: str, flags: int, permissions: int) -> int | None:
     writes = flags & os.O_ACCMODE
     if writes or flags & os.O_CREAT:
-        closing.catch_up()
+        subjects.catch_up()
         permissions &= 0o7777 & ~call.take_umask()
-    return opening.open_descriptor(target, flags, permissions, needs=_needs(target, writes) if writes else ())
+    if writes:
+        probe.missing(target, *_needs(flags))  # now, since starting a prober could end an upload
+    # A descriptor that the mount opens in one direction only would show the wrong access mode.
+    can_move = not (flags & os.O_RDWR and flags & os.O_APPEND and system.access(target, os.F_OK))
+    with streams.lending(call, target):
+        if writes and streams.of(target) and probe.missing(target, *probe.IN_PLACE):
+            takeover.take_over(target)
+        return opening.open_descriptor(target, flags, permissions, (), can_move)
 
 
-def _needs(target: str, access: int) -> list[str]:
-    """Writes are not trapped, so a writer needs all that it might use. It may be renamed while it is open, too."""
-    extras = ["rename", "mmap"] if access == os.O_RDWR else ["rename"]
-    if not probe.missing(target, *probe.LIKE_A_DISK) and probe.missing(target, *extras):
-        # A patched Python writes in place on such a mount, and would not see a copy.
-        if system.access(target, os.F_OK) and any(writes for _, writes in descriptors.other_users(target)):
-            return []
-    return [*probe.LIKE_A_DISK, *extras]
+def _needs(flags: int) -> list[str]:
+    """Writes are not trapped, so a writer is followed if the mount lacks anything that it might use."""
+    return [*probe.LIKE_A_DISK, "rename", *(["mmap"] if flags & os.O_RDWR else [])]
+
+
+def _join_or_wait(call: Call, target: str, flags: int) -> int | None:
+    """The file is being streamed. Return the caller's new descriptor if it can share the stream."""
+    if not flags & os.O_ACCMODE and not probe.missing(target, "read-while-writing"):
+        return None
+    for waited in system.attempts(_TURN_SECONDS):
+        streams.catch_up()
+        found = streams.of(target)
+        # Where any close ends an upload, the first of two writers to finish would end it for the other.
+        if waited >= _TURN_SECONDS or not any(map(stream_calls.ends_at_any_close, found)):
+            number = streams.join(call, target, flags)
+            if number is not None:
+                return number
+        if all(stream.is_in_place or stream.can_move_for(call) for stream in found):
+            break
+    return None
 
 
 def open_how(call: Call, folder: int, address: int, how: int, *_: int) -> int | None:
@@ -78,42 +110,53 @@ def close(call: Call, number: int, *_: int) -> None:
         with closing.taking_away(call, copy, number):
             if target:
                 locking.sweep(call.process, target)
+    elif stream := streams.at(call, number):
+        stream_calls.close(call, stream, number)
 
 
 def map_shared(call: Call, number: int) -> None:
-    """A reader needs a copy only if the mount refuses the mapping. Writers have one already."""
     target, copy = subjects.descriptor(call, number)
-    if target and not copy and not call.can_write(number):
-        with call.borrowed(number) as ours:
-            try:
-                return system.mmap(ours, 0, access=mmap.ACCESS_READ).close()
-            except (OSError, ValueError) as error:
-                if getattr(error, "errno", None) != errno.ENODEV:
-                    return None
-            with attaching.attach(target, os.O_WRONLY, entries.STREAM) as (copy, ledger):
-                writing.register_with_keeper(copy, ledger)
-                newer = copy.open(ledger, os.O_RDONLY)
-            try:
-                system.lseek(newer, system.lseek(ours, 0, os.SEEK_CUR), os.SEEK_SET)
-                descriptors.redirect(ours, newer)
-                call.replace(number, ours)
-            finally:
-                system.close(newer)
+    if not copy and (stream := streams.at(call, number)):
+        stream_calls.map_shared(call, stream)
+        target, copy = subjects.descriptor(call, number)
+    if copy and call.can_write(number):
+        attaching.mapping(copy)
+    elif target and not copy and not call.can_write(number) and _refuses_mapping(call, number):
+        with streams.lending(call, target), attaching.attach(target, os.O_WRONLY, STREAM) as (copy, ledger):
+            writing.register_with_keeper(copy, ledger)
+            with Reopened(copy.open(ledger, os.O_RDONLY)) as newer:
+                call.continue_on(number, newer)
+
+
+def _refuses_mapping(call: Call, number: int) -> bool:
+    with ignoring(), call.reopened(number, os.O_RDONLY) as ours:
+        return seccomp.mapping_error(ours) == errno.ENODEV
+    return False
 
 
 # Looking
 
 
-def look(call: Call, name: str, folder: int, address: int, flags: int, *rest: int) -> int | None:
-    target = subjects.path(call, folder, address, follow=not flags & AT_SYMLINK_NOFOLLOW)
-    attempt(recovery.settle, target)
-    local = attempt(looking.present, target)
-    if local is None:
-        return None
+def look(call: Call, name: str, folder: int, address: int | None, flags: int, *rest: int) -> int | None:
+    """A file that has a copy is described by that. One that is being streamed has the size that was written."""
+    if address is None or (flags & AT_EMPTY_PATH and not (address and call.text(address))):
+        stream = streams.at(call, folder)
+        path, streamed, flags = stream and call.link_to(folder), [stream] if stream else [], 0
+    else:
+        target = subjects.path(call, folder, address, follow=not flags & AT_SYMLINK_NOFOLLOW)
+        if streams.of(target):
+            streams.catch_up()
+        attempt(recovery.settle, target)
+        path = attempt(looking.present, target)
+        streamed = [] if path else [stream for stream in streams.of(target) if stream.name == target]
+        path = target if any(not stream.is_in_place for stream in streamed) else path
     found = ctypes.create_string_buffer(_STATX_SIZE if name == "statx" else _STAT_SIZE)
     arguments = (flags, rest[0], found) if name == "statx" else (found, flags)
-    if attempt(seccomp.syscall, name, AT_FDCWD, os.fsencode(local), *arguments) is None:
-        return None  # it has just been published
+    if not path or attempt(seccomp.syscall, name, AT_FDCWD, os.fsencode(path), *arguments) is None:
+        return None  # it may just have been published
+    if streamed:
+        size = max(attempt(stream.end) or 0 for stream in streamed)
+        struct.pack_into("q", found, _SIZE_IN_STATX if name == "statx" else _SIZE_IN_STAT, size)
     call.write(rest[-1], found.raw)
     return 0
 
@@ -135,7 +178,12 @@ def list_folder(call: Call, number: int, address: int, size: int, *_: int) -> in
             at += len(entry)
         return list(batch)
 
-    with call.borrowed(number) as ours:
+    position = call.position_of(number)
+    if not position:
+        streams.catch_up()
+    if "lock" in call.about(number):  # which would end with the description that is replaced
+        return None
+    with Reopened(_share_position(call, number, position)) as ours:
         while True:
             start = system.lseek(ours, 0, os.SEEK_CUR)
             visible = b"".join(batch[name] for name in looking.listdir(str(folder), read_batch) if name in batch)
@@ -146,7 +194,25 @@ def list_folder(call: Call, number: int, address: int, size: int, *_: int) -> in
         except OSError:
             system.lseek(ours, start, os.SEEK_SET)
             raise
+        if visible:
+            duplicates.keep(call.process, number, system.dup(ours))
     return len(visible)
+
+
+def _share_position(call: Call, number: int, position: int) -> int:
+    """A descriptor of ours on the caller's folder, and of the same description. A listing starts by replacing that."""
+    ours = duplicates.take(call.process, number)
+    if ours is not None:
+        is_same = system.readlink(f"/proc/self/fd/{ours}") == system.readlink(call.link_to(number))
+        if is_same and 0 != position == system.lseek(ours, 0, os.SEEK_CUR):
+            return ours
+        system.close(ours)
+    ours = attempt(system.open, call.link_to(number), os.O_RDONLY | os.O_DIRECTORY)
+    if ours is None:
+        raise LeftToKernel
+    with Reopened(ours):
+        call.continue_on(number, ours)
+        return system.dup(ours)
 
 
 # Size and durability
@@ -154,32 +220,47 @@ def list_folder(call: Call, number: int, address: int, size: int, *_: int) -> in
 
 def truncate(call: Call, address: int, length: int, *_: int) -> int:
     target = subjects.path(call, AT_FDCWD, address)
-    metadata.truncate(None, target, length, lambda: system.truncate(target, length))
+    subjects.catch_up()
+    with streams.lending(call, target):
+        metadata.truncate(None, target, length, lambda: system.truncate(target, length))
     return 0
 
 
 def resize(call: Call, name: str, number: int, *arguments: int) -> int | None:
     """ftruncate and fallocate. On a log's copy they are more than an append."""
     copy = subjects.descriptor(call, number)[1]
-    if not copy:
+    if not copy and (stream := streams.at(call, number)):
+        if stream_calls.resize(call, stream, name, arguments[0]) == 0:
+            return 0
+        copy = subjects.descriptor(call, number)[1]
+    if not copy or not call.can_write(number):
         return None
-    attaching.changing(copy, entries.STREAM)
-    with call.borrowed(number) as ours:
+    if name == "ftruncate":
+        attaching.truncate(copy, arguments[0])
+        return 0
+    attaching.changing(copy, STREAM)
+    with call.reopened(number, os.O_WRONLY) as ours:
         return seccomp.syscall(name, ours, *arguments)
 
 
 def sync(call: Call, number: int, *_: int) -> int | None:
     target, copy = subjects.descriptor(call, number)
-    closing.catch_up()
+    subjects.catch_up()
     if copy:
         with closing.remembering_failure(copy):
             writeback.sync(copy)
         return 0
+    if stream := streams.at(call, number):
+        return stream_calls.sync(call, stream)
     if not target or (call.can_write(number) and not probe.missing(target, "fsync")):
-        return None  # rclone would take the close of our duplicate for the end of the file
+        return None
     if not mounts.is_folder(target):  # `sync FILE` opens it for reading
-        takeover.bring_mount_up_to_date(target)
-    with call.borrowed(number) as ours:
+        with streams.lending(call, target):
+            takeover.bring_mount_up_to_date(target)
+    ours = attempt(system.open, call.link_to(number), os.O_RDONLY)
+    if ours is None:
+        return None
+    with Reopened(ours):
         metadata.fsync(ours, target, lambda: system.fsync(ours))
     return 0
 

@@ -2,90 +2,104 @@
 
 from __future__ import annotations
 
-import _thread
-import contextlib
 import errno
 import os
 import select
-import threading
-import weakref
-from typing import Any, Callable
 
-from ..base import report, runtime, settings, system
+from ..base import late, report, settings, system
 from ..base.pathnames import basename, dirname
 from ..filesystem import mounts, supervision
 from . import seccomp
-from .caller import ERESTARTSYS, Buffer, Call, LeftToKernel, Waking, as_int, next_call
+from .caller import Buffer, Call, LeftToKernel, as_int
+from .receiving import Receiver
 from .seccomp import AT_FDCWD
 
-# It takes a while to import, and a job that stays on local disks never needs it.
-SERVING = "fsshim.native.serving"
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import _thread
+
+    from . import repeats
+    from . import serving as serving
+else:
+    # It takes a while to import, and a job that stays on local disks never needs it.
+    serving = late.Module("fsshim.native.serving")
+    repeats = late.Module("fsshim.native.repeats")
+
 _STUCK_SECONDS = 0.01
 _DEADLOCKED_LOOKS = 100
-_REPEAT_SECONDS = 1.0
 _NAMES = {number: name for name, number in seccomp.NUMBER.items()}
-# Whether a folder's descriptor comes before the path; and which argument holds the flags, or the descriptor.
-_LOOKING = {"open": False, "stat": False, "lstat": False, "openat": True, "newfstatat": True, "statx": True}
+# The argument that holds the path. A call that has it second has a folder's descriptor first.
+_LOOKING = {"open": 0, "stat": 0, "lstat": 0, "openat": 1, "newfstatat": 1, "statx": 1}
+_CHANGING = {
+    **dict.fromkeys("creat rename unlink rmdir link truncate chmod chown lchown utime utimes".split(), 0),
+    **dict.fromkeys("setxattr lsetxattr removexattr lremovexattr".split(), 0),
+    **dict.fromkeys("openat2 renameat renameat2 unlinkat linkat fchmodat fchownat".split(), 1),
+}
+_PATHS = {seccomp.NUMBER[name]: at for name, at in {**_LOOKING, **_CHANGING}.items() if name in seccomp.NUMBER}
+_STAT_FLAGS = {"newfstatat": 3, "statx": 2}
 _OPEN_FLAGS = {"open": 1, "openat": 2}
-_PATHS = {seccomp.NUMBER[name]: int(has_folder) for name, has_folder in _LOOKING.items() if name in seccomp.NUMBER}
-_ON_DESCRIPTORS = {"getdents64": 0, "fcntl": 0, "flock": 0, "fgetxattr": 0, "flistxattr": 0, "mmap": 4}
+# The argument that holds the descriptor: of calls that matter on a mount, and of those that matter on a copy too.
+_ON_MOUNTS = {
+    **dict.fromkeys("lseek read readv pread64 preadv preadv2 pwrite64 pwritev pwritev2 copy_file_range".split(), 0),
+    **{"fstat": 0, "dup": 0, "dup2": 0, "dup3": 0, "sendfile": 1, "getdents64": 0, "fgetxattr": 0, "flistxattr": 0},
+}
+_ON_COPIES = {
+    **dict.fromkeys("close fcntl flock ftruncate fallocate fchmod fchown fsync fdatasync".split(), 0),
+    "mmap": 4,
+}
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
 
 class Listener:
     """One thread at a time waits for calls, since the kernel would wake them all for each.
 
-    It starts another before it serves a call, so that one which has to wait holds up no other.
+    It wakes or starts another before it serves a call, so that one which has to wait holds up no other. None ever
+    ends: Mountpoint completes an upload at a close only if the thread that opened the file is still alive.
     """
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        self._post = threading.Lock()  # held by the thread that is waiting for a call, or is about to
-        self._taken = 0
-        # Folders on local disks, as the job spells them, but none in which a file may be mounted.
-        self._local_until: dict[bytes, float] = {}
-        self._in_hand = threading.local()
-        self._loading = threading.Lock()
-        self._serving: Any = None
+    def __init__(self, descriptor: int, sees_every_open: bool) -> None:
+        self._descriptor, self._sees_every_open = descriptor, sees_every_open
+        self._receiver = Receiver(descriptor, _PATHS)
+        self._turn = system.new_lock()  # held by the thread that is waiting for a call, or is about to
+        # Each idle thread waits for a lock of its own.
+        self._idle: list[_thread.LockType] = []
+        self._loading = system.new_lock()
+        # By thread: the call that it is serving, and how often that has looked deadlocked.
+        self._being_served: dict[int, tuple[Call, int]] = {}
         self._said: set[str] = set()
-        self._repeats = Repeats() if seccomp.signals_interrupt_serving() else None
-        self._waking = Waking(descriptor)
+        self._repeats = repeats.Repeats() if seccomp.signals_interrupt_serving() and late.load(repeats) else None
 
     def start(self) -> None:
         supervision.while_waiting = self._give_up_if_deadlocked
-        self._relieve()
-        threading.Thread(target=self._watch, daemon=True).start()
-        if not all(mount.complete for mount in mounts.table().values()):
-            with contextlib.suppress(LeftToKernel):
-                self._load()  # while the command starts, and not at its first call on a mount
+        self._start_another()
+        system.start_thread(self._replace_stuck_threads, ())
 
-    def _relieve(self) -> None:
-        if self._post.acquire(blocking=False):
+    def _start_another(self) -> None:
+        if self._turn.acquire(blocking=False):
             try:
-                _thread.start_new_thread(self._listen, ())
+                self._idle.pop().release() if self._idle else system.start_thread(self._listen, ())
             except RuntimeError:  # there may be no more threads for now
-                self._post.release()
+                self._turn.release()
 
-    def _watch(self) -> None:
-        """Even a locate_by_folder at a path can hang, with its mount."""
+    def _replace_stuck_threads(self) -> None:
+        """Even a look at a path can hang, with its mount."""
         while not self._poll(select.POLLIN, None) & select.POLLHUP:
-            taken = self._taken
+            taken = self._receiver.taken
             system.sleep(_STUCK_SECONDS)
-            if self._taken == taken:
-                self._relieve()
+            if self._receiver.taken == taken:
+                self._start_another()
 
     def _listen(self) -> None:
-        buffer, post = Buffer(), self._post
+        buffer, turn, asleep = Buffer(), self._turn, system.new_lock()
+        asleep.acquire()
         while True:
             try:
-                call = next_call(self._descriptor, buffer, self._waking, _PATHS, self._local_until)
+                call = self._receiver.next_call(buffer)
             except (FileNotFoundError, InterruptedError):  # the caller was interrupted, or all have gone
                 if self._poll(select.POLLHUP, 0) & select.POLLHUP:
                     return
                 continue
-            self._taken += 1
-            self._in_hand.call, self._in_hand.looks = call, 0
-            post.release()
+            turn.release()
             try:
                 is_ordinary = self._is_ordinary(call)
             except LeftToKernel:
@@ -95,55 +109,73 @@ class Listener:
             if is_ordinary and not (self._repeats and self._repeats.involves(call)):
                 call.answer(None)
             else:
-                self._relieve()
+                self._start_another()
                 if self._repeats:
                     self._repeats.answer(call, self._serve)
                 elif not call.answer(self._serve(call)):
                     call.drop_undelivered()
-            if not post.acquire(False):
-                return
+            if not turn.acquire(False):
+                self._idle.append(asleep)
+                asleep.acquire()
 
     def _is_ordinary(self, call: Call) -> bool:
         """A quick test for the calls that come by the thousand."""
         name, arguments = _NAMES[call.number], call.arguments
-        if name in _LOOKING:
-            folder, address = arguments[:2] if _LOOKING[name] else (AT_FDCWD, arguments[0])
-            if name in _OPEN_FLAGS and arguments[_OPEN_FLAGS[name]] & _WRITING:
-                return not mounts.locate(call.path(folder, address))
-            path = call.absolute(folder, address)
+        if name in _STAT_FLAGS and arguments[_STAT_FLAGS[name]] & seccomp.AT_EMPTY_PATH:
+            name = "fstat"
+        elif call.number in _PATHS:
+            folder, address = arguments[:2] if _PATHS[call.number] else (AT_FDCWD, arguments[0])
+            return self._is_ordinary_path(call, name, folder, address)
+        if name == "fsync" and as_int(arguments[0]) == supervision.GREETING:
+            return False
+        if name in _ON_MOUNTS:
+            return not _is_on_mount(call.name_of(arguments[_ON_MOUNTS[name]]))
+        if name in _ON_COPIES:
+            path = call.name_of(arguments[_ON_COPIES[name]])
+            return "/fsshim-" not in path and not _is_on_mount(path)
+        if late.is_loaded(serving):
+            return name == "wait4" and not serving.has_streams()
+        return name in ("wait4", "msync") or (name == "execve" and not mounts.locate(call.path(AT_FDCWD, arguments[0])))
+
+    def _is_ordinary_path(self, call: Call, name: str, folder: int, address: int) -> bool:
+        writes = name in _CHANGING or (name in _OPEN_FLAGS and bool(call.arguments[_OPEN_FLAGS[name]] & _WRITING))
+        path = call.absolute(folder, address)
+        if writes:
+            place = mounts.locate(path) or (mounts.locate(path, follow=False) if name in _CHANGING else None)
+        else:
             place = mounts.locate_by_folder(path)
             if not place and path == call.texts[address]:
                 self._remember_if_local(path[: path.rfind("/") + 1])
-            return not place or bool((self._serving or self._load()).is_undisturbed(place))
-        if name in _ON_DESCRIPTORS:
-            return not _may_matter(call.name_of(arguments[_ON_DESCRIPTORS[name]]))
-        return name == "execve" and not self._serving
+        if name in ("open", "openat", "openat2", "creat"):
+            lockable = place or (self._sees_every_open and mounts.locate(path, for_locks=True))
+            if lockable and self._load():
+                serving.before_open(call, str(lockable))
+        return not place or (not writes and self._load() and serving.is_undisturbed(place))
 
     def _remember_if_local(self, folder: str) -> None:
         until, real = mounts.folders.get(folder) or (0.0, None)
         if until and not real and not settings.current().assume:
-            if len(self._local_until) > 10_000:
-                self._local_until.clear()
             bound = [mount.point for mount in mounts.table().values() if not mount.local and mount.root != "/"]
             if basename(folder[:-1]) not in {basename(dirname(point)) for point in bound}:
-                self._local_until[os.fsencode(folder)] = until
+                if not self._sees_every_open or not mounts.locate(folder, for_locks=True):
+                    self._receiver.trust(os.fsencode(folder), until)
 
     def _give_up_if_deadlocked(self, waited: float) -> None:
-        """Native code may make a call with Python's GIL in hand, while a thread that needs that has fsshim's lock."""
-        call = getattr(self._in_hand, "call", None)
+        """Native code may make a call while it holds Python's GIL, which a thread that has fsshim's lock needs."""
+        call, looks = self._being_served.get(system.thread_id(), (None, 0))
         verdict = call.holds_up_own_work() if call and waited > 1 else False
-        if verdict is not None:
-            self._in_hand.looks = self._in_hand.looks + 1 if verdict else 0
-            if self._in_hand.looks > _DEADLOCKED_LOOKS:
+        if call and verdict is not None:
+            self._being_served[system.thread_id()] = call, looks + 1 if verdict else 0
+            if verdict and looks >= _DEADLOCKED_LOOKS:
                 raise report.error(errno.EDEADLK, "the call holds up another thread, which is working on the same file")
 
     def _serve(self, call: Call) -> int | None:
         name = _NAMES[call.number]
+        self._being_served[system.thread_id()] = call, 0
         try:
             if name == "fsync" and as_int(call.arguments[0]) == supervision.GREETING:
                 return 0 if call.is_like_us() else None
-            result: int | None = (self._serving or self._load()).serve(name, call)
-            return result
+            return serving.serve(name, call) if self._load() else None
         except LeftToKernel:
             return None
         except Exception as error:
@@ -153,15 +185,18 @@ class Listener:
             if explanation or not number:
                 self._say(f"{name} failed: {explanation or repr(error)}")
             return -(number or errno.EIO)
+        finally:
+            del self._being_served[system.thread_id()]
 
-    def _load(self) -> Any:
+    def _load(self) -> bool:
+        if late.is_loaded(serving):
+            return True
         with self._loading:
             try:
-                self._serving = runtime.load(SERVING)
+                return late.load(serving)
             except Exception as error:
                 self._say(f"could not be loaded, so calls stay native: {error!r}")
                 raise LeftToKernel from None
-            return self._serving
 
     def _say(self, text: str) -> None:
         if text not in self._said:
@@ -174,52 +209,5 @@ class Listener:
         return sum(found for _, found in waiting.poll(milliseconds))
 
 
-def _may_matter(path: str) -> bool:
-    """Whether an open file may be on a mount, or a copy."""
-    return "/fsshim-" in path or not mounts.mount_of(path).local or bool(mounts.assumptions(path))
-
-
-class Repeats:
-    """Before Linux 5.19 a signal restarts a call that is being served. A rename must not be made twice for that."""
-
-    def __init__(self) -> None:
-        self._turns: weakref.WeakValueDictionary[int, threading.Lock] = weakref.WeakValueDictionary()
-        self._mutex = threading.Lock()
-        self._unheard: dict[int, tuple[Call, int | None]] = {}
-
-    def involves(self, call: Call) -> bool:
-        return call.thread in self._turns
-
-    def answer(self, call: Call, serve: Callable[[Call], int | None]) -> None:
-        with self._mutex:
-            turn = self._turns.setdefault(call.thread, threading.Lock())
-        while not turn.acquire(timeout=0.05):
-            if not call.is_waiting():
-                return
-        try:
-            earlier, result = self._unheard.get(call.thread, (None, None))
-            if earlier and _is_same(call, earlier):
-                del self._unheard[call.thread]
-                call.texts, call.undelivered, earlier.undelivered = earlier.texts, earlier.undelivered, []
-                result = serve(call) if call.undelivered else result
-            else:
-                result = serve(call)
-            if not call.answer(result) and (call.undelivered or result not in (-errno.EINTR, -ERESTARTSYS)):
-                self._unheard[call.thread] = call, result
-                threading.Timer(_REPEAT_SECONDS, self._forget, (call, turn)).start()
-        finally:
-            turn.release()
-
-    def _forget(self, call: Call, turn: threading.Lock) -> None:
-        with turn:
-            if self._unheard.get(call.thread, [None])[0] is call:
-                del self._unheard[call.thread]
-            call.drop_undelivered()
-
-
-def _is_same(call: Call, earlier: Call) -> bool:
-    try:
-        has_same_texts = all(call.text(address) == text for address, text in earlier.texts.items())
-    except LeftToKernel:
-        return False
-    return has_same_texts and (call.number, call.arguments[:3]) == (earlier.number, earlier.arguments[:3])
+def _is_on_mount(path: str) -> bool:
+    return not mounts.mount_of(path).local or bool(mounts.assumptions(path))

@@ -14,7 +14,7 @@ from ..base.errors import attempt, ignoring
 from ..calls import links, looking, metadata, removing, renaming
 from ..filesystem import host, mounts, probe
 from ..publish import recovery
-from . import closing, locking, seccomp, subjects
+from . import locking, seccomp, streams, subjects
 from .caller import Call, LeftToKernel, as_int
 from .seccomp import AT_EMPTY_PATH, AT_FDCWD, AT_REMOVEDIR, AT_SYMLINK_FOLLOW, AT_SYMLINK_NOFOLLOW
 
@@ -33,14 +33,15 @@ def rename(call: Call, folder: int, old: int, new_folder: int, new: int, flags: 
         return None
     for path in (source, target):
         locking.step_aside(path)
-    if flags == _RENAME_EXCHANGE:
-        _exchange(source, target)
-    elif flags:
-        with recovery.publish_lock(f"{target}.not-replacing"):  # so that of two hosts, too, only one succeeds
-            mounts.refresh(target)
-            renaming.rename(source, target, replace=False)
-    else:
-        renaming.rename(source, target)
+    with streams.lending(call, source, target):
+        if flags == _RENAME_EXCHANGE:
+            _exchange(source, target)
+        elif flags:
+            with recovery.publish_lock(f"{target}.not-replacing"):  # so that of two hosts, too, only one succeeds
+                mounts.refresh(target)
+                renaming.rename(source, target, replace=False)
+        else:
+            renaming.rename(source, target)
     return 0
 
 
@@ -72,7 +73,8 @@ def remove(call: Call, folder: int, address: int, flags: int, *_: int) -> int | 
     elif as_int(flags):
         return None
     else:
-        removing.unlink(target, lambda: system.unlink(target))
+        with streams.lending(call, target):
+            removing.unlink(target, lambda: system.unlink(target))
     return 0
 
 
@@ -82,7 +84,8 @@ def link(call: Call, folder: int, old: int, new_folder: int, new: int, flags: in
         subjects.entry(call, new_folder, new),
     )
     call.take_umask()
-    links.link("hard-link", source, name, lambda: system.link(source, name, follow_symlinks=False))
+    with streams.lending(call, source):
+        links.link("hard-link", source, name, lambda: system.link(source, name, follow_symlinks=False))
     return 0
 
 
@@ -104,7 +107,7 @@ def _subject(call: Call, folder: int, address: int | None, flags: int = 0) -> st
             raise LeftToKernel
     else:
         target = subjects.path(call, folder, address, follow=not flags & AT_SYMLINK_NOFOLLOW)
-    closing.catch_up()
+    subjects.catch_up()
     return target
 
 

@@ -6,23 +6,29 @@ import errno
 import os
 from typing import Callable
 
-from ..base import system
+from ..base import report, system
 from ..base.errors import attempt
 from ..calls import opening
 from ..copies import entries
+from ..filesystem import mounts, probe
 from ..publish import records
-from . import closing, file_calls, locking, names
-from .caller import Call
+from . import closing, descriptions, file_calls, holding, locking, names, seccomp, stream_calls, streams, subjects
+from .caller import Call, as_int
 from .seccomp import AT_FDCWD, AT_REMOVEDIR, AT_SYMLINK_NOFOLLOW
+
+before_open = descriptions.before_open
+has_streams = streams.are_any
 
 
 def serve(name: str, call: Call) -> int | None:
+    if streams.are_any():
+        streams.follow(call)
     return _CALLS[name](call, *call.arguments)
 
 
 def is_undisturbed(target: str) -> bool:
     """Whether a reader can have the mount's own file: nothing is pending for it, and nothing was interrupted."""
-    if opening.is_busy(target) or records.touching(target):
+    if opening.is_busy(target) or (streams.of(target)) or records.touching(target):
         return False
     return not entries.are_any() or attempt(system.readlink, target) is None
 
@@ -30,12 +36,40 @@ def is_undisturbed(target: str) -> bool:
 def command_has_ended() -> bool:
     """Return whether everything has reached its mount."""
     attempt(locking.sweep)
-    return closing.publish_everything()
+    return all([streams.close_all(), closing.publish_everything()])
 
 
-def _unless_own_work(call: Call, action: Callable[[], None]) -> None:
+def _sync_all(call: Call, *_: int) -> None:
     if not call.is_own_work():
-        action()
+        streams.catch_up()
+        closing.sync_all()
+
+
+def _execute(call: Call, address: int, *_: int) -> None:
+    """The kernel loads a program from the mount, and the program may tell another host to read."""
+    if not call.is_own_work():
+        subjects.catch_up()
+        if streams.are_any():
+            stream_calls.starting_program(call)
+        program = subjects.path(call, AT_FDCWD, address)
+        if not system.access(program, os.X_OK) and os.path.isfile(program) and probe.missing(program, "chmod"):
+            remark = (
+                f"keeps no execute bits, so {program} cannot be run; give it to its interpreter, or copy it to a disk"
+            )
+            report.notice(mounts.label(program), "execute bits", remark)
+
+
+def _flock(call: Call, number: int, *rest: int) -> int | None:
+    holding.prepare(call, number)
+    return locking.flock(call, number, *rest)
+
+
+def _fcntl(call: Call, number: int, command: int, argument: int, *_: int) -> int | None:
+    if as_int(command) in seccomp.DUPLICATING:
+        flags = os.O_CLOEXEC if as_int(command) == seccomp.F_DUPFD_CLOEXEC else 0
+        return stream_calls.duplicate(call, number, argument, flags)
+    holding.prepare(call, number)
+    return locking.lock_range(call, number, command, argument)
 
 
 _HERE, _NO_FOLLOW = AT_FDCWD, AT_SYMLINK_NOFOLLOW
@@ -53,6 +87,7 @@ _CALLS: dict[str, Callable[..., int | None]] = {
     "newfstatat": lambda call, folder, path, out, flags, *_: file_calls.look(
         call, "newfstatat", folder, path, flags, out
     ),
+    "fstat": lambda call, number, out, *_: file_calls.look(call, "newfstatat", number, None, 0, out),
     "statx": lambda call, *rest: file_calls.look(call, "statx", *rest[:5]),
     "getdents64": file_calls.list_folder,
     "rename": lambda call, old, new, *_: names.rename(call, _HERE, old, _HERE, new, 0),
@@ -91,10 +126,21 @@ _CALLS: dict[str, Callable[..., int | None]] = {
     "fsync": file_calls.sync,
     "fdatasync": file_calls.sync,
     "msync": file_calls.sync_mapping,
-    "sync": lambda call, *_: _unless_own_work(call, closing.sync_all),
-    "syncfs": lambda call, *_: _unless_own_work(call, closing.sync_all),
-    # The kernel loads a program from the mount, and the program may tell another host to read.
-    "execve": lambda call, *_: _unless_own_work(call, closing.catch_up),
-    "flock": locking.flock,
-    "fcntl": locking.lock_range,
+    "sync": _sync_all,
+    "syncfs": _sync_all,
+    "execve": _execute,
+    "wait4": stream_calls.wait,
+    "flock": _flock,
+    "fcntl": _fcntl,
+    "lseek": stream_calls.seek,
+    "pwrite64": stream_calls.write_at,
+    "pwritev": stream_calls.write_pieces_at,
+    "pwritev2": stream_calls.write_pieces_at,
+    **dict.fromkeys(("read", "readv"), lambda call, number, *_: stream_calls.read(call, number)),
+    **dict.fromkeys(("pread64", "preadv", "preadv2"), lambda call, *rest: stream_calls.read(call, rest[0], rest[3])),
+    "sendfile": lambda call, _to, number, *_: stream_calls.read(call, number, 0),
+    "copy_file_range": lambda call, number, *_: stream_calls.read(call, number, 0),
+    "dup": lambda call, number, *_: stream_calls.duplicate(call, number),
+    "dup2": stream_calls.duplicate_to,
+    "dup3": stream_calls.duplicate_to,
 }

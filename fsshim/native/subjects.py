@@ -7,7 +7,7 @@ from ..base.pathnames import basename
 from ..copies import attaching
 from ..copies.copy import Copy
 from ..filesystem import hidden, mounts, versions
-from . import closing
+from . import closing, streams
 from .caller import Call, LeftToKernel
 
 
@@ -24,8 +24,14 @@ def entry(call: Call, folder: int, address: int) -> str:
     target = path(call, folder, address, follow=False)
     if basename(call.texts[address].rstrip("/")) in (".", ".."):
         raise LeftToKernel
-    closing.catch_up()
+    catch_up()
     return target
+
+
+def catch_up() -> None:
+    """Wait for the files that were closed unseen."""
+    streams.catch_up()
+    closing.catch_up()
 
 
 def descriptor(call: Call, number: int, for_locks: bool = False) -> tuple[str | None, Copy | None]:
@@ -45,6 +51,6 @@ def _admit(call: Call, target: str | None) -> str:
         raise LeftToKernel
     if not call.is_like_us():
         remark = "is used by a process with another user, root or mounts, whose calls stay native"
-        report.fallback(mounts.label(target), "strangers", remark)
+        report.notice(mounts.label(target), "strangers", remark)
         raise LeftToKernel
     return target

@@ -6,44 +6,48 @@ It reports the command's status as soon as everything is published, and stays un
 
 from __future__ import annotations
 
-import contextlib
-import errno
+import _signal  # type: ignore[import-not-found,unused-ignore]
 import fcntl
 import os
 import resource
 import select
-import signal
 import stat
 import sys
-from typing import Callable, NoReturn
 
-from ..base import report, runtime, system
+from ..base import late, report, runtime, system
 from ..base.errors import attempt, ignoring
-from ..filesystem import descriptors
-from . import listening, seccomp
+from . import availability, listening, processes, seccomp
+from .listening import serving
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable, NoReturn
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_NOT_FOUND, _NOT_EXECUTABLE = 127, 126
+_USAGE_ERROR = 2
+# Not -1000, which would leave a supervisor that has itself run away with nothing to stop it.
+_OOM_ADJUSTMENT = b"-999"
 
 
 class Supervised:
     """The command, as `fsshim run` sees it. SIGCHLD arrives when `poll` has news."""
 
-    def __init__(self, command: list[str], environment: dict[str, str], prepare: Callable[[], object]) -> None:
+    def __init__(self, execute: Callable[[], NoReturn]) -> None:
         self._news, writing = system.pipe()
         launcher = system.getpid()
         self._supervisor = system.fork()
         if not self._supervisor:
             try:
-                _supervise(lambda: _execute(command, environment, prepare), launcher, writing)
+                _supervise(execute, launcher, writing)
             except BaseException as error:
                 report.alarm(f"the supervisor failed: {error!r}")
             finally:
                 system._exit(0)
         system.close(writing)
+        self.pid = int(system.read(self._news, 16) or 0)
         system.set_blocking(self._news, False)
 
-    def poll(self) -> int | None:
+    def poll(self, _ended: dict[int, int]) -> int | None:
         news = attempt(system.read, self._news, 16)
         if news == b"":
             report.alarm("the supervisor has died, so the command was killed")
@@ -51,83 +55,79 @@ class Supervised:
         return None if news is None else int(news)
 
     def send_signal(self, number: int) -> None:
-        system.kill(self._supervisor, number)
+        attempt(system.kill, self._supervisor, number)
 
 
-def _execute(command: list[str], environment: dict[str, str], prepare: Callable[[], object]) -> NoReturn:
+def _execute(execute: Callable[[], NoReturn]) -> NoReturn:
     # With no supervisor its calls would fail, and its locks would be gone.
-    seccomp.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT):  # Python's own doing
-        if number != signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.SIG_DFL)
-    prepare()
-    try:
-        os.execvpe(command[0], command, {**environment, "FSSHIM_NATIVE": "1"})
-    except OSError as error:
-        report.alarm(f"cannot run {command[0]}: {error.strerror}")
-        system._exit(_NOT_FOUND if error.errno == errno.ENOENT else _NOT_EXECUTABLE)
+    seccomp.prctl(_PR_SET_PDEATHSIG, _signal.SIGKILL)
+    execute()
 
 
 def _supervise(execute: Callable[[], NoReturn], launcher: int, news: int) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
     seccomp.prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    command, listener = seccomp.start_child(execute)
+    try:
+        command, listener = availability.start(lambda: _execute(execute))
+    except OSError as error:
+        report.alarm(f"--native is not available: {availability.explanation(error)}")
+        return _tell(news, 0, _USAGE_ERROR)
+    _tell(news, command)
+    runtime.process.children_started = 0  # the command has inherited no file that we will write
     # Out of the way of the standard streams, which the job may have closed.
     news, listener = (system.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3) for descriptor in (news, listener))
     _detach()
-    listening.Listener(listener).start()
+    listening.Listener(listener, availability.has_cluster_without_locks()).start()
 
     status = _wait_for(command, launcher)
-    serving = runtime.loaded(listening.SERVING)
-    if serving and not serving.command_has_ended():
+    if late.is_loaded(serving) and not serving.command_has_ended():
         status = runtime.EX_IOERR
     if not stat.S_ISREG(system.fstat(2).st_mode) and not system.isatty(2):
         system.dup2(0, 2)  # whoever reads the pipe must not have to wait for us
-    with ignoring():
-        system.write(news, b"%d" % status)
+    _tell(news, status)
     if system.getppid() == launcher:
-        system.kill(launcher, signal.SIGCHLD)
+        system.kill(launcher, _signal.SIGCHLD)
 
     last_user_gone = select.poll()
     last_user_gone.register(listener, select.POLLHUP)
     while not last_user_gone.poll(0):  # waiting in poll would wake this thread for every trapped call
-        signal.sigtimedwait({signal.SIGCHLD}, 1)
-        _reap()
-    serving = runtime.loaded(listening.SERVING)
-    if serving:
+        _signal.sigtimedwait({_signal.SIGCHLD}, 1)
+        processes.reap()
+    if late.is_loaded(serving):
         serving.command_has_ended()
     runtime.finish()
+
+
+def _tell(news: int, *numbers: int) -> None:
+    with ignoring():
+        system.write(news, b"".join(b"%16d" % number for number in numbers))
 
 
 def _detach() -> None:
     """Leave the terminal's signals, the job's files and its working folder to the job."""
     system.setsid()
     system.chdir("/")
-    for descriptor in descriptors.own():
+    for descriptor in processes.descriptors(system.getpid()):
         if descriptor > 2 and attempt(system.get_inheritable, descriptor):
             attempt(system.close, descriptor)
     has_stderr = attempt(system.get_inheritable, 2)
     nothing = system.open(os.devnull, os.O_RDWR)
     for descriptor in (0, 1) if has_stderr else (0, 1, 2):
         system.dup2(nothing, descriptor)
-    descriptors.are_borrowed = True
-    with contextlib.suppress(ValueError, OSError):
+    try:
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    except ValueError:  # the hard limit is above what the kernel allows now
+        pass
+    with ignoring(), open("/proc/self/oom_score_adj", "wb", buffering=0) as adjustment:
+        adjustment.write(_OOM_ADJUSTMENT)  # only a privileged process may
     sys.setswitchinterval(0.0005)  # a trapped call must not wait long for a thread that is publishing
 
 
 def _wait_for(command: int, launcher: int) -> int:
     while True:
-        arrived = signal.sigwaitinfo(signal.valid_signals())
-        if arrived.si_signo != signal.SIGCHLD and arrived.si_pid == launcher:
+        arrived = _signal.sigwaitinfo(_signal.valid_signals())
+        if arrived.si_signo != _signal.SIGCHLD and arrived.si_pid == launcher:
             attempt(system.kill, command, arrived.si_signo)
-        status = _reap().get(command)
+        status = processes.reap().get(command)
         if status is not None:
-            return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-
-
-def _reap() -> dict[int, int]:
-    ended = {}
-    while (found := attempt(system.waitpid, -1, os.WNOHANG)) and found[0]:
-        ended[found[0]] = found[1]
-    return ended
+            return status

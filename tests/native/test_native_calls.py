@@ -18,7 +18,9 @@ COPIED_LINKS = {"FSSHIM_LINKS": "copy"}
 def test_calls_give_what_a_disk_gives(profile, mount, jobs, tmp_path):
     m = mount(profile) if profile != "local" else None
     wanted = jobs.python(PROGRAMS / "system_calls.py", shim=False, cwd=tmp_path).stdout
-    done = supervised.run(jobs, *UNPATCHED, PROGRAMS / "system_calls.py", cwd=m and m.path, env=COPIED_LINKS)
+    done = supervised.run(
+        jobs, *UNPATCHED, PROGRAMS / "system_calls.py", cwd=m and m.path, env=COPIED_LINKS, on_disks=not m
+    )
     assert done.stdout == wanted, done.stderr
     assert contents(m.backing if m else jobs.cwd) == contents(tmp_path)
     assert copies_in(jobs.scratch) == []
@@ -91,8 +93,9 @@ def test_an_open_file_is_published_although_scratch_was_cleaned(mount, jobs):
 
 def test_a_failed_publish_is_an_error_of_close(mount, jobs):
     m = mount("s3")
+    (m.backing / "file").write_text("old")
     puppet = Puppet(jobs, cwd=m.path)
-    puppet("(f := os.open('file', os.O_RDWR | os.O_CREAT)), os.write(f, b'data')")
+    puppet("(f := os.open('file', os.O_RDWR)), os.write(f, b'data')")
     with m.fail(errno.EDQUOT, kinds="write", repeat=True):
         assert puppet("os.close(f)") == f"errno {errno.EDQUOT}"
         assert puppet.job.finish(check=False).returncode == 74
@@ -101,8 +104,9 @@ def test_a_failed_publish_is_an_error_of_close(mount, jobs):
 
 def test_a_slow_publish_and_a_blocked_lock_hold_up_no_other_call(mount, jobs):
     m = mount("s3")
+    (m.backing / "slow").write_text("old")
     puppet = Puppet(jobs, cwd=m.path)
-    puppet("(f := os.open('slow', os.O_RDWR | os.O_CREAT)), os.write(f, b'slow')")
+    puppet("(f := os.open('slow', os.O_RDWR)), os.write(f, b'slow')")
     puppet("(held := os.open('lock', os.O_RDWR | os.O_CREAT)), fcntl.flock(held, fcntl.LOCK_EX)")
     with m.pause(kinds="write", path="slow") as pause:
         puppet("threading.Thread(target=os.close, args=[f]).start()")

@@ -14,6 +14,7 @@ from support import supervised
 from support.trees import contents, copies_in
 from support.waiting import eventually
 
+NEEDED = "FSSHIM_ASSUME=" + supervised.NEEDED["FSSHIM_ASSUME"]
 # As a container's own filter does, this makes one system call fail.
 FORBIDDING = """
     import ctypes, os, struct, sys
@@ -39,12 +40,12 @@ def state_of(process):
     [(["sh", "-c", "exit 5"], 5), (["sh", "-c", "kill -TERM $$"], 143), (["no-such-program"], 127), (["/"], 126)],
 )
 def test_the_status_comes_back(command, status, jobs):
-    assert supervised.run(jobs, *command, check=False).returncode == status
+    assert supervised.run(jobs, *command, check=False, on_disks=True).returncode == status
 
 
 def test_streams_descriptors_and_signal_settings_are_the_commands_own(jobs):
     show = "grep '^Sig[BI]' /proc/self/status; ls /proc/self/fd; cat; echo complaint >&2"
-    job = supervised.start(jobs, "sh", "-c", f"{show}; echo $FSSHIM_NATIVE >&2")
+    job = supervised.start(jobs, "sh", "-c", f"{show}; echo $FSSHIM_NATIVE >&2", on_disks=True)
     job.send("a line")
     done = job.finish()
     assert done.stdout == subprocess.run(["sh", "-c", show], input="a line\n", capture_output=True, text=True).stdout
@@ -59,7 +60,7 @@ def test_a_terminated_command_is_served_to_its_end(to_group, mount, jobs):
     job.expect("ready")
     job.signal_group(signal.SIGTERM) if to_group else job.terminate()
     assert job.finish(check=False).returncode == 3
-    assert contents(m.backing)["log"] in (b"first\nlast\n", b"first\nlast\nlast\n")
+    assert contents(m.backing)["log"] == b"first\nlast\n"
 
 
 def test_job_control_at_a_terminal(jobs):
@@ -85,7 +86,7 @@ def test_job_control_at_a_terminal(jobs):
         assert eventually(has_arrived, 60), seen.decode()
 
     streams = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
-    bash = ["env", "--default-signal", "HISTFILE=", "setsid", "--ctty", "bash", "--norc", "-i"]
+    bash = ["env", "--default-signal", "HISTFILE=", NEEDED, "setsid", "--ctty", "bash", "--norc", "-i"]
     with subprocess.Popen(bash, **streams) as terminal:
         try:
             os.write(ours, " ".join([sys.executable, *supervised.SUPERVISE, sys.executable, f"{script}\n"]).encode())
@@ -109,6 +110,7 @@ def test_job_control_at_a_terminal(jobs):
 
 def test_a_descendant_that_outlives_the_command_is_served(mount, jobs):
     m, go = mount("s3"), jobs.cwd / "go"
+    (m.backing / "log").write_text("old\n")
     later = f"until [ -e {go} ]; do sleep 0.05; done; echo late >&3; echo new > a; mv a b"
     job = supervised.start(
         jobs, "sh", "-c", f"exec 3>> log; echo early >&3; ({later}) >/dev/null 2>&1 & echo; read _; :", cwd=m.path
@@ -116,10 +118,10 @@ def test_a_descendant_that_outlives_the_command_is_served(mount, jobs):
     job.expect()
     supervisor = supervised.supervisor_of(job)
     job.finish()
-    assert contents(m.backing) == {"log": b"early\n"}
+    assert contents(m.backing) == {"log": b"old\nearly\n"}
     go.touch()
     assert eventually(lambda: state_of(supervisor) == "Z")
-    assert contents(m.backing) == {"log": b"early\nlate\n", "b": b"new\n"}
+    assert contents(m.backing) == {"log": b"old\nearly\nlate\n", "b": b"new\n"}
     assert copies_in(jobs.scratch) == []
 
 
@@ -137,6 +139,7 @@ def test_a_failed_publish_gives_74_and_keeps_the_data(script, mount, jobs):
 
 def test_the_status_waits_for_the_publish(mount, jobs):
     m = mount("s3")
+    (m.backing / "log").write_text("old\n")
     with m.pause(kinds="write", path="log") as pause:
         job = supervised.start(jobs, "sh", "-c", "echo row >> log; echo ending", cwd=m.path)
         job.expect("ending")
@@ -144,18 +147,22 @@ def test_the_status_waits_for_the_publish(mount, jobs):
         time.sleep(0.5)
         assert job.poll() is None
     job.finish()
-    assert contents(m.backing) == {"log": b"row\n"}
+    assert contents(m.backing) == {"log": b"old\nrow\n"}
 
 
 def test_it_refuses_under_another_listener(jobs):
-    done = supervised.run(jobs, "python", *supervised.SUPERVISE, "touch", "ran", check=False)
+    done = supervised.run(jobs, "python", *supervised.SUPERVISE, "touch", "ran", check=False, on_disks=True)
     assert done.returncode == 2 and "already listens" in done.stderr
     assert os.listdir(jobs.cwd) == []
 
 
-@pytest.mark.parametrize("call, number, reason", [("seccomp", 22, "lacks seccomp"), ("pidfd_getfd", 1, "SYS_PTRACE")])
+@pytest.mark.parametrize(
+    "call, number, reason", [("seccomp", 22, "lacks seccomp"), ("process_vm_readv", 1, "ptrace_scope")]
+)
 def test_it_refuses_in_a_container_that_forbids_it(call, number, reason, jobs):
-    done = jobs.run(FORBIDDING, call, number, *supervised.SUPERVISE, "touch", "ran", shim=False, check=False)
+    done = jobs.run(
+        FORBIDDING, call, number, *supervised.SUPERVISE, "touch", "ran", shim=False, check=False, env=supervised.NEEDED
+    )
     assert done.returncode == 2 and reason in done.stderr
     assert os.listdir(jobs.cwd) == []
 

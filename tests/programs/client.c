@@ -2,6 +2,8 @@
 
    client update FILE        turns every byte into N, from the last block to the first
    client replace FILE SIZE  writes SIZE of them to FILE.tmp, and renames that while it is open
+   client log FILE HOW       writes nine rows to a new FILE (- is stdout) by creat, append, both or pwrite,
+                             says so on descriptor 3, and waits
    client count FILE KIND N  adds one to the number in FILE, N times, under a flock, posix or ofd lock */
 #define _GNU_SOURCE
 #include <fcntl.h>
@@ -43,6 +45,17 @@ int main(int count, char **words) {
         fill_backwards(file, atol(words[3]));
         checked(fsync(file), "fsync");
         checked(rename(text, words[2]), "rename");
+    } else if (!strcmp(words[1], "log")) {
+        int flags = !strcmp(words[3], "append") ? O_WRONLY | O_APPEND : O_RDWR | O_TRUNC;
+        if (!strcmp(words[2], "-")) file = 1;
+        else file = checked(strcmp(words[3], "creat") ? open(words[2], flags | O_CREAT, 0644) : creat(words[2], 0644), "open");
+        for (int row = 0; row < 9; row++) {
+            snprintf(text, sizeof text, "%d\n", row);
+            if (strcmp(words[3], "pwrite")) checked(lseek(file, 0, SEEK_END), "lseek");
+            checked(strcmp(words[3], "pwrite") ? write(file, text, 2) : pwrite(file, text, 2, 2 * row), "write");
+        }
+        dprintf(3, "written\n");
+        pause();
     } else {
         file = checked(open(words[2], O_RDWR), "open");
         for (int turns = atoi(words[4]); turns > 0; turns--) {

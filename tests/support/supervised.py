@@ -11,6 +11,10 @@ PROGRAMS = Path(__file__).resolve().parents[1] / "programs"
 SUPERVISE = ["-m", "fsshim", "run", "--native", "--"]
 # Python that makes plain system calls, and so stands for any native program.
 UNPATCHED = ["env", "FSSHIM=0", "python"]
+# A prefix. The job is the first process of its own, and when that ends the kernel kills the rest.
+IN_A_CONTAINER = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
+# With no mount that lacks anything there would be no supervisor, and other tests' mounts come and go.
+NEEDED = {"FSSHIM_ASSUME": "/no/such/folder=no-rename"}
 MOUNTS = ["s3", "databricks", "hdfs", "azureml", "nolocks-38", "rclone"]
 
 _OBEY = """
@@ -29,12 +33,13 @@ def require(*programs):
             raise Unavailable(f"{program} is not installed")
 
 
-def start(jobs, *command, **options):
+def start(jobs, *command, on_disks=False, **options):
     from fsshim.native.availability import obstacle
 
     if reason := obstacle():
         raise Unavailable(reason)
-    return jobs.start_python(*SUPERVISE, *command, shim=False, **options)
+    env = NEEDED if on_disks else {}
+    return jobs.start_python(*SUPERVISE, *command, shim=False, env={**env, **options.pop("env", {})}, **options)
 
 
 def run(jobs, *command, check=True, timeout=240, **options):
@@ -53,8 +58,8 @@ def unpatched(jobs, code, *args, **options):
 
 
 def supervisor_of(job):
-    """The id of the only child of `fsshim run`."""
-    return int(Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text())
+    """The id of the first child of `fsshim run`."""
+    return int(Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()[0])
 
 
 def static_client(folder):

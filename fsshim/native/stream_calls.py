@@ -1,0 +1,177 @@
+"""Calls that go back in a stream, duplicate it or end it. The first that the mount cannot take moves it to a copy.
+
+A function returns None to leave its call to the kernel, which then finds the caller's descriptor on the copy.
+"""
+
+from __future__ import annotations
+
+import os
+
+from ..base import system
+from ..base.errors import attempt, ignoring
+from ..calls import metadata
+from ..filesystem import descriptors, kinds, mounts, probe
+from . import processes, seccomp, streams
+from .caller import Call, as_int
+from .streams import Stream
+
+_MOST_AT_ONCE = 0x7FFFF000  # the kernel's own limit for one write
+_PIECE = 8 << 20
+_FALLOC_FL_KEEP_SIZE = 1
+# A larger file is taken for a program's output, which is complete, and not for a script's log, which will grow.
+_LARGEST_LOG = 64 << 20
+
+
+def seek(call: Call, number: int, offset: int, whence: int, *_: int) -> int | None:
+    stream = streams.at(call, number)
+    if not stream or stream.is_in_place:
+        return None
+    with stream.lock:
+        end = stream.end()
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: system.lseek(stream.ours, 0, os.SEEK_CUR), os.SEEK_END: end}
+        origin = origins.get(as_int(whence))
+        if origin is not None and origin + offset == end:
+            return system.lseek(stream.ours, end, os.SEEK_SET)
+        only_appends = descriptors.appends(stream.ours) and stream.access == os.O_WRONLY
+        if origin is not None and origin + offset >= 0 and not only_appends and stream.can_move_for(call):
+            stream.move(call)
+    return None
+
+
+def write_at(call: Call, number: int, address: int, size: int, offset: int, *_: int) -> int | None:
+    """One that comes next in order is made here, so that two threads' writes cannot overtake each other."""
+    stream = streams.at(call, number)
+    if not stream or stream.is_in_place or offset < 0 or descriptors.appends(stream.ours):
+        return None
+    with stream.lock:
+        if stream.moved_at is None and offset == stream.end() and 0 <= size <= _MOST_AT_ONCE:
+            for start in range(0, size, _PIECE):
+                data = call.read(address + start, min(_PIECE, size - start))
+                stream.pwritten = offset + start + system.pwrite(stream.ours, data, offset + start)
+                if stream.pwritten < offset + start + len(data):
+                    return stream.pwritten - offset
+            return size
+        _move(call, stream)
+    return None
+
+
+def write_pieces_at(call: Call, number: int, _pieces: int, _count: int, offset: int, *_: int) -> None:
+    stream = streams.at(call, number)
+    if stream and not stream.is_in_place and offset >= 0 and not descriptors.appends(stream.ours):
+        _move(call, stream)
+
+
+def read(call: Call, number: int, offset: int = -1) -> int | None:
+    """An `offset` of -1 stands for the position, as it does for preadv2."""
+    stream = streams.at(call, number)
+    if not stream or stream.is_in_place or stream.access != os.O_RDWR:
+        return None
+    with stream.lock:
+        if stream.moved_at is None:
+            if (system.lseek(stream.ours, 0, os.SEEK_CUR) if offset == -1 else offset) >= stream.end():
+                return 0
+        _move(call, stream)
+    return None
+
+
+def resize(call: Call, stream: Stream, name: str, length_or_mode: int) -> int | None:
+    """ftruncate and fallocate."""
+    if stream.is_in_place or (name == "fallocate" and as_int(length_or_mode) == _FALLOC_FL_KEEP_SIZE):
+        return None
+    with stream.lock:
+        if stream.moved_at is None and name == "ftruncate" and length_or_mode == stream.end():
+            return 0
+        _move(call, stream)
+    return None
+
+
+def map_shared(call: Call, stream: Stream) -> None:
+    if stream.access == os.O_RDWR:
+        if not stream.is_in_place or probe.missing(stream.name, "mmap"):
+            _move(call, stream)
+        stream.is_mapped = True
+
+
+def sync(call: Call, stream: Stream) -> int:
+    """On Mountpoint it ends the upload, and a write that follows would not be trapped."""
+    name = stream.name
+    with stream.lock:
+        metadata.fsync(stream.ours, name, lambda: system.fsync(stream.ours))
+        if not stream.is_in_place and not probe.known(name, "write-after-fsync") and stream.can_move_for(call):
+            attempt(stream.move, call)
+    return 0
+
+
+def close(call: Call, stream: Stream, number: int) -> None:
+    """If it is the last, ours goes first, and hears what the mount has to say."""
+    this = [(call.process, number)]
+    try:
+        stream.close(lambda: stream.find([call.process]) == this == stream.find(processes.descendants()))
+    except OSError:
+        attempt(call.install, 0, number)  # the number stays taken, since the caller's own close will not be made
+        raise
+
+
+def duplicate(call: Call, number: int, lowest: int = 0, flags: int = 0) -> int | None:
+    """dup and F_DUPFD. A shell uses the second to put a standard stream aside, and then closes that."""
+    stream = streams.at(call, number)
+    if not stream or stream.is_in_place:
+        return None
+    with stream.lock:
+        if as_int(number) not in seccomp.STREAMED:
+            _move_before_a_close(call, stream)
+        elif ends_at_any_close(stream) and stream.can_move_for(call):
+            attempt(stream.move, call)
+        elif stream.moved_at is None and as_int(lowest) <= seccomp.STREAMED.start:
+            return call.install_among(stream.ours, seccomp.STREAMED, flags)
+    return None
+
+
+def duplicate_to(call: Call, number: int, new: int, *_: int) -> None:
+    """dup2 and dup3. At any number but a standard stream's, the calls that would go back are not trapped."""
+    stream = streams.at(call, number)
+    if stream and not stream.is_in_place and as_int(new) not in (1, 2, *seccomp.STREAMED):
+        if (stream.access == os.O_RDWR or ends_at_any_close(stream)) and stream.can_move_for(call):
+            attempt(stream.move, call)
+
+
+def wait(call: Call, child: int, _status: int, options: int, *_: int) -> None:
+    """A parent that shares a stream waits here and not in the kernel, so that it can follow if its child moves that."""
+    if any(not stream.is_in_place and call.process in stream.holders() for stream in streams.of("/")):
+        with streams.waiting(call):
+            if not options & os.WNOHANG:
+                system.wait_until(lambda: call.is_signalled() or processes.has_news(call.process, as_int(child)))
+            _sharing_with_child(call)
+
+
+def _sharing_with_child(call: Call) -> None:
+    """The caller waits for a child or is becoming one, and a child closes all that it has inherited."""
+    for stream in streams.of("/"):
+        if not stream.is_in_place and ends_at_any_close(stream):
+            with stream.lock:
+                _move_before_a_close(call, stream)
+
+
+def starting_program(call: Call) -> None:
+    """A process that replaces itself keeps its descriptors, so only one that shares them with its parent counts."""
+    parent = processes.parent(call.process)
+    if any(parent in stream.holders() for stream in streams.of("/")):
+        _sharing_with_child(call)
+
+
+def _move_before_a_close(call: Call, stream: Stream) -> None:
+    """Where any close ends the upload. The mount does not count one that comes before the first write."""
+    if stream.ours >= 0 and stream.moved_at is None and ends_at_any_close(stream):
+        with ignoring():
+            if 0 < stream.end() <= _LARGEST_LOG and stream.can_move_for(call):
+                stream.move(call)
+
+
+def _move(call: Call, stream: Stream) -> None:
+    """For a call that the mount would refuse in any case. Another thread may have got here first."""
+    stream.move(call)
+    streams.follow(call)
+
+
+def ends_at_any_close(stream: Stream) -> bool:
+    return kinds.child_may_end_upload(mounts.mount_of(stream.name))

@@ -1,0 +1,298 @@
+"""Native writers that are on the mount itself, so that the kernel's close saves their bytes however the job ends.
+
+The supervisor opens such a file and keeps a duplicate, which the layers below take for one of its own streams. When
+they move that to a copy, the caller's descriptors move with it. Only a process that is in a trapped call can be given
+a descriptor, so others that share the stream follow at their next one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import threading
+from typing import Callable, Iterable, Iterator
+
+from ..base import report, runtime, system
+from ..base.errors import attempt, ignoring
+from ..base.pathnames import is_within
+from ..calls import opening
+from ..copies import attaching, entries, takeover
+from ..filesystem import descriptors, probe
+from . import closing, descriptions, duplicates, processes, seccomp
+from .caller import Call, LeftToKernel
+
+_mutex = threading.Lock()
+_open: list[Stream] = []
+# The threads that are closing a stream whose last holder went unseen, and whether any such close has failed.
+_closers: list[threading.Thread] = []
+_failed: list[str] = []
+# The calls of processes that are waiting for a child.
+_waiting: set[Call] = set()
+
+
+class Stream:
+    def __init__(self, description: descriptions.Description, ours: int, is_in_place: bool) -> None:
+        self.ours, self.access = ours, description.access
+        # To the job, each open that has joined it is a description of its own.
+        self.descriptions = [description]
+        # The mount takes any read or write. It lacks only a rename or a shared mapping.
+        self.is_in_place = is_in_place
+        # Held to use `ours`, which is -1 once it is closed.
+        self.lock = threading.RLock()
+        self.is_mapped = False
+        # Where the data ends after a pwrite, which leaves the position behind.
+        self.pwritten = 0
+        # Once `ours` is on a copy: where the description on the mount stood.
+        self.moved_at: int | None = None
+        self._size_at_open = self.end()
+
+    @property
+    def name(self) -> str:
+        return self.descriptions[-1].name
+
+    def places(self) -> list[tuple[int, int]]:
+        """Every process and number at which it has been seen."""
+        return [place for description in self.descriptions for place in list(description.places)]
+
+    def find(self, among: Iterable[int]) -> list[tuple[int, int]]:
+        searched = list(among)
+        return sorted(place for description in self.descriptions for place in description.find(searched))
+
+    def end(self) -> int:
+        """HDFS shows no size until the file is closed."""
+        return max(system.fstat(self.ours).st_size, system.lseek(self.ours, 0, os.SEEK_CUR), self.pwritten)
+
+    def holders(self) -> set[int]:
+        return {process for process, _ in self.places()}
+
+    def is_within_limit(self, call: Call) -> bool:
+        """A process that has lowered its limit cannot be given a descriptor above that."""
+        limit = resource.prlimit(call.process, resource.RLIMIT_NOFILE)[0]
+        return all(number < limit for process, number in self.places() if process == call.process)
+
+    def can_move_for(self, call: Call) -> bool:
+        """The caller's ancestors are taken to be waiting for it. Any other holder may be writing."""
+        holders = {process for process, _ in self.find(processes.descendants())}
+        return not self.is_mapped and call.process in holders and holders <= set(processes.lineage(call.process))
+
+    def move(self, call: Call) -> None:
+        """To a copy, whoever else has it."""
+        name = self.name
+        with _lender.lending(call, [self]):
+            if not _lender.numbers():
+                return None
+            with attaching.existing(name) if self.is_in_place else contextlib.nullcontext() as found:
+                if found:  # another process has mapped it first
+                    newer = found[0].open(found[1], descriptors.flags_of(self.ours))
+                    system.lseek(newer, system.lseek(self.ours, 0, os.SEEK_CUR), os.SEEK_SET)
+                    descriptors.redirect(self.ours, newer)
+                    return system.close(newer)
+            takeover.take_over(name)
+
+    def follow(self, call: Call) -> None:
+        """Put the caller's descriptors where ours has gone."""
+        for process, number in self.find(processes.lineage(call.process)):
+            if process == call.process and _is_on_mount(process, number):
+                if call.position_of(number) > (self.moved_at or 0):
+                    _fail(f"{self.name} was written by one process while another moved it to a copy")
+                call.replace(number, self.ours)
+
+    def has_ended(self) -> bool:
+        """Whether no process has it on the mount any more."""
+        if self.moved_at is None:
+            return not any(description.is_open() for description in self.descriptions)
+        return not any(_is_on_mount(*place) and descriptions.is_known(*place) for place in self.places())
+
+    def close(self, is_last: Callable[[], bool]) -> None:
+        """Mountpoint completes an upload, and tells of a failure, only when the process that opened it closes it."""
+        with self.lock:
+            ours = self.ours
+            if ours < 0 or not is_last():  # another process may just have joined
+                return
+            was_written = self.is_in_place or attempt(self.end) != self._size_at_open
+            self.ours = -1
+            try:
+                if self.moved_at is not None:
+                    return system.close(ours)  # `closing` is watching the copy
+                # rclone answers the close of a file that was never written with an error.
+                with contextlib.nullcontext() if was_written else ignoring():
+                    opening.close(ours, lambda: system.close(ours))
+            finally:
+                with _mutex:
+                    _open.remove(self)
+
+
+class _Lender(threading.local):
+    """What the layers below ask, for the call that this thread is serving."""
+
+    call: Call | None = None
+    streams: list[Stream] = []
+
+    def numbers(self) -> list[int]:
+        return [stream.ours for stream in self.streams if stream.moved_at is None]
+
+    def moved(self, descriptor: int) -> None:
+        for stream in self.streams:
+            if stream.ours == descriptor and self.call:
+                stream.moved_at = stream.moved_at or system.lseek(descriptor, 0, os.SEEK_CUR)
+                copy = attaching.copy_behind(descriptor)
+                if copy:
+                    closing.watch(copy, descriptor)
+                reachable = {call.process: call for call in (*list(_waiting), self.call)}
+                for process, number in stream.places():
+                    if process in reachable:
+                        with ignoring(), contextlib.suppress(LeftToKernel):  # it has gone, or follows later
+                            reachable[process].replace(number, descriptor)
+                            if number in seccomp.WATCHED or number in seccomp.STREAMED:
+                                duplicates.keep(process, number, system.dup(descriptor))
+
+    @contextlib.contextmanager
+    def lending(self, call: Call, lent: list[Stream]) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for stream in lent:
+                stack.enter_context(stream.lock)
+            lent = [each for each in lent if each.ours >= 0 and each.moved_at is None and each.is_within_limit(call)]
+            for stream in lent:
+                stream.find(processes.lineage(call.process))
+                if stream.pwritten:  # the layers below take the position for the end of the data
+                    stack.callback(_move_back, stream, stream.end() - system.lseek(stream.ours, 0, os.SEEK_CUR))
+                    system.lseek(stream.ours, stream.end(), os.SEEK_SET)
+            self.call, self.streams = call, lent
+            try:
+                yield
+            finally:
+                self.call, self.streams = None, []
+        for stream in lent:
+            if stream.moved_at is not None:
+                stream.close(stream.has_ended)
+
+
+def hand_over(call: Call, ours: int, target: str, flags: int) -> int:
+    """Give the caller a descriptor that writes the mount, and return its number there. `ours` is kept."""
+    is_in_place = not probe.missing(target, *probe.IN_PLACE)
+    number = call.install_among(ours, seccomp.WATCHED if is_in_place else seccomp.STREAMED, flags)
+    is_followed = number is not None or is_in_place
+    number = call.install(ours, None, flags) if number is None else number
+    stream = Stream(descriptions.add(call, number), ours, is_in_place)
+    with _mutex:
+        _open.append(stream)
+    _timer.start()
+    if not is_followed and flags & os.O_RDWR:  # its reads would go unseen
+        attempt(stream.move, call)
+    return number
+
+
+def join(call: Call, target: str, flags: int) -> int | None:
+    """Let a second appender write through the first one's descriptor, which is all that the mount would allow."""
+    for stream in of(target) if flags & os.O_APPEND and not flags & (os.O_TRUNC | os.O_EXCL) else ():
+        with stream.lock:
+            if stream.ours >= 0 and stream.moved_at is None and stream.name == target and not stream.is_in_place:
+                if descriptors.appends(stream.ours) and stream.access == flags & os.O_ACCMODE:
+                    number = call.install_among(stream.ours, seccomp.STREAMED, flags)
+                    number = call.install(stream.ours, None, flags) if number is None else number
+                    stream.descriptions = [
+                        *filter(lambda each: each.is_open(), stream.descriptions),
+                        descriptions.add(call, number),
+                    ]
+                    return number
+    return None
+
+
+def are_any() -> bool:
+    return bool(_open)
+
+
+def at(call: Call, number: int) -> Stream | None:
+    """The stream behind one of the caller's descriptors, unless that is on a copy by now."""
+    if not _open or not of(call.name_of(number)):
+        return None
+    stream = behind(descriptions.of(call, number))
+    return stream if stream and stream.moved_at is None else None
+
+
+def behind(description: descriptions.Description) -> Stream | None:
+    return next((stream for stream in list(_open) if description in stream.descriptions), None)
+
+
+def of(*paths: str) -> list[Stream]:
+    """Those on the mount at or below any of `paths`."""
+    unmoved = [stream for stream in list(_open) if stream.moved_at is None]
+    return [stream for stream in unmoved if any(is_within(stream.name, path) for path in paths)]
+
+
+def lending(call: Call, *paths: str) -> contextlib.AbstractContextManager[None]:
+    """For the block, let the layers below move the caller's streams at or below `paths`."""
+    return _lender.lending(call, [stream for stream in of(*paths) if stream.can_move_for(call)])
+
+
+@contextlib.contextmanager
+def waiting(call: Call) -> Iterator[None]:
+    """For the block, the caller moves with any stream that another process moves."""
+    _waiting.add(call)
+    try:
+        yield
+    finally:
+        _waiting.discard(call)
+    follow(call)
+
+
+def follow(call: Call) -> None:
+    for stream in [stream for stream in list(_open) if stream.moved_at is not None]:
+        with stream.lock:
+            if stream.ours >= 0:
+                stream.follow(call)
+                stream.close(stream.has_ended)
+
+
+def catch_up() -> None:
+    """Without fsshim an exit or a dup2 waits for the mount to take the file, and what follows relies on that."""
+    _close_ended()
+    for thread in list(_closers):
+        thread.join()
+
+
+def close_all() -> bool:
+    """The job is over. Return whether the mount took all that was streamed."""
+    catch_up()
+    succeeded = not _failed
+    _failed.clear()
+    return succeeded
+
+
+def _close_ended() -> None:
+    for stream in list(_open):
+        if stream.has_ended():
+            with _mutex:
+                if not any(thread.name == str(id(stream)) for thread in _closers):
+                    thread = threading.Thread(target=_close, args=(stream,), name=str(id(stream)), daemon=True)
+                    thread.start()
+                    _closers.append(thread)
+
+
+def _close(stream: Stream) -> None:
+    try:
+        stream.close(stream.has_ended)
+    except OSError as error:
+        _fail(f"{stream.name} was not stored: {error.strerror}")
+    finally:
+        with _mutex:
+            _closers.remove(threading.current_thread())
+
+
+def _fail(text: str) -> None:
+    _failed.append(text)
+    report.alarm(text)
+
+
+def _move_back(stream: Stream, distance: int) -> None:
+    system.lseek(stream.ours, -distance, os.SEEK_CUR)
+
+
+def _is_on_mount(process: int, number: int) -> bool:
+    link = processes.link(process, number)
+    return link is not None and link != os.devnull and not entries.folder_holding(link)
+
+
+descriptors.lender = _lender = _Lender()
+_timer = runtime.Timer(0.02, _close_ended, lambda: _open)
