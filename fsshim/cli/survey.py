@@ -69,7 +69,7 @@ def _locks(path: str, family: str, answers: dict[str, Answer]) -> dict[str, Any]
     except OSError as error:
         return {"scope": scope, "strategy": "refused", "across_hosts": False, "advice": error.strerror}
     strategy = plan.backend or ("kernel" if plan.kernel else "local" if plan.own else "off")
-    is_sound = plan.backend == choice.REDIS or (plan.backend and choice.has_sound_protocol(mount, missing))
+    is_sound = plan.backend == choice.REDIS or (plan.backend and choice.has_sound_protocol(mount, missing, path))
     across_hosts = bool(is_sound or (strategy == "kernel" and scope == kinds.CLUSTER))
     advice = None if across_hosts or mount.local else choice.USE_REDIS
     return {"scope": scope, "strategy": strategy, "across_hosts": across_hosts, "advice": advice}

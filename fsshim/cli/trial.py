@@ -15,10 +15,10 @@ from typing import Callable, NamedTuple
 
 from .. import locks
 from ..base import report, settings, system
-from ..base.errors import ignoring
+from ..base.errors import attempt, ignoring
 from ..calls import locking
 from ..filesystem import hidden, host, kinds, mounts, probe, scratch
-from ..locks import choice, redis, redis_client
+from ..locks import caches, choice, redis, redis_client
 
 ROUNDS = 10
 LOCKS = tuple((whose, family) for whose in ("kernel", "fsshim") for family in (locks.FLOCK, locks.FCNTL))
@@ -60,7 +60,12 @@ class Board:
             system.close(descriptor)
 
     def read(self, topic: str) -> list[list[str]]:
-        names = map(bytes.decode, self._send("SMEMBERS", self._key)) if self._send else hidden.names_in(self._folder)
+        if self._send:
+            names = [name.decode() for name in self._send("SMEMBERS", self._key)]
+        elif caches.can_renew_listing(self._folder):
+            names = attempt(caches.list_afresh, self._folder) or []
+        else:
+            names = hidden.names_in(self._folder)
         return [name.split(".")[1:] for name in names if name.startswith(f"{topic}.")]
 
     def clear(self) -> None:

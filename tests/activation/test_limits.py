@@ -104,3 +104,19 @@ print(signal.sigpending(), signal.pthread_sigmask(signal.SIG_BLOCK, []), os.get_
 def test_a_notice_goes_to_descriptor_2_only_while_that_is_standard_error(step, is_stderr, mount, jobs):
     jobs.run(f"import ctypes, os, sys\n{step}\n{NOTICE}", mount("azureml").path)
     assert ("fsshim:" in (jobs.cwd / "file").read_text()) == is_stderr
+
+
+def test_a_job_keeps_within_the_limit_on_scratch(mount, jobs):
+    m = mount("databricks")
+    for number in range(6):
+        (m.backing / f"log{number}").write_bytes(bytes(1 << 20))
+    code = """
+        import os, sys
+        from fsshim.filesystem import scratch
+        for number in range(6):
+            with open(f"{sys.argv[1]}/log{number}", "r+b") as file:
+                file.write(b"row")
+                assert scratch.free_bytes()
+    """
+    jobs.run(code, m.path, env={"FSSHIM_SCRATCH_LIMIT": "2.5M"})
+    assert {(data[:3], len(data)) for data in contents(m.backing).values()} == {(b"row", 1 << 20)}
