@@ -72,4 +72,4 @@ def _copy(source: str, name: str) -> None:
         else:
             uploads.append(publishing.Upload([transfer.whole(path)], destination, stat.S_IMODE(found.st_mode)))
     if uploads:
-        publishing.publish(uploads, guarded=name)
+        publishing.publish(uploads, locked_as=name)

@@ -12,6 +12,7 @@ from ..base.errors import attempt, ignoring
 from ..copies import attaching, entries, takeover, writeback
 from ..files import streams
 from ..filesystem import descriptors, late_names, mounts, probe, versions
+from ..publish import recovery
 from . import handles, opening
 
 _REFUSALS = probe.UNSUPPORTED | {errno.EACCES}
@@ -40,10 +41,8 @@ def change(
             with ignoring(errno.ENOENT):
                 found = system.stat(target)
                 system.chmod(copy.local(ledger), stat.S_IMODE(found.st_mode) | 0o600)
-                if capability == "utime" and was_current and ledger.base and not copy.is_dirty(ledger):
-                    ledger.base = ledger.base._replace(mtime_ns=found.st_mtime_ns)
-                    ledger.synced = entries.backdate(copy.local(ledger), found.st_mtime_ns)
-                    copy.save(ledger)
+                if capability == "utime" and was_current:
+                    attaching.follow_time(copy, ledger, found.st_mtime_ns)
 
 
 def fsync(descriptor: int, target: str | None, native: Callable[[], None]) -> None:
@@ -52,13 +51,15 @@ def fsync(descriptor: int, target: str | None, native: Callable[[], None]) -> No
         return writeback.sync(copy)
     if target is None:
         return native()
-    is_folder = descriptor not in streams.names and stat.S_ISDIR(system.fstat(descriptor).st_mode)
+    is_folder = not streams.has(descriptor) and stat.S_ISDIR(system.fstat(descriptor).st_mode)
     handles.after_fsync(descriptor)
     unless_unsupported("directory-fsync" if is_folder else "fsync", target, native)
 
 
 def truncate(file: int | None, target: str, length: int, native: Callable[[], None]) -> None:
     """Some mounts report success and do nothing, so this does not wait for an error."""
+    if not length and _empty_on_mount(file, target, native):
+        return
     # After a truncate, an open handle's next write is no longer at the end.
     needed = ("truncate", "random-write") if descriptors.own_users(target) else ("truncate",)
     if file is not None:
@@ -67,8 +68,8 @@ def truncate(file: int | None, target: str, length: int, native: Callable[[], No
                 return
             takeover.take_over(target)
         copy = attaching.copy_behind(file)
-        if copy:
-            attaching.changing(copy, entries.STREAM)
+        if copy and copy.read() and length >= 0 and descriptors.flags_of(file) & os.O_ACCMODE:
+            return attaching.truncate(copy, length)
         return native()
     late_names.await_own(target)
     if length < 0 or not versions.version_of(target) or not (opening.is_busy(target) or probe.missing(target, *needed)):
@@ -77,6 +78,20 @@ def truncate(file: int | None, target: str, length: int, native: Callable[[], No
         copy.start_changing(ledger, entries.STREAM)
         system.truncate(copy.local(ledger), length)
     writeback.closed(copy)
+
+
+def _empty_on_mount(file: int | None, target: str, native: Callable[[], None]) -> bool:
+    """HDFS takes this one length. A copy would replace the file, and leave other processes appending to the old one."""
+    writers = descriptors.own_on_file(target)
+    if (file is not None and file not in writers) or not all(map(descriptors.appends, writers)):
+        return False
+    if entries.indexed_folder(target) or probe.known(target, "append") is False or mounts.assumptions(target):
+        return False
+    recovery.settle(target)
+    with ignoring(errno.ENOENT, *probe.UNSUPPORTED):
+        native()
+        return not system.stat(target).st_size
+    return False
 
 
 def unless_unsupported(

@@ -14,7 +14,7 @@ from ..copies import attaching, entries, takeover
 from ..files import streams
 from ..filesystem import deleted_open, deleting, descriptors, hidden, kinds, late_names, mounts, probe, versions
 from ..publish import records, recovery
-from . import locking, opening
+from . import locking, looking, opening
 
 _NOT_EMPTY = (errno.ENOTEMPTY, errno.EEXIST)
 _BUSY_SECONDS = 5.0
@@ -29,6 +29,8 @@ def unlink(target: str, native: Callable[[], None], is_tree: bool = False) -> No
 
 
 def rmdir(folder: str, native: Callable[[], None]) -> None:
+    if looking.unlisted(folder):
+        raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), folder)
     deleted_open.sweep(folder)
     late_names.retrying(lambda: _rmdir(folder, native), folder)
     late_names.removed(folder)
@@ -36,7 +38,7 @@ def rmdir(folder: str, native: Callable[[], None]) -> None:
 
 def remove_tree(path: str, native: Callable[[], None]) -> None:
     """`native` is a library's own way of doing it, with errors of its own."""
-    if deleted_open.is_smb(path) and mounts.is_folder(path) and any(descriptors.users(path)):
+    if kinds.has(path, kinds.Quirk.DELETE_PINS_OPEN_FILE) and mounts.is_folder(path) and any(descriptors.users(path)):
         return _remove_one_by_one(path)
     try:
         unlink(path, native, is_tree=True)
@@ -53,7 +55,7 @@ def clear_interrupted_move(folder: str) -> bool:
     return bool(attempt(recovery.settle, folder))
 
 
-def let_go(path: str) -> bool:
+def move_off(path: str) -> bool:
     """Move this process's descriptors off a file that the mount will not touch while it is open."""
     before = [descriptors.own_on_file(path, writers) for writers in (True, False)]
     if any(before):
@@ -93,7 +95,7 @@ def _unlink(target: str, native: Callable[[], None], is_tree: bool) -> None:
     except OSError as error:
         if not deleting.may_be_open(exact, error):
             raise
-        let_go(exact)
+        move_off(exact)
         _with_copies(exact, lambda: deleting.delete(exact, native), is_tree)
 
 
@@ -120,24 +122,28 @@ def _rmdir(folder: str, native: Callable[[], None]) -> None:
     try:
         return native()
     except OSError as error:
-        if error.errno == errno.ENOENT and late_names.was_emptied(folder) and "fuse" in mounts.mount_of(folder).type:
-            return None  # in a bucket, it went with its last object
-        if error.errno == errno.EPERM and kinds.has(folder, kinds.Quirk.FOLDERS_VANISH) and hidden.names_in(folder):
-            error = OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), error.filename)
-        exact = mounts.place(folder).exact(follow=False) if error.errno in (*_NOT_EMPTY, errno.EBUSY) else None
-        if not exact or exact == exact.mount.point:
-            raise error from None
-        locking.sweep()
-        attempt(recovery.settle, exact, fresh=True, inside=True)
-        deadline = system.now() + _BUSY_SECONDS
-        while True:
-            try:
-                return hidden.remove_folder(exact)
-            except OSError as second:
-                if not is_failed_call(second):
-                    raise
-                is_late = second.errno == errno.EBUSY or (second.errno in _NOT_EMPTY and late_names.was_emptied(exact))
-                if not is_late or system.now() > deadline or attempt(system.listdir, exact) != []:
-                    raise error from None
-            report.fallback(mounts.label(exact), "busy folder", "is slow to let go of a folder; waiting for it")
-            system.sleep(0.05)
+        refusal = error
+    if refusal.errno == errno.ENOENT and late_names.was_emptied(folder) and "fuse" in mounts.mount_of(folder).type:
+        return None  # in a bucket, it went with its last object
+    if refusal.errno == errno.EPERM and kinds.has(folder, kinds.Quirk.FOLDERS_VANISH) and hidden.names_in(folder):
+        refusal = OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), folder)
+    exact = mounts.place(folder).exact(follow=False) if refusal.errno in (*_NOT_EMPTY, errno.EBUSY) else None
+    if not exact or exact == exact.mount.point:
+        raise refusal
+    locking.sweep()
+    attempt(recovery.settle, exact, fresh=True, inside=True)
+    for _ in system.attempts(_BUSY_SECONDS):
+        try:
+            return hidden.remove_folder(exact)
+        except OSError as error:
+            if not is_failed_call(error):
+                raise
+            is_late = error.errno == errno.EBUSY or (error.errno in _NOT_EMPTY and late_names.was_emptied(exact))
+        names = attempt(system.listdir, exact)
+        if names == [hidden.WORK_FOLDER]:
+            command = report.command("recover", exact)
+            report.explained(refusal, f"a file in it is being published, or was; `{command}` says which")
+        if not is_late or names != []:
+            break
+        report.fallback(mounts.label(exact), "busy folder", "is slow to let go of a folder; waiting for it")
+    raise refusal

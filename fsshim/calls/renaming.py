@@ -11,19 +11,21 @@ from typing import Callable, Iterator
 
 from ..base import report, system
 from ..base.errors import attempt, is_failed_call, repeating, to_the_end
-from ..base.pathnames import dirname, is_within
+from ..base.pathnames import dirname, is_within, join
 from ..copies import attaching, entries, takeover
 from ..files import streams
 from ..filesystem import (
     deleted_open,
     deleting,
     descriptors,
+    headroom,
     hidden,
     host,
+    kinds,
     late_names,
     mounts,
     probe,
-    unfinished,
+    scratch,
     versions,
 )
 from ..publish import records, recovery, steps
@@ -37,6 +39,9 @@ _SMALL = 16 << 20
 
 class _Unsupported(Exception):
     """The mount's refusal, and the missing capabilities that explain it."""
+
+    def __init__(self, refusal: OSError, lacks: list[str]) -> None:
+        self.refusal, self.lacks = refusal, lacks
 
 
 class _Open(Exception):
@@ -53,7 +58,14 @@ def rename(source: str, target: str, native: Callable[[], None] | None = None, r
                 raise OSError(errno.EEXIST, os.strerror(errno.EEXIST), source, None, target)
             return rename(source, target, native)
     deleted_open.sweep(target)
-    late_names.retrying(lambda: _rename_once(source, target, native), source, target)
+    try:
+        with headroom.for_moving_files():
+            late_names.retrying(lambda: _rename_once(source, target, native), source, target)
+    except OSError as error:
+        if error.errno != errno.EMFILE or not _can_do_without_us(source, target):
+            raise
+        native()  # which needs no descriptor
+        streams.follow(source, target)
     late_names.renamed(source, target)
     deleted_open.follow(source, target)
 
@@ -85,6 +97,14 @@ def _is_plain(source: str, target: str) -> bool:
     return (probe.known_to_work(target, *probe.RENAMING) and not entries.are_any()) or not mounts.is_folder(source)
 
 
+def _can_do_without_us(source: str, target: str) -> bool:
+    if any(probe.known(target, capability) is False for capability in _needed(source, target)):
+        return False
+    # A copy would stay behind. Each is a folder, and most disks count those in their parent's links.
+    copies = attempt(lambda: system.stat(join(scratch.root(), entries.FOLDER)))
+    return not copies or copies.st_nlink == 2
+
+
 def _rename(source: str, target: str, native: Callable[[], None]) -> None:
     if mounts.mount_of(dirname(source)).id != mounts.mount_of(dirname(target)).id:
         takeover.bring_mount_up_to_date(source)
@@ -98,7 +118,7 @@ def _rename(source: str, target: str, native: Callable[[], None]) -> None:
     try:
         _rename_if_supported(source, target, is_folder, native)
     except _Unsupported as unsupported:
-        error, lacks = unsupported.args
+        error, lacks = unsupported.refusal, unsupported.lacks
     else:
         return
     if probe.missing(source, "unlink"):
@@ -114,21 +134,18 @@ def _rename(source: str, target: str, native: Callable[[], None]) -> None:
 
 
 def _rename_if_supported(source: str, target: str, is_folder: bool, native: Callable[[], None]) -> None:
-    deadline = None
-    while True:
+    for waited in system.attempts():
         try:
             with contextlib.suppress(_Open):
                 return _with_copies(source, target, is_folder, lambda: _rename_natively(source, target, native))
             return _with_copies(source, target, is_folder, lambda: _move(source, target, False, piecemeal=True))
         except OSError as error:
-            is_late = deadline is not None and system.now() > deadline
+            is_late = waited > _BUSY_SECONDS
             if error.errno not in deleted_open.BUSY or is_late or not _may_be_in_use(source, target, error):
                 raise
-        if deadline or not removing.let_go(source) | removing.let_go(target):
+        if waited or not removing.move_off(source) | removing.move_off(target):
             remark = "refuses a rename while the file is open elsewhere; trying again for a few seconds"
             report.fallback(mounts.label(target), "busy rename", remark)
-            system.sleep(0.05)
-        deadline = deadline or system.now() + _BUSY_SECONDS
 
 
 def _with_copies(source: str, target: str, is_folder: bool, move: Callable[[], None]) -> None:
@@ -145,8 +162,8 @@ def _with_copies(source: str, target: str, is_folder: bool, move: Callable[[], N
                     attaching.retarget(copy, ledger, None)
             for (copy, ledger), name, was_current in zip(moving, names, current):
                 now = versions.version_of(name)
-                if was_current and ledger.base and now:
-                    ledger.base = ledger.base._replace(mtime_ns=now.mtime_ns)
+                if was_current and now and now.mtime_ns is not None:
+                    ledger.note_time_on_mount(now.mtime_ns)
                 if copy.read():
                     attaching.retarget(copy, ledger, name)
 
@@ -172,7 +189,7 @@ def _rename_natively(source: str, target: str, native: Callable[[], None]) -> No
     if deleted_open.must_step_aside(target, "replace-open"):
         raise _Open
     try:
-        return unfinished.retrying(native, source, target)
+        return deleting.rename(source, target, native)
     except OSError as error:
         if error.errno in probe.UNSUPPORTED and (lacks := probe.missing(target, *_needed(source, target))):
             raise _Unsupported(error, lacks) from None
@@ -189,7 +206,7 @@ def _rename_natively(source: str, target: str, native: Callable[[], None]) -> No
 
 def _has_open_files(folder: str) -> bool:
     """As the reason why SMB does not rename it."""
-    return deleted_open.is_smb(folder) and any(descriptors.users(folder))
+    return kinds.has(folder, kinds.Quirk.DELETE_PINS_OPEN_FILE) and any(descriptors.users(folder))
 
 
 def _may_be_in_use(source: str, target: str, error: OSError) -> bool:
@@ -208,8 +225,7 @@ def _needed(source: str, target: str) -> list[str]:
 
 def _await_other_users(source: str) -> None:
     """A descriptor that was not taken over cannot follow a copy, and its writes would vanish with the original."""
-    deadline = system.now() + _OTHER_USER_SECONDS
-    while True:
+    for _ in system.attempts(_OTHER_USER_SECONDS):
         users = [user for user, writes in descriptors.other_users(source) if writes or deleting.needs_closing(source)]
         if descriptors.own_users(source) or (
             descriptors.own_files_being_read(source) and deleting.needs_closing(source)
@@ -217,9 +233,7 @@ def _await_other_users(source: str) -> None:
             users.append(str(os.getpid()))
         if not users:
             return
-        if system.now() > deadline:
-            raise report.error(errno.EBUSY, f"process {users[0]} has it open, so it cannot be moved by copying", source)
-        system.sleep(0.01)
+    raise report.error(errno.EBUSY, f"process {users[0]} has it open, so it cannot be moved by copying", source)
 
 
 def _move(source: str, target: str, copies: bool, piecemeal: bool = False) -> None:

@@ -16,12 +16,9 @@ from . import descriptors, host, kinds, mounts, probe, scratch
 PREFIX = mounts.HIDDEN_PREFIX + "-gone-"
 BUSY = (errno.EACCES, errno.EBUSY, errno.ETXTBSY)
 _NAME = re.compile(rf"(\.nfs|\.fuse_hidden|{re.escape(PREFIX)})[0-9a-f]{{8,}}")
-# In scratch: a link to each thing that is still to be cleared.
+# In scratch: a link to each thing that is still to be cleared. Earlier releases use this name too.
 _NOTES = "lingering-v1"
 _SWEEP_SECONDS = 1.0
-
-_own: set[str] = set()
-_swept_at: dict[str, float] = {}
 
 
 class _OpenElsewhere:
@@ -41,25 +38,29 @@ class _OpenElsewhere:
         return is_recent and (point, runtime.process.children_started) == (self.point, self.children)
 
 
-_last_search: _OpenElsewhere | None = None
+class _Memory:
+    """What this process knows. A forked child starts afresh."""
+
+    def __init__(self) -> None:
+        self.set_aside: set[str] = set()
+        self.swept_at: dict[str, float] = {}  # by mount point
+        self.search: _OpenElsewhere | None = None
+
+
+_memory = _Memory()
 
 
 def is_leftover_name(name: str) -> bool:
     return name[:1] == "." and _NAME.fullmatch(name) is not None
 
 
-def is_smb(path: str) -> bool:
-    return kinds.has(path, kinds.Quirk.DELETE_PINS_OPEN_FILE)
-
-
 def must_step_aside(path: str, capability: str, own_too: bool = True) -> bool:
     """Before a delete or replace, for no request. Afterwards SMB would let the name be neither moved nor used."""
-    global _last_search
-    if mounts.assumptions(path).get(capability, not is_smb(path)):
+    if mounts.assumptions(path).get(capability, not kinds.has(path, kinds.Quirk.DELETE_PINS_OPEN_FILE)):
         return False
-    point, search = mounts.mount_of(path).point, _last_search
+    point, search = mounts.mount_of(path).point, _memory.search
     if not search or not search.serves(point):
-        search = _last_search = _OpenElsewhere(point)
+        search = _memory.search = _OpenElsewhere(point)
     own = (attempt(mounts.descriptor_path, number) for number in (descriptors.own() if own_too else ()))
     return (path in search.names or path in own) and not mounts.is_folder(path)
 
@@ -102,15 +103,15 @@ def move_up(path: str) -> None:
 
 def follow(source: str, target: str) -> None:
     """`source` was renamed."""
-    names = _last_search.names if _last_search else set()
+    names = _memory.search.names if _memory.search else set()
     names.update([target + name[len(source) :] for name in list(names) if is_within(name, source)])
-    for path in [path for path in list(_own) if is_within(path, source)]:
+    for path in [path for path in list(_memory.set_aside) if is_within(path, source)]:
         _forget(path)
         _note(target + path[len(source) :])
 
 
 def clear(path: str, own_too: bool = True) -> bool:
-    """Return whether it is gone. Only what has a lingering name is ever deleted."""
+    """Return whether it is gone. Only what has a leftover's name is ever deleted."""
     with ignoring():
         with ignoring(errno.ENOENT):
             if mounts.is_folder(path):
@@ -129,8 +130,8 @@ def clear(path: str, own_too: bool = True) -> bool:
 def sweep(near: str) -> None:
     """Clear what this user's processes have left on the mount of `near`, which the job is changing anyway."""
     point = mounts.mount_of(near).point
-    if _swept_at.get(point, 0.0) + _SWEEP_SECONDS < system.now():
-        _swept_at[point] = system.now()
+    if _memory.swept_at.get(point, 0.0) + _SWEEP_SECONDS < system.now():
+        _memory.swept_at[point] = system.now()
         for path in attempt(lambda: noted(scratch.root())) or ():
             if mounts.mount_of(path).point == point:
                 clear(path)
@@ -144,23 +145,22 @@ def noted(root: str) -> list[str]:
 
 
 def _note(path: str) -> None:
-    _own.add(path)
+    _memory.set_aside.add(path)
     with ignoring():  # `fsshim recover PATH` needs no note
         system.symlink(path, join(scratch.folder(_NOTES), host.digest(path)))
 
 
 def _forget(path: str) -> None:
-    _own.discard(path)
+    _memory.set_aside.discard(path)
     with ignoring():
         system.unlink(join(scratch.root(), _NOTES, host.digest(path)))
 
 
 def clear_own() -> None:
-    global _last_search
-    _last_search = None
-    for path in list(_own):
+    _memory.search = None
+    for path in list(_memory.set_aside):
         clear(path, own_too=False)
 
 
 def after_fork_in_child() -> None:
-    _own.clear()
+    _Memory.__init__(_memory)

@@ -7,10 +7,11 @@ it, and hears of a close only after the call has returned.
 from __future__ import annotations
 
 import errno
+import stat
 from typing import Callable
 
 from ..base import report, system
-from ..base.errors import attempt, is_failed_call
+from ..base.errors import attempt, ignoring, is_failed_call
 from ..base.pathnames import dirname
 from . import deleted_open, descriptors, late_names, mounts, probe, unfinished
 
@@ -21,26 +22,68 @@ _BRIEF_SECONDS = 0.2
 
 def delete(path: str, native: Callable[[], None] | None = None, seconds: float = _CLOSING_SECONDS) -> None:
     """unlink, with a bounded wait for the file to be closed."""
-    started = system.now()
-    while True:
+    for waited in system.attempts(longest_pause=0.1):
         try:
             free_name(path, native)
             return late_names.keep_folder(dirname(path).partition(f"/{mounts.HIDDEN_PREFIX}")[0] or "/")
         except OSError as error:
             if not may_be_open(path, error):
                 raise
-            waited = system.now() - started
             if waited > seconds:
                 report.explained(error, f"{mounts.label(path)} cannot delete or replace a file that is open")
                 raise
-        system.sleep(min(0.001 + waited / 2, 0.1))
+
+
+def unlink(path: str, native: Callable[[], None] | None = None) -> None:
+    """The mount's own call, past the refusals that have nothing to do with open files."""
+    _despite_mode(path, lambda: unfinished.retrying(native or (lambda: system.unlink(path)), path))
+
+
+def rename(source: str, target: str, native: Callable[[], None] | None = None) -> None:
+    """Likewise."""
+    _despite_mode(
+        target, lambda: unfinished.retrying(native or (lambda: system.rename(source, target)), source, target)
+    )
+
+
+def _despite_mode(path: str, remove: Callable[[], None]) -> None:
+    """Windows, behind WSL or a shared folder, does not let go of a file that has no write bit."""
+    try:
+        return remove()
+    except PermissionError as error:
+        found = attempt(system.lstat, path) if error.errno == errno.EACCES else None
+        if not found or not stat.S_ISREG(found.st_mode) or found.st_mode & stat.S_IWUSR:
+            raise
+        if not system.access(dirname(path), system.W_OK | system.X_OK) or not _set_mode(path, found.st_mode | 0o200):
+            raise
+    # The mode goes back afterwards too if the file has another name, which only a descriptor can still reach.
+    held = attempt(system.open, path, system.O_PATH) if found.st_nlink > 1 else None
+    try:
+        remove()
+    except BaseException:
+        if (now := attempt(system.lstat, path)) and now.st_ino == found.st_ino:
+            _set_mode(path, found.st_mode)
+        raise
+    finally:
+        if held is not None:
+            _set_mode(f"/proc/self/fd/{held}", found.st_mode)
+            system.close(held)
+    remark = "does not replace or delete a read-only file; making it writable first"
+    report.fallback(mounts.label(path), "read-only file", remark)
+
+
+def _set_mode(path: str, mode: int) -> bool:
+    with ignoring():
+        system.chmod(path, stat.S_IMODE(mode))
+        return True
+    return False
 
 
 def free_name(path: str, native: Callable[[], None] | None = None) -> None:
     if f"/{mounts.HIDDEN_PREFIX}" not in path and deleted_open.must_step_aside(path, "unlink-open"):
         return deleted_open.set_aside(path)
     try:
-        return unfinished.retrying(native or (lambda: system.unlink(path)), path)
+        return unlink(path, native)
     except OSError as error:
         if not deleted_open.explains(error, path, "unlink-open"):
             raise
@@ -55,7 +98,7 @@ def rename_unless_open(source: str, target: str) -> bool:
     if deleted_open.must_step_aside(target, "replace-open"):
         return False
     try:
-        unfinished.retrying(lambda: system.rename(source, target), source, target)
+        rename(source, target)
     except OSError as error:
         if not deleted_open.explains(error, target, "replace-open"):
             raise

@@ -5,18 +5,23 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
-import itertools
 import os
+import re
 import stat
 from typing import Callable, Iterator
 
 from ..base import report, system
 from ..base.errors import attempt, ignoring
 from ..base.pathnames import basename, dirname, join
-from . import deleted_open, deleting, host, kinds, late_names, mounts, probe, scratch
+from . import deleted_open, deleting, host, kinds, late_names, mounts, probe, scratch, unfinished
 
 WORK_FOLDER = mounts.HIDDEN_PREFIX
 LOCK_PREFIX = mounts.HIDDEN_PREFIX + "-lock-"
+# In a work folder: records, and spares with their host, the token of their publish, and a number.
+RECORD_SUFFIX = ".json"
+SPARE = re.compile(r"v1\.\w+\.(?P<token>\w+)\.\d+\.part")
+_RECORD = re.compile(rf"[0-9a-f]{{16}}\{RECORD_SUFFIX}")
+_LATE_SECONDS = 0.3
 
 
 def is_hidden(name: str) -> bool:
@@ -49,10 +54,10 @@ def name_for(target: str) -> str:
 def write(path: str, writer: Callable[[], None]) -> None:
     """Run `writer`, which creates `path` in a work folder that other processes remove when it is empty."""
     folder = dirname(path)
-    # rclone makes the real file only when it uploads, and calls a folder that has gone by then an I/O error.
-    retries = {errno.EIO: 3} if kinds.has(path, kinds.Quirk.EIO_FOR_MISSING_FOLDER) else {}
-    retries.update(dict.fromkeys((errno.ENOENT, errno.EACCES, errno.EPERM), 20))
-    for tries in itertools.count():
+    passing = [errno.ENOENT, errno.EACCES, errno.EPERM]
+    if kinds.has(path, kinds.Quirk.EIO_FOR_MISSING_FOLDER):
+        passing.append(errno.EIO)
+    for tries, _ in enumerate(system.attempts(longest_pause=0.01)):
         try:
             try:
                 make_shared_folder(folder)
@@ -61,34 +66,49 @@ def write(path: str, writer: Callable[[], None]) -> None:
                     raise report.error(errno.ENOTDIR, f"{folder} is a link or a file; remove it", folder) from None
             return writer()
         except OSError as error:
-            if tries >= retries.get(error.errno or 0, 0) or not system.access(dirname(folder), os.W_OK):
+            # EIO and EPERM may come after a whole upload, or a wait.
+            most = 3 if error.errno in (errno.EIO, errno.EPERM) else 20
+            if error.errno not in passing or tries >= most or not system.access(dirname(folder), os.W_OK):
                 raise
-            system.sleep(0.005)
 
 
 def discard(path: str) -> None:
     """Delete a work file, and its folder if that is now empty. An empty file means nothing to any reader."""
     if probe.missing(path, "unlink"):
-        system.close(system.open(path, os.O_WRONLY | os.O_TRUNC))
-        return
+        return _empty(path)
     with contextlib.suppress(FileNotFoundError):
         deleting.delete(path)
     tidy(dirname(path))
 
 
-def tidy(folder: str) -> None:
-    for pause in (0.005, 0.05, 0.25, None):
+def _empty(path: str) -> None:
+    for waited in system.attempts():
         try:
-            return system.rmdir(folder)
-        except OSError as error:
-            if error.errno is None:
+            descriptor = system.open(path, os.O_WRONLY | os.O_TRUNC)
+            break
+        except PermissionError:  # another process may be looking at the record
+            if waited > _LATE_SECONDS or not kinds.has(path, kinds.Quirk.READER_BLOCKS_OVERWRITE):
                 raise
-            # Until it hears of the last close, libfuse keeps a deleted file under another name, and rclone
-            # puts off a rename that its listings already show.
-            in_use = error.errno != errno.ENOTEMPTY or any(not n.startswith(".fuse_hidden") for n in names_in(folder))
-            if in_use or not pause:
-                return None
-            system.sleep(pause)
+    try:
+        unfinished.finish(descriptor, path)
+    finally:
+        system.close(descriptor)
+
+
+def tidy(folder: str) -> None:
+    """Remove a work folder, unless it is in use."""
+
+    def is_settled() -> bool:
+        # Until it hears of the last close, libfuse keeps a deleted file under another name, and rclone
+        # puts off a rename that its listings already show.
+        with ignoring():
+            with ignoring(errno.ENOTEMPTY):
+                system.rmdir(folder)
+                return True
+            return any(not name.startswith(".fuse_hidden") for name in names_in(folder))
+        return True
+
+    system.wait_until(is_settled, _LATE_SECONDS, longest_pause=0.1)
 
 
 def names_in(folder: str) -> list[str]:
@@ -114,8 +134,10 @@ def remove_folder(folder: str) -> None:
             raise
     for name in filter(is_hidden, names):
         path = join(folder, name)
-        if not deleted_open.is_leftover_name(name):
-            remove_tree(path, files_too=name != WORK_FOLDER)
+        if name == WORK_FOLDER:
+            _remove_abandoned_work(path)
+        elif not deleted_open.is_leftover_name(name):
+            remove_tree(path)
         elif not deleted_open.clear(path) and name.startswith(deleted_open.PREFIX):
             attempt(deleted_open.move_up, path)
     try:
@@ -131,9 +153,21 @@ def remove_folder(folder: str) -> None:
         deleted_open.set_aside(folder)
 
 
+def _remove_abandoned_work(folder: str) -> None:
+    """A spare stays while its writer lives, or beside a record that could not be finished: it may be the only copy."""
+    names = names_in(folder) if mounts.is_folder(folder) else []
+    spares = {name: spare["token"] for name in names if (spare := SPARE.fullmatch(name))}
+    records = [name for name in names if _RECORD.fullmatch(name)]
+    found = (attempt(system.lstat, join(folder, name)) for name in records)
+    if not spares or not (any(map(host.is_held, spares.values())) or any(each and each.st_size for each in found)):
+        for name in (*spares, *records):
+            attempt(deleting.unlink, join(folder, name))
+        tidy(folder)
+
+
 def _is_being_deleted(folder: str, name: str) -> bool:
     """While another host has a deleted file open, SMB lists it and lets nobody else open it."""
-    if deleted_open.is_smb(folder) and late_names.was_emptied(folder):
+    if kinds.has(folder, kinds.Quirk.DELETE_PINS_OPEN_FILE) and late_names.was_emptied(folder):
         with ignoring():
             try:
                 system.close(system.open(join(folder, name), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK))
@@ -142,11 +176,12 @@ def _is_being_deleted(folder: str, name: str) -> bool:
     return False
 
 
-def remove_tree(folder: str, files_too: bool) -> None:
+def remove_tree(folder: str, files_too: bool = True) -> None:
+    """As far as that is allowed. A link is not followed."""
     with ignoring():
-        if files_too and stat.S_ISDIR(system.lstat(folder).st_mode):
+        if stat.S_ISDIR(system.lstat(folder).st_mode):
             for entry in list(system.scandir(folder)):
-                remove_tree(entry.path, True) if entry.is_dir(follow_symlinks=False) else system.unlink(entry.path)
+                remove_tree(entry.path) if entry.is_dir(follow_symlinks=False) else attempt(deleting.unlink, entry.path)
         system.rmdir(folder)
 
 

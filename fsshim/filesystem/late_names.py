@@ -20,32 +20,40 @@ _POLL_SECONDS = 0.7
 _LISTING_LIMIT = 1000
 _MEMORY = 256
 
-# path -> when this process gave a file that name, took a name out of that folder, or first found it missing
-_arrived: dict[str, float] = {}
-_emptied: dict[str, float] = {}
-_missed: dict[str, float] = {}
-# folder -> until when its first names are believed, and those names
-_listings: dict[str, tuple[float, set[str] | None]] = {}
-# mount point -> whether waiting for a name has ever helped there
-_lags: dict[str, bool] = {}
+
+class _Memory:
+    """What this process has done to names, and seen of them."""
+
+    def __init__(self) -> None:
+        # path -> when it gave a file that name, took a name out of that folder, or first found it missing
+        self.arrived: dict[str, float] = {}
+        self.emptied: dict[str, float] = {}
+        self.missed: dict[str, float] = {}
+        # folder -> until when its first names are believed, and those names
+        self.listings: dict[str, tuple[float, set[str] | None]] = {}
+        # mount point -> whether waiting for a name has ever helped there
+        self.waiting_helps: dict[str, bool] = {}
+
+
+_memory = _Memory()
 
 
 def renamed(source: str, target: str) -> None:
     removed(source)
-    _remember(_arrived, target)
+    _remember(_memory.arrived, target)
 
 
 def removed(path: str) -> None:
-    _arrived.pop(path, None)
-    for folder in [folder for folder in list(_emptied) if is_within(folder, path)]:
-        _emptied.pop(folder, None)
+    _memory.arrived.pop(path, None)
+    for folder in [folder for folder in list(_memory.emptied) if is_within(folder, path)]:
+        _memory.emptied.pop(folder, None)
     if f"/{mounts.HIDDEN_PREFIX}" not in path:
-        _remember(_emptied, dirname(path))
+        _remember(_memory.emptied, dirname(path))
 
 
 def was_emptied(folder: str) -> bool:
     """Whether this process took a name out of it."""
-    return folder in _emptied
+    return folder in _memory.emptied
 
 
 def retrying(call: Callable[[], Result], *paths: str) -> Result:
@@ -64,14 +72,14 @@ def has_appeared(path: str) -> bool:
 
 def await_own(path: str) -> bool:
     """Wait for the names on the way to `path` that this process has just made. Return whether there were any."""
-    names = [name for name in reversed(folders_up(path, "/")) if name in _arrived] if _arrived else []
+    names = [name for name in reversed(folders_up(path, "/")) if name in _memory.arrived] if _memory.arrived else []
     return any(_await(name) for name in names)
 
 
 def arrivals(folder: str) -> list[str]:
     """The names in it that a listing may still lack."""
     since = system.now() - _UNLISTED_SECONDS
-    return [path for path, when in list(_arrived.items()) if when > since and dirname(path) == folder]
+    return [path for path, when in list(_memory.arrived.items()) if when > since and dirname(path) == folder]
 
 
 def keep_folder(folder: str) -> None:
@@ -85,47 +93,60 @@ def keep_folder(folder: str) -> None:
 
 
 def _await(name: str) -> bool:
-    renamed_at, point = _arrived.get(name, 0.0), mounts.mount_of(name).point
-    is_recent, has_waited = system.now() < renamed_at + _LISTED_SECONDS, False
-    while is_recent and _lags.get(point, True) and not attempt(system.lstat, name):
+    """Return whether a name that this process has lately made may be there now."""
+    renamed_at, point = _memory.arrived.get(name, 0.0), mounts.mount_of(name).point
+    is_there = system.now() < renamed_at + _LISTED_SECONDS
+    if is_there and _memory.waiting_helps.get(point, True) and not attempt(system.lstat, name):
+        is_there = _wait_while_missing(name, renamed_at)
+    _memory.arrived.pop(name, None)
+    return is_there
+
+
+def _wait_while_missing(name: str, renamed_at: float) -> bool:
+    point = mounts.mount_of(name).point
+    for waited in system.attempts():
+        if waited:
+            mounts.refresh(name)
+            if attempt(system.lstat, name):
+                break
         listed = _first_names(dirname(name))
         seconds = 0 if listed is None else _LISTED_SECONDS if basename(name) in listed else _UNLISTED_SECONDS
         if system.now() > renamed_at + seconds:
-            if has_waited:  # so a job whose files are taken from it loses a second, once
-                _lags.setdefault(point, False)
-            is_recent = has_waited = False
-        else:
-            system.sleep(0.05)
-            mounts.refresh(name)
-            has_waited = True
-    if has_waited:
-        _lags[point] = True
-        report.fallback(mounts.label(name), "late name", "shows a renamed file late; waiting for it")
-    _arrived.pop(name, None)
-    return is_recent
+            if waited:  # so a job whose files are taken from it loses a second, once
+                _memory.waiting_helps.setdefault(point, False)
+            return False
+    _memory.waiting_helps[point] = True
+    report.fallback(mounts.label(name), "late name", "shows a renamed file late; waiting for it")
+    return True
 
 
 def await_all() -> None:
-    """Another program would not wait. This costs requests, so the mount must be known to lag or forget."""
+    """Before a child starts, wait until our renames show and bring back lost folders: the child will not retry.
+
+    This costs requests, so the mount must be known to need it.
+    """
     since = system.now() - _LISTED_SECONDS
-    _restore([folder for folder, when in list(_emptied.items()) if when > since])
-    for name in list(_arrived):
-        if _lags.get(mounts.mount_of(name).point) or mounts.assumptions(name).get("fresh-names") is False:
+    _restore([folder for folder, when in list(_memory.emptied.items()) if when > since])
+    for name in list(_memory.arrived):
+        if (
+            _memory.waiting_helps.get(mounts.mount_of(name).point)
+            or mounts.assumptions(name).get("fresh-names") is False
+        ):
             _await(name)
 
 
 def _restore_emptied(path: str) -> bool:
     """After a while another process may have removed a folder, so then only a name inside it brings it back."""
     since = system.now() - _LISTED_SECONDS
-    near = [name for name, when in list(_emptied.items()) if when > since and is_within(name, dirname(path))]
+    near = [name for name, when in list(_memory.emptied.items()) if when > since and is_within(name, dirname(path))]
     return _restore({*near, dirname(path)})
 
 
 def _restore(folders: Iterable[str]) -> bool:
-    lost = [folder for folder in folders if folder in _emptied and _loses_folders(folder)]
+    lost = [folder for folder in folders if folder in _memory.emptied and _loses_folders(folder)]
     for folder in lost:
         keep_folder(folder)
-        _emptied.pop(folder, None)
+        _memory.emptied.pop(folder, None)
     return bool(lost)
 
 
@@ -135,10 +156,10 @@ def _loses_folders(path: str) -> bool:
 
 def _is_missing_only_in_a_cache(path: str) -> bool:
     """Listing a folder makes NFS and most FUSE daemons forget which names it lacked."""
-    if path in _missed and system.now() < _missed.get(path, 0.0) + _POLL_SECONDS:
+    if path in _memory.missed and system.now() < _memory.missed.get(path, 0.0) + _POLL_SECONDS:
         return False
-    is_polled, mount = path in _missed, mounts.mount_of(path)
-    _remember(_missed, path, 16 * _MEMORY)
+    is_polled, mount = path in _memory.missed, mounts.mount_of(path)
+    _remember(_memory.missed, path, 16 * _MEMORY)
     if not is_polled or mounts.assumptions(path).get("fresh-names", kinds.kind_of(mount).known.get("fresh-names")):
         return False
     for name in folders_up(path, mount.point)[:-1]:
@@ -153,14 +174,14 @@ def _is_missing_only_in_a_cache(path: str) -> bool:
 
 def _first_names(folder: str) -> set[str] | None:
     """None if it cannot be listed. One listing serves all the names that are polled in a folder."""
-    until, names = _listings.get(folder, (0.0, None))
+    until, names = _memory.listings.get(folder, (0.0, None))
     if until < (started := system.now()):
         names = None
         with ignoring(), system.scandir(folder) as found:
             names = {entry.name for entry in islice(found, _LISTING_LIMIT)}
-        if len(_listings) > _MEMORY:
-            _listings.clear()
-        _listings[folder] = started + max(_POLL_SECONDS / 2, 2 * (system.now() - started)), names
+        if len(_memory.listings) > _MEMORY:
+            _memory.listings.clear()
+        _memory.listings[folder] = started + max(_POLL_SECONDS / 2, 2 * (system.now() - started)), names
     return names
 
 

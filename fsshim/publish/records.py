@@ -20,7 +20,7 @@ from ..filesystem import hidden, host, kinds, mounts, probe, scratch
 from ..filesystem.versions import Version
 
 FORMAT = 1
-SUFFIX = ".json"
+SUFFIX = hidden.RECORD_SUFFIX
 # A whole `source` takes the place of `target`.
 FILE, LINK, FOLDER = "file", "link", "folder"
 # `target` is being written from outside the mount. Its `new` version has the checksum of the first bytes.
@@ -29,9 +29,20 @@ HEAD_BYTES = 4096
 
 _SIZE_LIMIT = 256 << 20
 _QUIET_SECONDS = 1.0
+_WRITING_SECONDS = 0.2
 _NOTES = "work-v1"
-_quiet_until: dict[str, float] = {}
-_notes_seen: list[str] = []
+
+
+class _Memory:
+    """What this process has seen of records."""
+
+    def __init__(self) -> None:
+        self.quiet_until: dict[str, float] = {}  # by folder: until when it is believed to have none
+        self.notes: list[str] = []
+        self.untrusted: set[str] = set()
+
+
+_memory = _Memory()
 
 
 class Step(NamedTuple):
@@ -187,17 +198,17 @@ def touching(path: str, fresh: bool = False, inside: bool = False) -> list[Recor
     if mount.read_only or not (fresh or may_touch(path)):
         return []
     nearest = path if inside else dirname(path)
-    now, at_work = system.now(), is_host_at_work(mount)
+    now, at_work = system.now(), attempt(is_host_at_work, mount)
     noted = f"{attempt(scratch.root)}/{_NOTES}"
     notes = hidden.names_in(noted) if system.access(noted, os.F_OK) else []
-    if at_work or notes != _notes_seen or len(_quiet_until) > 50_000:
-        _quiet_until.clear()
-        _notes_seen[:] = notes
+    if at_work or notes != _memory.notes or len(_memory.quiet_until) > 50_000:
+        _memory.quiet_until.clear()
+        _memory.notes = notes
     found: list[Record] = []
     for folder in folders_up(nearest, mount.point):
-        if _quiet_until.get(folder, 0.0) < now or (fresh and folder == nearest):
+        if _memory.quiet_until.get(folder, 0.0) < now or (fresh and folder == nearest):
             paths = paths_in(folder)
-            _quiet_until[folder] = 0.0 if paths or at_work else now + _QUIET_SECONDS
+            _memory.quiet_until[folder] = 0.0 if paths or at_work else now + _QUIET_SECONDS
             found += [record for record in _trusted(paths) if record.touches(path)]
     return found
 
@@ -245,13 +256,14 @@ def activity_name(mount: mounts.Mount) -> str:
 
 
 def distrust(path: str, reason: Untrusted) -> None:
-    report.fallback(path, "record", f"is left alone: {reason}")
+    _memory.untrusted.add(path)
+    report.notice(path, "record", f"is left alone: {reason}")
 
 
 def _trusted(paths: list[str]) -> Iterable[Record]:
     for path in paths:
         try:
-            record = None if (path, "record") in report.fallbacks else _read_twice(path)
+            record = None if path in _memory.untrusted else _read_when_whole(path)
         except Untrusted as reason:
             distrust(path, reason)
             continue
@@ -259,12 +271,11 @@ def _trusted(paths: list[str]) -> Iterable[Record]:
             yield record
 
 
-def _read_twice(path: str) -> Record | None:
-    try:
-        return read(path)
-    except Untrusted:
-        system.sleep(0.2)  # it may have been half written
-        return read(path)
+def _read_when_whole(path: str) -> Record | None:
+    for _ in system.attempts(_WRITING_SECONDS, longest_pause=0.1):
+        with contextlib.suppress(Untrusted):  # it may be half written
+            return read(path)
+    return read(path)
 
 
 def _step(folder: str, kind: str, source: Any, target: Any, new: Any, old: Any) -> Step:

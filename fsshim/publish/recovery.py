@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import functools
 import os
 from typing import Iterator, NamedTuple
 
@@ -10,7 +12,7 @@ from .. import locks
 from ..base import report, system
 from ..base.errors import ignoring
 from ..base.pathnames import join, split
-from ..filesystem import deleting, hidden, host, mounts, supervision, versions
+from ..filesystem import deleting, hidden, host, mounts, supervision, unfinished, versions
 from . import records, steps
 from .records import FILE, FOLDER, WRITE, Record, Step
 
@@ -47,8 +49,8 @@ def settle(path: str, fresh: bool = False, inside: bool = False) -> bool:
         try:
             outcome = recover(record)
         except records.Untrusted as reason:
-            while isinstance(reason, records.Foreign) and _may_be_under_way(record):
-                system.sleep(0.05)
+            if isinstance(reason, records.Foreign):
+                _await_other_user(record)
             if versions.version_of(record.path):
                 records.distrust(record.path, reason)
             continue
@@ -61,8 +63,9 @@ def settle(path: str, fresh: bool = False, inside: bool = False) -> bool:
     return bool(found)
 
 
-def _may_be_under_way(record: Record) -> bool:
-    return records.is_host_at_work(mounts.mount_of(record.path)) and bool(versions.version_of(record.path))
+def _await_other_user(record: Record) -> None:
+    mount = mounts.mount_of(record.path)
+    system.wait_until(lambda: not records.is_host_at_work(mount) or not versions.version_of(record.path))
 
 
 def open_whole(path: str, flags: int) -> int:
@@ -71,16 +74,18 @@ def open_whole(path: str, flags: int) -> int:
     while True:
         retries += 1
         whole = whole_version(path)
-        unfinished = records.touching(path)
+        before = records.touching(path)
         try:
-            descriptor = system.open(whole, flags)
-        except FileNotFoundError:
-            if retries and records.touching(path) == unfinished:  # the first time, a move may have ended this instant
+            descriptor = unfinished.retrying(functools.partial(system.open, whole, flags), whole)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.EPERM):  # Mountpoint's answer while a file is being written
+                raise
+            if retries and records.touching(path) == before:  # the first time, a move may have ended this instant
                 raise
             continue
         try:
             # Read after the open, so that a move which starts in between is seen too.
-            if whole != path or (found := records.touching(path)) == [] or (retries > 2 and found == unfinished):
+            if whole != path or (found := records.touching(path)) == [] or (retries > 2 and found == before):
                 return descriptor
         except BaseException:
             system.close(descriptor)

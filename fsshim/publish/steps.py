@@ -12,26 +12,35 @@ from ..base import report, system
 from ..base.errors import ignoring, is_failed_call, to_the_end
 from ..base.pathnames import basename, dirname
 from ..base.progress import Progress
-from ..filesystem import deleted_open, deleting, hidden, host, mounts, probe, versions
+from ..filesystem import deleted_open, deleting, descriptors, hidden, host, mounts, probe, versions
 from . import records, transfer
 from .records import FILE, FOLDER, LINK, Step
 
 # Small files wait on the mount's latency, not on its bandwidth.
 _THREADS = 16
+_DESCRIPTORS_PER_THREAD = 4
 
 
-def move(steps: list[Step], locked: list[str], await_writers: Callable[[], None] | None = None) -> None:
-    """Carry out `steps`. The caller holds the guard on `locked`. `await_writers` is for sources that jobs may write."""
+def move(
+    steps: list[Step],
+    locked: list[str],
+    await_writers: Callable[[], None] | None = None,
+    if_half_done: Callable[[], object] | None = None,
+) -> None:
+    """Carry out `steps`. The caller holds the publish lock on `locked`.
+
+    `await_writers` is for sources that jobs may write. `if_half_done` is called if a failure leaves work for recovery.
+    """
     if len(steps) == 1 and steps[0].kind != FOLDER and _is_atomic(steps[0]):
         locks.confirm(locked)
         if deleting.rename_unless_open(str(steps[0].source), steps[0].target):
             return
-    with recorded(steps, locked):
+    with recorded(steps, locked, if_half_done):
         carry_out(steps, await_writers)
 
 
 @contextlib.contextmanager
-def recorded(steps: list[Step], locked: list[str]) -> Iterator[None]:
+def recorded(steps: list[Step], locked: list[str], if_half_done: Callable[[], object] | None = None) -> Iterator[None]:
     """If the block fails, undo it; or, if something old is already gone, leave the record for recovery."""
     with records.noted(records.folder_for(locked, steps), host.new_token()), closing(host.HostLock()) as activity:
         activity.acquire(records.activity_name(mounts.mount_of(locked[-1])), shared=True)
@@ -43,7 +52,8 @@ def recorded(steps: list[Step], locked: list[str]) -> Iterator[None]:
             if _undo(steps) or (not is_failed_call(error) and _complete(steps)):
                 records.remove(record.path)
                 raise
-            vars(error)["fsshim_half_done"] = True
+            if if_half_done:
+                if_half_done()
             if isinstance(error, OSError) and error.errno:
                 command = report.command("recover", dirname(dirname(record.path)))
                 report.explained(error, f"the work is half done and nothing is lost; `{command}` finishes it")
@@ -88,10 +98,6 @@ def _complete(steps: list[Step]) -> bool:
     return False
 
 
-def is_half_done(error: BaseException) -> bool:
-    return "fsshim_half_done" in vars(error)
-
-
 def is_spare(path: str | None) -> bool:
     return basename(dirname(path or "")) == hidden.WORK_FOLDER
 
@@ -114,7 +120,7 @@ def _make_folder(step: Step) -> None:
 def _rename(step: Step) -> None:
     if probe.missing(step.target, "replace"):
         with contextlib.suppress(FileNotFoundError):
-            system.unlink(step.target)
+            deleting.unlink(step.target)
     if not deleting.rename_unless_open(str(step.source), step.target):
         deleted_open.set_aside(step.target, successor=str(step.source))
 
@@ -171,6 +177,12 @@ def _in_order(action: Callable[[Any], object], steps: Sequence[Any]) -> None:
         action(step)
 
 
+def _threads_for(count: int) -> int:
+    """No more than leave the job half of the descriptors that it has to spare."""
+    free = system.sysconf("SC_OPEN_MAX") - len(descriptors.own()) if count > 1 else 0
+    return min(_THREADS, count, free // (2 * _DESCRIPTORS_PER_THREAD))
+
+
 def side_by_side(action: Callable[[Any], object], steps: Sequence[Any]) -> None:
     # Neighbours share a folder, whose changes the kernel makes one at a time. So each thread starts far from the next.
     share = len(steps) // _THREADS + 1
@@ -192,13 +204,11 @@ def side_by_side(action: Callable[[Any], object], steps: Sequence[Any]) -> None:
                 busy.release()
 
     def wait() -> None:
-        for busy in running:
-            while busy.locked():
-                system.sleep(0.001)
+        system.wait_until(lambda: not any(busy.locked() for busy in running), longest_pause=0.002)
 
     try:
         with contextlib.suppress(RuntimeError):  # at exit no thread can start, and this one does it all
-            for _ in range(min(_THREADS, len(steps)) - 1):
+            for _ in range(_threads_for(len(steps)) - 1):
                 busy = system.new_lock()
                 busy.acquire()
                 running.append((system.start_thread(work, (busy,)), busy)[1])

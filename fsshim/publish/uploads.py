@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import re
 import stat
-from typing import Callable, NamedTuple
+from typing import Callable, Iterator, NamedTuple
 
 from .. import locks
 from ..base import report, system
-from ..base.errors import ignoring
+from ..base.errors import attempt
 from ..base.pathnames import dirname, join
 from ..base.progress import Progress
 from ..filesystem import hidden, host, mounts, probe, versions
@@ -20,8 +19,7 @@ from . import records, steps, transfer
 from .records import FILE, WRITE, Step
 from .transfer import Piece
 
-# host, token of the publish, number of the file
-SPARE = re.compile(r"v1\.\w+\.\w+\.\d+\.part")
+SPARE = hidden.SPARE
 
 
 class Upload(NamedTuple):
@@ -33,12 +31,12 @@ class Upload(NamedTuple):
     expendable: bool = False
 
 
-def publish(uploads: list[Upload], guarded: str | None = None) -> None:
-    """Make the targets appear in order. The caller holds the guard on `guarded`, by default the last one.
+def publish(uploads: list[Upload], locked_as: str | None = None) -> None:
+    """Make the targets appear in order. The caller holds the publish lock on `locked_as`, by default the last one.
 
     Old versions are touched only once all the new ones are whole on the mount, as spares.
     """
-    locked = [guarded or uploads[-1].target]
+    locked = [locked_as or uploads[-1].target]
     old = [versions.version_of(upload.target) for upload in uploads]
     for upload, version in zip(uploads, old):
         if version:
@@ -47,7 +45,8 @@ def publish(uploads: list[Upload], guarded: str | None = None) -> None:
     total = sum(transfer.length(upload.pieces) for upload in uploads)
     with Progress(f"publishing {locked[0]}", total) as progress:
         if at_stake or not probe.missing(locked[0], "rename"):
-            _through_spares(uploads, old, locked, progress)
+            with _spares(uploads, old, locked, progress) as (moves, keep_spares):
+                steps.move(moves, locked, if_half_done=keep_spares)
         else:
             _directly(uploads, old, locked, progress)
 
@@ -80,23 +79,19 @@ def _outline(upload: Upload) -> Version:
 
 def behind_a_spare(upload: Upload, write: Callable[[], None]) -> None:
     """Let the caller overwrite the target. If it dies meanwhile, recovery does so from a spare."""
-
-    def move(moves: list[Step], locked: list[str]) -> None:
-        with steps.recorded(moves, locked):
-            write()
-        hidden.discard(str(moves[0].source))
-
+    locked, old = [upload.target], [versions.version_of(upload.target)]
     with Progress(f"publishing {upload.target}", transfer.length(upload.pieces)) as progress:
-        _through_spares([upload], [versions.version_of(upload.target)], [upload.target], progress, move)
+        with _spares([upload], old, locked, progress) as (moves, keep_spares):
+            with steps.recorded(moves, locked, keep_spares):
+                write()
+            hidden.discard(str(moves[0].source))
 
 
-def _through_spares(
-    uploads: list[Upload],
-    old: list[Version | None],
-    locked: list[str],
-    progress: Progress,
-    move: Callable[[list[Step], list[str]], None] = steps.move,
-) -> None:
+@contextlib.contextmanager
+def _spares(
+    uploads: list[Upload], old: list[Version | None], locked: list[str], progress: Progress
+) -> Iterator[tuple[list[Step], Callable[[], None]]]:
+    """Send them, and yield the steps that put them in place. A failure discards them, unless told to keep them."""
     token = hidden.name_for(locked[0])
     folder = join(dirname(locked[0]), hidden.WORK_FOLDER)
     spares = [join(folder, f"v1.{host.identity()}.{token}.{n}.part") for n in range(len(uploads))]
@@ -106,12 +101,10 @@ def _through_spares(
             for upload, version, spare in zip(uploads, old, spares):
                 _send_spare(upload, spare, system.stat(upload.target) if version else None, progress)
                 moves.append(Step(FILE, spare, upload.target, Version(transfer.length(upload.pieces), None), version))
-            move(moves, locked)
-        except BaseException as error:
-            if not steps.is_half_done(error):  # in which case the spares are all that is whole
-                for spare in spares:
-                    with ignoring():
-                        hidden.discard(spare)
+            yield moves, spares.clear
+        except BaseException:
+            for spare in spares:
+                attempt(hidden.discard, spare)
             raise
         finally:
             hidden.tidy(folder)

@@ -197,10 +197,8 @@ def test_real_faults_stay_errors(mount, jobs):
         attempt("tree/file", "tree/other")
         attempt("tree/file", sys.argv[2])
         os.rename("tree", "moved")
-        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
         attempt("moved", "tree")
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     """
     m.fail(errno.EIO, kinds="rename", path="tree/other")
     printed = jobs.run(code, m.path, jobs.cwd / "elsewhere").stdout.split()

@@ -215,9 +215,16 @@ class LustreAttribute(Passthrough):
 
 
 class ReadOnlyAttribute(Passthrough):
-    """Windows, under WSL's DrvFs: a file with no write bit cannot be replaced."""
+    """Windows' own rule, which shows through WSL's DrvFs: a file with no write bit is not replaced or deleted."""
+
+    def _refuse_if_read_only(self, parent, name):
+        with suppress(FileNotFoundError):
+            refuse(errno.EACCES, not os.lstat(self._path(parent, name)).st_mode & 0o222)
+
+    def unlink(self, request, parent, name):
+        self._refuse_if_read_only(parent, name)
+        super().unlink(request, parent, name)
 
     def rename(self, request, parent, name, new_parent, new_name, flags):
-        with suppress(FileNotFoundError):
-            refuse(errno.EACCES, not os.lstat(self._path(new_parent, new_name)).st_mode & 0o222)
+        self._refuse_if_read_only(new_parent, new_name)
         super().rename(request, parent, name, new_parent, new_name, flags)
