@@ -17,14 +17,11 @@ EXIT_START = ("filesystem.host:abandon_own",)
 EXIT_FLUSH = (
     "calls.file_objects:flush_open_files",
     "calls.locking.table:flush_locked_files",
-    "sessions.hdf5:close_all",
+    "sessions.base:flush_all",
 )
 EXIT_FINISH = (
     # Close libraries' files.
-    "sessions.hdf5:close_all_abruptly",
-    "sessions.sqlite.sessions:close_all",
-    "sessions.media:close_all",
-    "patches.tensorflow.functions:abandon_unfinished",
+    "sessions.base:finish_all",
     # Publish, and only then release locks.
     "copies.writeback:publish_at_exit",
     "locks.lock:leave_all",
@@ -43,16 +40,15 @@ EXIT_FINISH = (
 BEFORE_CHILD = (
     "filesystem.late_names:await_all",
     "patches.tensorflow.summaries:before_child",
-    "sessions.hdf5:collect_all",
-    "sessions.sqlite.sessions:before_child",
+    "sessions.base:before_child",
     "copies.writeback:before_child",
     "calls.locking.table:sweep",
 )
 # No exit step will run.
 BEFORE_EXEC = ("copies.writeback:sync_all",)
 
-BEFORE_FORK = ("sessions.hdf5:before_fork", "locks.lock:before_fork")
-AFTER_FORK_IN_PARENT = ("sessions.hdf5:after_fork",)
+BEFORE_FORK = ("sessions.base:before_fork", "locks.lock:before_fork")
+AFTER_FORK_IN_PARENT = ("sessions.base:after_fork_in_parent",)
 # A child publishes and releases nothing that its parent owns.
 AFTER_FORK_IN_CHILD = (
     "filesystem.host:after_fork_in_child",
@@ -64,10 +60,7 @@ AFTER_FORK_IN_CHILD = (
     "copies.standby:after_fork_in_child",
     "calls.file_objects:after_fork_in_child",
     "calls.locking.table:after_fork_in_child",
-    "sessions.hdf5:after_fork",
-    "sessions.sqlite.sessions:after_fork_in_child",
-    "sessions.media:after_fork_in_child",
-    "patches.tensorflow.functions:after_fork_in_child",
+    "sessions.base:after_fork_in_child",
 )
 
 

@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import functools
+import io
 import mmap
 import os
-import sys
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..base import runtime, system
+from ..base import late, system
 from ..base.patcher import Alias, Patcher
 from ..filesystem.mounts import locate
+
+if TYPE_CHECKING:
+    import ctypes
+
+    from ..sessions import hdf5
+else:
+    ctypes = late.Module("ctypes")
+    hdf5 = late.Module("fsshim.sessions.hdf5")
 
 _PARAMETERS = "filename mode clobber format diskless persist keepweakref memory encoding parallel".split()
 _METHODS = ("__init__", "sync", "close", "filepath")
@@ -20,7 +28,7 @@ _handles: weakref.WeakValueDictionary[int, _Handle] = weakref.WeakValueDictionar
 
 
 class _Handle:
-    def __init__(self, dataset: Any, file: Any, name: str) -> None:
+    def __init__(self, dataset: Any, file: hdf5.OpenFile, name: str) -> None:
         self.dataset, self.file, self.name = weakref.ref(dataset), file, name
 
     def is_open(self) -> bool:
@@ -44,21 +52,22 @@ def apply(netcdf4: Any, patcher: Patcher) -> None:
     try:
         base.close = vars(base)["close"]
     except TypeError:  # in most builds the class cannot be changed
-        ctypes = runtime.load("ctypes")
+        late.load(ctypes)
         members = {name: vars(base)[name] for name in (*_METHODS, "__doc__")}
         members.update(__module__=base.__module__, __slots__=())
         patcher.set(netcdf4, "Dataset", Alias("Dataset", (base,), members))
         # It must outlive its instances, which look up a method before they close their file at shutdown.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(netcdf4.Dataset))
-    for name, wrapper in zip(_METHODS, (_init, _sync, _close, _filepath)):
+    init = functools.partial(_init, netcdf4.__hdf5libversion__)
+    wrappers: list[Any] = [init, _sync, _close, _filepath]
+    for name, wrapper in zip(_METHODS, wrappers):
         patcher.wrap(netcdf4.Dataset, name, wrapper)
 
 
-def _init(wrapped: Any, dataset: Any, args: Any, kwargs: Any) -> None:
+def _init(hdf5_version: str, wrapped: Any, dataset: Any, args: Any, kwargs: Any) -> None:
     name = args[0] if args else kwargs.get("filename")
     target = None if isinstance(name, int) else locate(name, for_locks=True)
-    hdf5 = target and runtime.load("fsshim.sessions.hdf5")
-    if not target or not hdf5:
+    if not target or not late.load(hdf5):
         return wrapped(*args, **kwargs)
     given = {**dict(zip(_PARAMETERS, args)), **kwargs}
     mode = str(given.get("mode", "r")).replace("r+", "a")
@@ -73,9 +82,9 @@ def _init(wrapped: Any, dataset: Any, args: Any, kwargs: Any) -> None:
     # The classic formats take no locks.
     signature = _signature(target) if is_loaded else ""
     locks = not (signature or str(given.get("format"))).startswith(("CDF", "NETCDF3"))
-    version = sys.modules["netCDF4"].__hdf5libversion__ if locks else None
+    version = hdf5_version if locks else None
 
-    def call(file: Any) -> None:
+    def call(file: hdf5.OpenFile) -> None:
         if file.local:
             given["filename"] = file.local
         if file.is_fresh:
@@ -92,7 +101,7 @@ def _init(wrapped: Any, dataset: Any, args: Any, kwargs: Any) -> None:
 def _sync(wrapped: Any, dataset: Any, args: Any, kwargs: Any) -> None:
     wrapped(*args, **kwargs)
     file = _file_of(dataset)
-    if file and file.is_followed():
+    if file and file.is_listed():
         file.flushed()
 
 
@@ -109,14 +118,15 @@ def _filepath(wrapped: Any, dataset: Any, args: Any, kwargs: Any) -> Any:
     return next((handle.name for handle in handles if handle.file.local == found), found)
 
 
-def _file_of(dataset: Any) -> Any:
+def _file_of(dataset: Any) -> hdf5.OpenFile | None:
     handle = _handles.get(id(dataset))
     return handle.file if handle and handle.dataset() is dataset else None
 
 
 def _signature(target: str) -> str:
+    """Through the patched open, which sees a copy that is still pending."""
     try:
-        with open(target, "rb", buffering=0) as file:  # the patched open, which sees a copy that is still pending
+        with io.open(target, "rb", buffering=0) as file:  # noqa: UP020 - the builtin is gone at shutdown
             return file.read(3).decode("latin-1")
     except (FileNotFoundError, IsADirectoryError, PermissionError):
         return ""
@@ -126,6 +136,6 @@ def _mapped(target: str) -> mmap.mmap:
     """A private mapping, which mounts without shared ones still allow. Pages are read as they are needed."""
     descriptor = system.open(target, os.O_RDONLY)
     try:
-        return mmap.mmap(descriptor, 0, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+        return system.mmap(descriptor, 0, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
     finally:
         system.close(descriptor)

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..base import runtime
+from ..base import late
 from ..base.patcher import Patcher
 from ..filesystem.mounts import locate
+
+if TYPE_CHECKING:
+    from ..sessions import media
+else:
+    media = late.Module("fsshim.sessions.media")
 
 # Other names are streams, pipelines or series of images, which are written from start to end.
 _CONTAINERS = tuple(".mp4 .m4v .mov .qt .3gp .3g2 .mj2 .f4v .avi .mkv .webm .wmv .asf .flv .ivf .mxf".split())
@@ -38,8 +43,7 @@ class _Writer:
         name = args[0] if args else kwargs.get("filename")
         is_container = isinstance(name, (str, os.PathLike)) and os.fsdecode(name).lower().endswith(_CONTAINERS)
         target = locate(name) if is_container else None
-        media = target and runtime.load("fsshim.sessions.media")
-        recording = media and media.begin(target, os.O_CREAT | os.O_TRUNC, self, _Writer.release)
+        recording = target and late.load(media) and media.begin(target, os.O_CREAT | os.O_TRUNC, self, _Writer.release)
         if not recording:
             return self._native.open(*args, **kwargs)
         try:
@@ -54,7 +58,7 @@ class _Writer:
         recording = self._recording
         if not recording:
             return self._native.write(*args, **kwargs)
-        with recording.busy:
+        with recording.mutex:
             return self._native.write(*args, **kwargs)
 
     def release(self) -> None:

@@ -8,11 +8,12 @@ import os
 import re
 from typing import TYPE_CHECKING, Any, Callable
 
-from ..base import report, runtime, system
+from ..base import report, system
 from ..base.errors import attempt
 from ..base.pathnames import dirname, join, split
 from ..copies import takeover
-from ..filesystem import mounts
+from ..copies.trees import FolderTransaction
+from ..filesystem import mounts, probe
 
 if TYPE_CHECKING:
     from ..base.patcher import Function, Patcher
@@ -28,10 +29,8 @@ def apply(module: Any, patcher: Patcher) -> None:
 def _serialize_file(renames: bool, failure: type[Exception], original: Function) -> Function:
     def serialize_file(*args: Any, **options: Any) -> None:
         target, save = _locate(original, args, options, position=1, follow=not renames)
-        attaching = target and runtime.load("fsshim.copies.attaching")
-        if not target or not attaching or mounts.is_folder(target):
+        if not target or mounts.is_folder(target):
             return original(*args, **options)
-        probe = runtime.load("fsshim.filesystem.probe")
         takeover.bring_mount_up_to_date(target)
         needed = ["truncate", "random-write", "rename"] if renames else []
         if system.access(target, os.F_OK, follow_symlinks=False):
@@ -55,7 +54,7 @@ def _serialize_file(renames: bool, failure: type[Exception], original: Function)
 
 def _save_locally(target: str, save: Callable[[str], None]) -> None:
     folder, name = split(target)
-    with runtime.load("fsshim.copies.trees").FolderTransaction(folder) as staged:
+    with FolderTransaction(folder) as staged:
         try:
             save(join(staged.local, name))
         except Exception as error:
@@ -68,8 +67,7 @@ def _save_locally(target: str, save: Callable[[str], None]) -> None:
 
 def _safe_open(original: Function, _: None, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     target, load = _locate(original, args, options, position=0, follow=True)
-    attaching = target and runtime.load("fsshim.copies.attaching")
-    if not target or not attaching:
+    if not target:
         return original(*args, **options)
     takeover.bring_mount_up_to_date(target)
     try:
@@ -80,7 +78,7 @@ def _safe_open(original: Function, _: None, args: tuple[Any, ...], options: dict
             raise
     _announce(target, "safetensors load", f"{report.lacking(['mmap'])}; safetensors loads from a local copy")
     folder, name = split(target)
-    staged = runtime.load("fsshim.copies.trees").FolderTransaction(folder)
+    staged = FolderTransaction(folder)
     try:
         staged.fetch(name)
         return load(join(staged.local, name))
@@ -90,7 +88,7 @@ def _safe_open(original: Function, _: None, args: tuple[Any, ...], options: dict
 
 def _is_unmappable(target: str, error: OSError) -> bool:
     """A folder or an empty file cannot be mapped on a disk either."""
-    refusals = (errno.ENODEV, *runtime.load("fsshim.filesystem.probe").UNSUPPORTED)
+    refusals = (errno.ENODEV, *probe.UNSUPPORTED)
     return _errno(error) in refusals and not mounts.is_folder(target) and system.stat(target).st_size > 0
 
 

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..base import runtime
+from ..base import late
 from ..base.patcher import Patcher
 from ..filesystem.mounts import locate
+
+if TYPE_CHECKING:
+    from ..sessions import media
+else:
+    media = late.Module("fsshim.sessions.media")
 
 _FLAGS = {"r": 0, "w": os.O_CREAT | os.O_TRUNC, "x": os.O_CREAT | os.O_EXCL}
 
@@ -21,8 +26,9 @@ def _open(wrapped: Any, sound: Any, args: Any, kwargs: Any) -> Any:
     mode = sound.mode
     # File objects and descriptors have come from `open`, which has seen to them.
     target = locate(args[0]) if set(mode) & set("wx+") and isinstance(args[0], (str, bytes)) else None
-    media = target and runtime.load("fsshim.sessions.media")
-    recording = media and media.begin(target, _FLAGS[mode.strip("b+")], sound, type(sound).close, "write-after-fsync")
+    if not target or not late.load(media):
+        return wrapped(*args, **kwargs)
+    recording = media.begin(target, _FLAGS[mode.strip("b+")], sound, type(sound).close, "write-after-fsync")
     if not recording:
         return wrapped(*args, **kwargs)
     try:
@@ -41,7 +47,7 @@ def _transfer(wrapped: Any, sound: Any, args: Any, kwargs: Any) -> Any:
     recording = vars(sound).get("_fsshim_recording")
     if not recording:
         return wrapped(*args, **kwargs)
-    with recording.busy:
+    with recording.mutex:
         return wrapped(*args, **kwargs)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from ..base import runtime
+from ..base import late
 from ..base.patcher import as_called_from
 from ..filesystem import mounts
 
@@ -14,22 +14,27 @@ if TYPE_CHECKING:
     from typing import Any
 
     from ..base.patcher import Function, Patcher
+    from ..sessions import sqlite
+else:
+    sqlite = late.Module("fsshim.sessions.sqlite")
 
 _PARAMETERS = "database timeout detect_types isolation_level check_same_thread factory cached_statements uri".split()
 
 
 def apply(module: Any, patcher: Patcher) -> None:
-    patcher.replace(module, "connect", _connect)
+    patcher.replace(module, "connect", lambda original: _connect(original, module.Connection))
     patcher.set(module.dbapi2, "connect", module.connect)  # the name that SQLAlchemy and Django use
 
 
-def _connect(original: Function) -> Function:
+def _connect(original: Function, native_class: Any) -> Function:
     def connect(*args: Any, **options: Any) -> Any:
         arguments = dict(zip(_PARAMETERS, args), **options)
         is_well_formed = len(arguments) == len(args) + len(options)
-        path, query = _parse(arguments.get("database"), bool(arguments.get("uri")))
+        path, query = _parse(
+            arguments.get("database"), lambda: arguments.get("uri") or _always_reads_uris(native_class)
+        )
         target = mounts.locate(path, for_locks=True) if is_well_formed else None
-        if target and (sqlite := runtime.load("fsshim.sessions.sqlite")):
+        if target and late.load(sqlite):
             connection = sqlite.connect(original, target, query, arguments)
             if connection is not None:
                 return connection
@@ -40,29 +45,37 @@ def _connect(original: Function) -> Function:
     return connect
 
 
-def _parse(database: Any, uri: bool) -> tuple[str | None, dict[str, str]]:
+def _parse(database: Any, reads_uris: Function) -> tuple[str | None, dict[str, str]]:
     """The file that SQLite would open, if any, and the parameters of a URI."""
     try:
         name = os.fsdecode(database)
     except TypeError:
         return None, {}
     query: dict[str, str] = {}
-    if name.startswith("file:") and (uri or _always_reads_uris()):
-        unquote = runtime.load("urllib.parse").unquote
+    if name.startswith("file:") and reads_uris():
         name, _, parameters = name[len("file:") :].partition("#")[0].partition("?")
         if name.startswith("//"):
             authority, slash, rest = name[2:].partition("/")
             name = slash + rest if authority in ("", "localhost") else ""
-        name = unquote(name, errors="surrogateescape")
+        name = _unquote(name)
         pairs = (pair.partition("=") for pair in parameters.split("&") if pair)
-        query = {unquote(key): unquote(value) for key, _, value in pairs}
+        query = {_unquote(key): _unquote(value) for key, _, value in pairs}
     in_memory = name in ("", ":memory:") or query.get("mode") == "memory" or query.get("vfs") == "memdb"
     return None if in_memory else name, query
 
 
-def _always_reads_uris() -> bool:
+def _unquote(text: str) -> str:
+    """Not urllib's, since nothing can be imported at shutdown."""
+    first, *rest = os.fsencode(text).split(b"%")
+    for part in rest:
+        is_escape = len(part) >= 2 and not part[:2].strip(b"0123456789abcdefABCDEF")
+        first += bytes([int(part[:2], 16)]) + part[2:] if is_escape else b"%" + part
+    return os.fsdecode(first)
+
+
+def _always_reads_uris(native_class: Any) -> bool:
     """Debian's build does, among others."""
-    connection = sys.modules["sqlite3"].Connection(":memory:")
+    connection = native_class(":memory:")
     try:
         return bool(connection.execute("SELECT sqlite_compileoption_used('USE_URI')").fetchone()[0])
     finally:

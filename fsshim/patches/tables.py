@@ -6,14 +6,19 @@ import functools
 import os
 import re
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..base import runtime
+from ..base import late
 from ..base.patcher import Patcher
 from ..base.pathnames import basename
 from ..filesystem.mounts import locate
 
-_files: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+if TYPE_CHECKING:
+    from ..sessions import hdf5
+else:
+    hdf5 = late.Module("fsshim.sessions.hdf5")
+
+_files: weakref.WeakKeyDictionary[Any, hdf5.OpenFile] = weakref.WeakKeyDictionary()
 # Files in the middle of a flush or close, in which each leaf's own flush does not count.
 _busy: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -53,16 +58,15 @@ def apply(tables: Any, patcher: Patcher) -> None:
 def _open(
     tables: Any, target: str, init: Any, file: Any, /, name: Any, mode: str = "r", *rest: Any, **more: Any
 ) -> None:
-    hdf5 = runtime.load("fsshim.sessions.hdf5")
     options = {**vars(tables.parameters), **{key.upper(): value for key, value in more.items()}}
     is_in_memory = options["DRIVER"] == "H5FD_CORE" and not options["DRIVER_CORE_BACKING_STORE"]
     is_loaded = mode != "w" and not options["DRIVER_CORE_IMAGE"] and os.access(target, os.F_OK)
-    if not hdf5 or mode not in ("r", "r+", "a", "w") or (is_in_memory and not is_loaded):
+    if not late.load(hdf5) or mode not in ("r", "r+", "a", "w") or (is_in_memory and not is_loaded):
         return init(name, mode, *rest, **more)
     leaf = re.escape(basename(target))
     members = f"{leaf}.*" if options["DRIVER"] == "H5FD_SPLIT" else None
 
-    def call(opened: Any) -> None:
+    def call(opened: hdf5.OpenFile) -> None:
         if opened.flock_fails and not opened.staged and (members or is_loaded):
             opened.staged = hdf5.Members(target, members or leaf)
         init(opened.local or name, "w" if opened.is_fresh else mode, *rest, **more)

@@ -11,47 +11,54 @@ from typing import Any, Callable, Iterator
 from ..base import report, system
 from ..base.errors import attempt, is_failed_call
 from ..copies import transactions
+from .base import Session
 
 # The library is left to meet these itself, and to report them in its own way.
 _ORDINARY_ERRORS = (errno.ENOENT, errno.EEXIST, errno.EISDIR, errno.EACCES, errno.EROFS, errno.ENAMETOOLONG)
 
-_unfinished: set[Recording] = set()
 
+class Recording(Session):
+    """The library writes `local`. `close(owner)` has it complete the file, and is called at exit.
 
-class Recording:
-    """The library writes `local`. `close(owner)` has it complete the file, and is called at exit."""
+    `mutex` is held round the library's writes: at exit a daemon thread may be in one, and closing would crash it.
+    """
 
     def __init__(self, target: str, flags: int, owner: object, close: Callable[[Any], object]) -> None:
+        super().__init__(target)
         self._owner, self._close = weakref.ref(owner), close
-        # Held round the library's writes: at exit a daemon thread may be in one, and closing would crash it.
-        self.busy = system.new_rlock()
         self._transaction = transactions.FileTransaction(target, flags)
         self.local = self._transaction.local
-        _unfinished.add(self)
+        self.begin()
 
     @contextlib.contextmanager
     def completing(self) -> Iterator[None]:
         """Round the library's own close. If that is interrupted, the next close or the exit publishes."""
-        with self.busy:
+        with self.mutex:
             yield
-            if self not in _unfinished:  # a second close, or a forked child's
+            if not self.is_listed():  # a second close, or a forked child's
                 return
             if _is_disk_full(self.local):
                 self.discard()  # a write may have failed, and these libraries do not always say
-                raise report.error(errno.ENOSPC, "scratch is full; set FSSHIM_SCRATCH", self._transaction.target)
+                raise report.error(errno.ENOSPC, "scratch is full; set FSSHIM_SCRATCH", self.target)
             self._transaction.commit()
-            _unfinished.discard(self)
+            self.forget()
 
     def discard(self) -> None:
         system.close(system.open(self.local, os.O_CREAT, 0o600))  # cv2 deletes a file that it cannot start
         self._transaction.discard()
-        _unfinished.discard(self)
+        self.forget()
 
     def finish(self) -> None:
+        self.run_unattended(self._complete, wait=True)
+
+    def _complete(self) -> None:
         with self.completing():
             owner = self._owner()
-            if owner is not None:
-                self._close(owner)
+            try:
+                if owner is not None:
+                    self._close(owner)
+            except RuntimeError as error:  # which is how these libraries fail
+                raise report.error(errno.EIO, f"the library could not close it: {error}", self.target) from error
 
 
 def begin(
@@ -69,19 +76,4 @@ def begin(
 
 def _is_disk_full(path: str) -> bool:
     space: Any = attempt(system.statvfs, path)
-    return bool(space and space.f_blocks and not (space.f_bavail if os.geteuid() else space.f_bfree))
-
-
-def close_all() -> bool:
-    succeeded = True
-    for recording in list(_unfinished):
-        try:
-            recording.finish()
-        except Exception as error:
-            report.alarm(f"at exit: {error!r}")
-            succeeded = False
-    return succeeded
-
-
-def after_fork_in_child() -> None:
-    _unfinished.clear()
+    return bool(space and space.f_blocks and not (space.f_bavail if system.geteuid() else space.f_bfree))

@@ -1,5 +1,7 @@
 """tf.io.gfile and the summary writers."""
 
+import signal
+
 import pytest
 
 from support.tensorflow_jobs import VERSIONS, results
@@ -150,3 +152,31 @@ def test_reopening_to_append_is_not_quadratic(jobs, mount):
     jobs.run(code, s3.path / "log", python="old")
     assert contents(s3.backing) == {"log": b"".join(b"%999d\n" % row for row in range(1000))}
     assert s3.bytes_written < 20 * 1_000_000
+
+
+def test_a_handlers_timeout_reaches_the_job_as_it_is(jobs, mount):
+    m = mount("hdfs")
+    code = """
+        import signal, tensorflow as tf
+
+        def time_out(*_):
+            raise TimeoutError
+
+        signal.signal(signal.SIGALRM, time_out)
+        file = tf.io.gfile.GFile("file", "wb")
+        file.write(b"first")
+        print("ready")
+        input()
+        try:
+            while True:
+                file.write(bytes(1 << 16))
+        except TimeoutError:
+            print("timed out")
+    """
+    job = jobs.start(code, cwd=m.path, python="old")
+    job.expect("ready")
+    with m.pause(kinds="write") as pause:
+        job.send()
+        pause.wait()
+        job.send_signal(signal.SIGALRM)
+    assert "timed out" in job.finish().stdout

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ...base import runtime
+from ...base import late
 from ...base.patcher import Patcher
 from ...filesystem.mounts import locate, locate_by_folder
+
+if TYPE_CHECKING:
+    from . import opening as _opening
+else:
+    _opening = late.Module("fsshim.patches.h5py.opening")
 
 
 def apply(h5py: Any, patcher: Patcher) -> None:
@@ -19,5 +24,6 @@ def apply(h5py: Any, patcher: Patcher) -> None:
 def _call(patcher: Patcher, function: str, wrapped: Any, _: None, args: Any, kwargs: Any) -> Any:
     name = args[0] if args else kwargs.get("name")
     target = (locate_by_folder(name) or locate(name, for_locks=True)) if isinstance(name, bytes) else None
-    opening = target and runtime.load("fsshim.patches.h5py.opening")
-    return opening.open_file(patcher, target, function, wrapped, args, kwargs) if opening else wrapped(*args, **kwargs)
+    if not target or not late.load(_opening):
+        return wrapped(*args, **kwargs)
+    return _opening.open_file(patcher, target, function, wrapped, args, kwargs)

@@ -12,6 +12,7 @@ from h5py import h5a, h5f, h5i
 from h5py._hl.base import HLObject, phil
 
 from ...base import system
+from ...base.errors import is_failed_call
 from ...base.patcher import Patcher
 from ...base.pathnames import basename, dirname, join
 from ...sessions import hdf5
@@ -77,7 +78,7 @@ class _Token:
         self.handle = handle
 
     def __del__(self) -> None:
-        if self.handle.file.is_followed():
+        if self.handle.file.is_listed():
             self.handle.file.collect()
 
 
@@ -101,7 +102,7 @@ def add(file: hdf5.OpenFile, file_id: Any, path: bytes, name: bytes, options: di
 def of_object(item: Any) -> Handle | None:
     """The handle of the file that a File, Group or Dataset is in, if that file has a fallback."""
     token = vars(item).get("_fsshim_token")
-    return token.handle if token and token.handle.file.is_followed() else None
+    return token.handle if token and token.handle.file.is_listed() else None
 
 
 def hook(patcher: Patcher) -> None:
@@ -122,7 +123,7 @@ def hook(patcher: Patcher) -> None:
 def _init(wrapped: Any, item: Any, args: Any, kwargs: Any) -> None:
     wrapped(*args, **kwargs)
     with phil:
-        handle = _handles.get(_number(item._id)) if library.files else None
+        handle = _handles.get(_number(item._id)) if _handles else None
         if handle:
             handle.seen[id(item._id)] = item._id
             item._fsshim_token = handle.token() or _Token(handle)  # set after the identifier, so released after it
@@ -136,7 +137,7 @@ def _close(wrapped: Any, file: Any, args: Any, kwargs: Any) -> None:
     with phil:
         was_open = file.id.valid  # if not, an earlier close may have been interrupted before it had published
         handle.file.close(functools.partial(wrapped, *args, **kwargs))
-        if was_open and handle.file.is_followed() and handle.file.writing:  # it is open a second time
+        if was_open and handle.file.is_listed() and handle.file.writing:  # it is open a second time
             handle.flush()
             handle.file.flushed()
 
@@ -155,6 +156,6 @@ def _number(identifier: Any) -> Any:
     try:
         return (h5i.get_file_id(identifier) if isinstance(identifier, h5a.AttrID) else identifier).fileno
     except (ValueError, TypeError, RuntimeError, OSError) as error:  # it is in no file
-        if isinstance(error, TimeoutError):
+        if isinstance(error, OSError) and type(error) is not OSError and not is_failed_call(error):
             raise
         return None

@@ -26,7 +26,7 @@ _hooked: list[Patcher] = []
 
 
 class _IsLink(Exception):
-    """The name that was only glanced at leads elsewhere."""
+    """The name that was placed by its folder alone is a link."""
 
 
 def open_file(patcher: Patcher, target: mounts.Place, function: str, native: Any, args: Any, kwargs: Any) -> Any:
@@ -80,7 +80,7 @@ def _open(patcher: Patcher, target: mounts.Place, mode: str, native: Any, given:
             handles.add(file, file_id, path, name, options)
             if file.staged and "${ORIGIN}" in os.environ.get("HDF5_EXTFILE_PREFIX", ""):
                 remark = "needs a real folder in HDF5_EXTFILE_PREFIX: raw files in ${ORIGIN} will NOT be published"
-                report.fallback(mounts.label(target), "external storage", remark)
+                report.notice(mounts.label(target), "external storage", remark)
             return file_id
         except BaseException:
             del file_id  # or the traceback would keep the file open

@@ -11,6 +11,7 @@ import sys
 from typing import Any, Iterator
 
 from ...base import system
+from ...base.errors import is_failed_call
 from ...filesystem import mounts
 
 _URL = re.compile(r"[a-zA-Z][0-9a-zA-Z.]*://")
@@ -79,4 +80,6 @@ def errors_about(name: Any) -> Iterator[None]:
     try:
         yield
     except OSError as cause:
-        raise error(cause.errno, f"{os.fsdecode(name)}; {cause.strerror or cause}") from cause
+        if not is_failed_call(cause):
+            raise
+        raise error(cause.errno, f"{os.fsdecode(name)}; {cause.strerror}") from cause

@@ -12,6 +12,7 @@ from tensorflow.python.saved_model import save as saved_model_save
 from ...base import settings, system
 from ...base.patcher import Patcher
 from ...filesystem import hidden, mounts
+from ...sessions import base
 from . import staging
 from .conventions import plain_path
 from .tasks import Tasks
@@ -22,8 +23,19 @@ _CACHE_SECONDS = 65.0
 _tokens: set[bytes] = set()
 # The threads that are tracing functions for a SavedModel.
 _exporters: list[int] = []
-# By local prefix. An op that fails leaves its save here, since nothing after it runs.
-_unfinished: dict[str, staging.StagedSave] = {}
+
+
+class _Save(base.Session):
+    """An op that fails leaves its save listed, since nothing after it runs."""
+
+    def __init__(self, prefix: str) -> None:
+        super().__init__(prefix)
+        self.staged = staging.StagedSave(prefix)
+        self.begin()
+
+    def finish(self) -> None:
+        self.forget()
+        self.staged.abandon()
 
 
 def patch_export(patcher: Patcher) -> None:
@@ -36,7 +48,7 @@ def is_exporting() -> bool:
 
 def any_mount_is_suspect() -> bool:
     """For a prefix that only the running function will know."""
-    kinds = {mount.type for mount in mounts.table().values()} - mounts.LOCAL_TYPES - mounts.CLUSTER_TYPES
+    kinds = {mount.type for mount in mounts.table().values() if not mount.local} - mounts.CLUSTER_TYPES
     return bool(kinds - {"autofs", "rpc_pipefs"} or settings.current().assume or not mounts.table())
 
 
@@ -62,29 +74,26 @@ def _through(step: Callable[[str], str], prefix: Any) -> Any:
 def _begin(prefix: str) -> str:
     if not plain_path(prefix + staging.INDEX) or not staging.is_needed(prefix):
         return prefix
-    for failed in [save for save in list(_unfinished.values()) if save.prefix == prefix]:
-        _unfinished.pop(failed.local).abandon()
-    save = staging.StagedSave(prefix)
-    _unfinished[save.local] = save
-    return save.local
+    for save in base.listed(_Save):
+        if save.target == prefix:
+            save.finish()
+    return _Save(prefix).staged.local
 
 
 def _finish(local: str) -> str:
-    if local in _unfinished:
-        _unfinished.pop(local).publish()
+    for save in base.listed(_Save):
+        if save.staged.local == local:
+            save.forget()
+            save.staged.publish()
     return local
 
 
 def _wait_for(prefix: str, writer: Tasks) -> str:
     """A running function cannot ask the writer, so the index has only to exist."""
-    deadline = system.now() + _CACHE_SECONDS
-    while plain_path(prefix + staging.INDEX):
+    if plain_path(prefix + staging.INDEX):
         folder, leaf = staging.split(prefix)
-        if leaf + staging.INDEX in hidden.names_in(folder):
-            break
-        if system.now() > deadline:
+        if not system.wait_until(lambda: leaf + staging.INDEX in hidden.names_in(folder), _CACHE_SECONDS, 0.2):
             raise writer.missing(prefix)
-        system.sleep(0.2)
     return prefix
 
 
@@ -104,12 +113,3 @@ def _without_our_ops(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     if ours:
         built[0].meta_info_def.stripped_op_list.CopyFrom(meta_graph.stripped_op_list_for_graph(built[0].graph_def))
     return built
-
-
-def abandon_unfinished() -> None:
-    while _unfinished:
-        _unfinished.popitem()[1].abandon()
-
-
-def after_fork_in_child() -> None:
-    _unfinished.clear()

@@ -10,6 +10,7 @@ import sys
 from typing import Any
 
 from ...base import report, runtime
+from ...base.errors import is_failed_call
 from ...base.patcher import Patcher
 from ...copies import takeover
 from ...filesystem import launching
@@ -27,4 +28,6 @@ def before_child() -> None:
             try:
                 takeover.take_over(path)
             except OSError as error:  # no reason for the child not to start
+                if not is_failed_call(error):
+                    raise
                 report.warn(f"{path} may take no more events once a child process starts: {error}")

@@ -16,6 +16,7 @@ from tensorflow.python.framework import errors_impl, ops
 from tensorflow.python.ops import gen_io_ops
 
 from ...base import report, system
+from ...base.errors import is_failed_call
 from ...filesystem import hidden, host, mounts
 from ...publish import records
 from .conventions import error
@@ -44,7 +45,9 @@ class Tasks:
         marker = os.path.join(folder, hidden.WORK_FOLDER, host.new_token() + records.SUFFIX)
         try:
             hidden.write(marker, lambda: system.close(system.open(marker, os.O_WRONLY | os.O_CREAT, 0o666)))
-        except OSError:
+        except OSError as problem:
+            if not is_failed_call(problem):
+                raise
             return False  # then the save fails here, in TensorFlow's own words
         try:
             seen = self._ask(lambda: gen_io_ops.matching_files(_escape(marker)))
@@ -73,13 +76,12 @@ class Tasks:
 
     def confirm_saved(self, prefix: str, is_shared: bool = False) -> None:
         """Raise unless what these tasks have just written shows here, within the time that a cache may hide it."""
-        started = system.now()
-        while self.share_checkpoint(prefix) is False:
+        for waited in system.attempts(longest_pause=5):
+            if self.share_checkpoint(prefix) is not False:
+                return
             is_shared = is_shared or self.share_folder(prefix)
-            waited = system.now() - started
             if waited > (_SHARED_WAIT_SECONDS if is_shared else _UNSHARED_WAIT_SECONDS):
                 raise self.missing(prefix)
-            system.sleep(0.05 + waited / 4)
 
     def missing(self, prefix: str) -> Exception:
         remedy = "share the folder with that task, or save with experimental_io_device='/job:localhost'"

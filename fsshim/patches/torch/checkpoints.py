@@ -45,15 +45,14 @@ def _finish(wrapped: Any, writer: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _unseen(folder: str, names: list[str]) -> list[str]:
-    mount, started = mounts.mount_of(folder), system.now()
-    while True:
+    mount = mounts.mount_of(folder)
+    for _ in system.attempts(0 if mount.local or mount.point in _waited_in_vain else _WAIT_SECONDS, longest_pause=2):
         listed = set(attempt(system.listdir, folder) or ())
         names = [name for name in names if name not in listed and not _exists(join(folder, name))]
-        if not names or mount.local or mount.point in _waited_in_vain:
+        if not names:
             return names
-        if system.now() > started + _WAIT_SECONDS:
-            _waited_in_vain.add(mount.point)
-        system.sleep(0.05 + (system.now() - started) / 4)
+    _waited_in_vain.add(mount.point)
+    return names
 
 
 def _exists(path: str) -> bool:

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ...base import report, runtime
+from ...base import late, report, system
 from ...base.patcher import Patcher
 from ...filesystem import mounts
+
+if TYPE_CHECKING:
+    from ...filesystem import probe
+else:
+    probe = late.Module("fsshim.filesystem.probe")
 
 _has_manager = False
 
@@ -27,13 +32,13 @@ def _share(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         return wrapped(*args, **kwargs)
     temporary = os.environ.get("TMPDIR", "")
     target = temporary and mounts.locate(f"{temporary}/manager.sock")
-    if not target or not runtime.load("fsshim.filesystem.probe").missing(target, "socket"):
+    if not target or not late.load(probe) or not probe.missing(target, "socket"):
         _has_manager = True
         return wrapped(*args, **kwargs)
     report.fallback(mounts.label(target), "socket", f"{report.lacking(['socket'])}; using a local disk")
     try:
         # Only until the manager has started, and not in os.environ, where the job would see it.
-        os.putenv("TMPDIR", "/tmp" if os.access("/tmp", os.W_OK) else "/dev/shm")
+        os.putenv("TMPDIR", "/tmp" if system.access("/tmp", os.W_OK) else "/dev/shm")
         storage = wrapped(*args, **kwargs)
     finally:
         os.putenv("TMPDIR", temporary)

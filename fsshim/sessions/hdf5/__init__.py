@@ -1,20 +1,18 @@
 """Files that HDF5 opens by name, locks with flock and writes in place, whichever library carries it.
 
-Each is locked in HDF5's stead, staged if need be, and published when the library's last handle has gone. A file stays
-on its library's list until all of that is done, so the next close, the timer or the exit finishes interrupted work.
+Each is locked in HDF5's stead, staged if need be, and published when the library's last handle has gone.
 """
 
 from __future__ import annotations
 
-import functools
 import os
 from typing import Any, Callable
 
-from ...base import report, runtime, system
+from ...base import report, system
 from ...copies import entries
 from ...copies.transactions import FileTransaction, needs_staging
 from ...filesystem import late_names
-from .. import unattended
+from .. import base
 from .open_file import LOCKING_VARIABLE, Members, OpenFile, Result, flock_stops
 
 __all__ = ["FLAGS", "LOCKING_VARIABLE", "Members", "OpenFile", "flock_stops", "library"]
@@ -37,9 +35,7 @@ class Library:
         # A library that has a mutex of its own can be called from the timer.
         self._is_thread_safe = mutex is not None
         self.mutex = mutex or system.new_rlock()
-        self.files: dict[OpenFile, None] = {}
-        self._forkers: set[int] = set()
-        self._timer = runtime.Timer(0.25, self.collect, lambda: self.files)
+        base.hold_across_forks(self.mutex)
 
     def open(self, target: str, name: Any, flags: int, call: Callable[[OpenFile], Result], **options: Any) -> Result:
         """`call` opens the file, and adds to its `handles`. For `options`, see OpenFile.prepare."""
@@ -50,27 +46,28 @@ class Library:
             if file:
                 file.is_fresh = False
                 return call(file)  # the library knows which opens go together
-            file = OpenFile(target, flags != os.O_RDONLY, self.mutex, self.files)
+            file = OpenFile(target, flags != os.O_RDONLY, self.mutex, self._is_thread_safe)
             try:
-                self.files[file] = None
+                file.begin()
                 with report.naming(name):
                     file.prepare(flags, **options)
                 result = call(file)
                 if file.is_native():
-                    del self.files[file]
+                    file.forget()
                     return result
                 if isinstance(file.staged, FileTransaction) and flags & os.O_CREAT:
                     # ext4 writes a truncated file to disk at its next close. Let that be now, while it is empty.
                     system.close(system.open(file.staged.local, os.O_RDONLY))
-                self._timer.start()
+                file.start_ticking()
                 return result
             except BaseException:
                 file.abandon(keep=False)
                 raise
 
     def _already_open(self, target: str, flags: int) -> OpenFile | None:
-        found, folder = None, entries.indexed_folder(target) if self.files else None
-        for file in [file for file in self.files if file.target == target or (folder and file.folder == folder)]:
+        files = [file for file in base.listed(OpenFile) if file.mutex is self.mutex]
+        found, folder = None, entries.indexed_folder(target) if files else None
+        for file in [file for file in files if file.target == target or (folder and file.folder == folder)]:
             if not file.end_if_closed():
                 if file.has_name(target, folder):
                     found = file
@@ -83,51 +80,6 @@ class Library:
             found.handles = [handle for handle in found.handles if handle.is_open()]
         return found
 
-    def collect(self) -> None:
-        for file in list(self.files):
-            file.collect(may_flush=self._is_thread_safe)
-
-    def close_all(self, is_abrupt: bool) -> None:
-        for file in list(self.files):
-            # Readers are left open, for daemon threads that still use them.
-            mutex = self.mutex if file.writing else system.new_lock()
-            unattended.run(mutex, file.target, functools.partial(file.finish, is_abrupt), wait=True)
-
-    def before_fork(self) -> None:
-        """A child must not find the mutex held by a thread that was publishing."""
-        if unattended.await_mutex(self.mutex):
-            self._forkers.add(system.thread_id())
-
-    def after_fork(self) -> None:
-        if system.thread_id() in self._forkers:
-            self._forkers.remove(system.thread_id())
-            self.mutex.release()
-
 
 def library(name: str, mutex: Any = None) -> Library:
     return _libraries.get(name) or _libraries.setdefault(name, Library(mutex))
-
-
-def collect_all() -> None:
-    for each in list(_libraries.values()):
-        each.collect()
-
-
-def close_all() -> None:
-    for each in list(_libraries.values()):
-        each.close_all(is_abrupt=False)
-
-
-def close_all_abruptly() -> None:
-    for each in list(_libraries.values()):
-        each.close_all(is_abrupt=True)
-
-
-def before_fork() -> None:
-    for each in list(_libraries.values()):
-        each.before_fork()
-
-
-def after_fork() -> None:
-    for each in list(_libraries.values()):
-        each.after_fork()

@@ -9,13 +9,13 @@ import threading
 from typing import Any, Callable, Protocol, TypeVar
 
 from ... import locks
-from ...base import report, runtime, system
+from ...base import report, system
 from ...base.errors import is_failed_call
 from ...base.pathnames import dirname, join, split
 from ...copies import entries, transactions
 from ...copies.transactions import CopyReader, FileTransaction, FolderTransaction, needs_staging
 from ...filesystem import descriptors, mounts, probe, scratch
-from .. import unattended
+from ..base import Session
 
 LOCKING_VARIABLE = "HDF5_USE_FILE_LOCKING"
 # With less scratch space than this left, writes have failed, though HDF5 may close the file without a word.
@@ -56,11 +56,14 @@ class Members(FolderTransaction):
         return {} if is_repeated and not self._entry.read() else super().commit()
 
 
-class OpenFile:
+class OpenFile(Session):
     """All the opens of one file by one library in this process."""
 
-    def __init__(self, target: str, writing: bool, mutex: Any, listed: dict[OpenFile, None]) -> None:
-        self.target, self.writing = target, writing
+    tick_seconds = 0.25
+
+    def __init__(self, target: str, writing: bool, mutex: Any, is_thread_safe: bool) -> None:
+        super().__init__(target, mutex)
+        self.writing, self._is_thread_safe = writing, is_thread_safe
         self.plan = locks.Plan(kernel=True, own=False)
         self.staged: CopyReader | Members | None = None
         # The copy is an empty file that stands in for a missing one, so the library must overwrite it.
@@ -68,7 +71,6 @@ class OpenFile:
         # The library's own lock would fail on the mount.
         self.flock_fails = False
         self.handles: list[Handle] = []
-        self._mutex, self._listed, self._process = mutex, listed, runtime.process.id
         self._lock: locks.Lock | None = None
         self._is_spread = False
 
@@ -114,9 +116,6 @@ class OpenFile:
         """Whether the mount gives the library all it needs, so that there is nothing to follow."""
         return not self.staged and self.plan.kernel and not self.plan.own
 
-    def is_followed(self) -> bool:
-        return self in self._listed
-
     def has_name(self, target: str, folder: str | None) -> bool:
         """Whether an open of `target`, whose copy is in `folder`, would reach this file. It sends no request."""
         if self.folder or folder:
@@ -135,7 +134,7 @@ class OpenFile:
 
     def close(self, call: Callable[[], Result]) -> Result:
         """`call` closes a handle. If the library fails in that, the mount keeps what it has."""
-        with self._mutex:
+        with self.mutex:
             try:
                 result = call()
             except Exception as error:
@@ -148,9 +147,9 @@ class OpenFile:
             return result
 
     def end_if_closed(self) -> bool:
-        if self.is_followed() and not any(handle.is_open() for handle in self.handles):
+        if self.is_listed() and not any(handle.is_open() for handle in self.handles):
             self._end()
-        return not self.is_followed()
+        return not self.is_listed()
 
     def collect(self, may_flush: bool = False) -> None:
         """Publish it if the job has dropped it, or if a flush that was put off is due. It never waits for the job."""
@@ -163,20 +162,37 @@ class OpenFile:
                 self._flush()
                 self.flushed()
 
-        unattended.run(self._mutex, self.target, work)
+        self.run_unattended(work)
 
-    def finish(self, is_abrupt: bool) -> None:
-        """At exit. os._exit `is_abrupt`: a close then would spoil the file for a forked relative that goes on."""
-        if not self.writing:
-            return self._end()
+    def tick(self) -> None:
+        self.collect(may_flush=self._is_thread_safe)
+
+    def before_child(self) -> None:
+        self.tick()
+
+    def flush_at_exit(self) -> None:
+        if self.writing:
+            self.run_unattended(lambda: self._close_at_exit(is_abrupt=False), wait=True)
+
+    def finish(self) -> None:
+        if self.writing:
+            self.run_unattended(lambda: self._close_at_exit(is_abrupt=True), wait=True)
+        else:  # it is left open, for daemon threads that still use it
+            self._end()
+
+    def after_fork_in_child(self) -> None:
+        """The child shares the file, as it would on a disk."""
+
+    def _close_at_exit(self, is_abrupt: bool) -> None:
+        """os._exit `is_abrupt`: a close then would spoil the file for a forked relative that goes on."""
         if isinstance(self.staged, FileTransaction):
             if is_abrupt and (not self.staged.is_own() or self.staged.hand_over(is_whole=False)):
                 return None
-        elif self._process != runtime.process.id or (is_abrupt and not self.staged):
+        elif self.is_inherited() or (is_abrupt and not self.staged):
             return None
         try:
             for handle in self.handles:
-                if self.is_followed() and handle.is_open():
+                if self.is_listed() and handle.is_open():
                     self.close(handle.close)
         except Exception as error:
             if is_failed_call(error) or type(error).__name__ not in _FAILURES:
@@ -188,7 +204,7 @@ class OpenFile:
         """Publish nothing. With `keep`, what was written stays in scratch, and is named."""
         if self.staged and self._is_ours_to_end():
             self.staged.discard(keep and self.writing)
-        self._forget()
+        self.forget()
 
     def unlock(self) -> None:
         if self._lock:
@@ -204,17 +220,17 @@ class OpenFile:
                 self.staged.commit()
         except OSError as error:
             if is_failed_call(error):
-                self._forget()
+                self.forget()
             raise
-        return self._forget()
+        return self.forget()
 
     def _is_ours_to_end(self) -> bool:
         """A file's own transaction knows what to do in a forked child."""
-        return self.is_followed() and bool(self.folder or self._process == runtime.process.id)
+        return self.is_listed() and bool(self.folder or not self.is_inherited())
 
-    def _forget(self) -> None:
+    def forget(self) -> None:
         self.unlock()
-        self._listed.pop(self, None)
+        super().forget()
 
     def _flush(self) -> None:
         for handle in self.handles:
@@ -240,5 +256,5 @@ def flock_stops(target: str, version: str) -> bool:
     number = tuple(map(int, re.findall(r"\d+", version)))
     forgives = number >= (1, 12, 1) or (1, 10, 7) <= number < (1, 11)
     is_lustre = answer.source == "known" and mounts.mount_of(target).type == "lustre"
-    is_enosys = is_lustre or str(answer.remark).startswith(f"errno {errno.ENOSYS},")
+    is_enosys = is_lustre or answer.errno == errno.ENOSYS
     return not (forgives and is_enosys) or os.environ.get(LOCKING_VARIABLE) in ("TRUE", "1")

@@ -6,8 +6,9 @@ import os
 import sqlite3
 from typing import Any, Callable, TypeVar
 
-from ...base import runtime, system
-from . import dbfile, routes, sessions
+from ...base import system
+from . import dbfile, routes
+from .replica_sessions import ReplicaSession
 
 Result = TypeVar("Result")
 
@@ -41,7 +42,7 @@ class Link:
         """Make a call into SQLite. `ends` marks a commit or a rollback."""
         writes = writes and not self.is_read_only
         if self._is_inherited():
-            if writes and isinstance(self.route.session, sessions.ReplicaSession):
+            if writes and isinstance(self.route.session, ReplicaSession):
                 reason = f"this connection came through fork; connect to {self.target} anew"
                 raise sqlite3.OperationalError(f"fsshim: {reason}")
             return call()
@@ -68,14 +69,14 @@ class Link:
         session = self.route.session
         routes.readers.pop(connection, None)
         if not session or self._is_inherited():
-            return None if isinstance(session, sessions.ReplicaSession) else native()
+            return None if isinstance(session, ReplicaSession) else native()
         with dbfile.as_sqlite_errors(), session.mutex:
             session.before_close()
             native()
             return session.close(connection)
 
     def _is_inherited(self) -> bool:
-        return self.route.session is not None and self.route.session.process != runtime.process.id
+        return self.route.session is not None and self.route.session.is_inherited()
 
     def _move(self, connection: sqlite3.Connection, writing: bool) -> None:
         old = self.route

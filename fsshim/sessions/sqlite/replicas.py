@@ -18,7 +18,7 @@ from ...base.errors import attempt, ignoring, is_failed_call, to_the_end
 from ...base.pathnames import join
 from ...copies import entries, keeper, sweeping
 from ...copies.copy import Copy
-from ...copies.ledger import REPLICA, Ledger
+from ...copies.ledger import REPLICA, UPDATE, Ledger
 from ...copies.state import Content, Kind, Users
 from ...files import streams
 from ...filesystem import host, mounts, scratch, versions
@@ -43,7 +43,7 @@ class Replica:
         self._pin = host.HostLock(self._copy.table)
         try:
             with self._copy.locked():
-                ledger = self._copy.create(target, entries.UPDATE, permissions=0o644, name=REPLICA)
+                ledger = self._copy.create(target, UPDATE, permissions=0o644, name=REPLICA)
                 self._copy.library_pin(self._pin)
                 while not self._fetch(ledger, self.path):
                     with recovery.publish_lock(target):

@@ -18,6 +18,7 @@ from ...filesystem import deleting, descriptors, kinds, mounts, probe, scratch, 
 from ...locks import claims
 from ...publish import recovery, transfer
 from . import dbfile, sessions
+from .replica_sessions import ReplicaSession
 from .sessions import Session
 
 _NEEDED = (*probe.LIKE_A_DISK, "fsync", "unlink", "mmap", "advisory-locks")
@@ -108,7 +109,7 @@ def _is_too_large_to_copy(target: str, found: os.stat_result) -> bool:
 def _to_replica(target: str, query: dict[str, str], user: object, lacks: list[str], read_only: bool) -> Route:
     remark = f"{report.lacking(lacks)}; SQLite works on a local copy, which is copied back"
     report.fallback(mounts.label(target), "sqlite", remark)
-    session = sessions.join(sessions.ReplicaSession, target, user)
+    session = sessions.join(ReplicaSession, target, user)
     query = {name: value for name, value in query.items() if name not in ("vfs", "nolock")}
     return Route(dbfile.uri(session.replica.path, {**query, "mode": "ro" if read_only else "rw"}), session)
 

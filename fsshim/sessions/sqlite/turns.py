@@ -65,13 +65,11 @@ class TurnOfHost(Turn):
 
     def _acquire(self, lock: locks.Lock, deadline: float) -> bool:
         name = f"this host's turn at {self.target}"
-        while True:
+        for _ in system.attempts(max(deadline - system.now(), 0)):
             with host.exclusive(f"joining {name}"):
                 # Asked twice, since the last member may leave, and another host come, in between.
                 joins = host.is_held(name) and lock.acquire(shared=True, wait=False) and host.is_held(name)
                 if joins or (lock.acquire(wait=False, patient=True) and lock.acquire(shared=True)):
                     return self._membership.acquire(name, shared=True)
                 lock.release()
-            if system.now() >= deadline:
-                return False
-            system.sleep(0.05)
+        return False

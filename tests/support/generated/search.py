@@ -118,6 +118,8 @@ class Bench:
                 for step in steps:
                     answers.append(HUNG if HUNG in answers else run.perform(step))
                 stderr = run.stderr()
+            for mount in self._mounts.values():
+                assert mount.backing  # which waits for uploads that end at a release
             if answers == disk.answers:
                 eventually(lambda: files_in(folder) == disk.store, RELEASE_SECONDS)
             store = files_in(folder)
