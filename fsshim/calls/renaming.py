@@ -122,9 +122,13 @@ def _rename(source: str, target: str, native: Callable[[], None]) -> None:
     else:
         return
     if probe.missing(source, "unlink"):
-        raise report.explained(
-            error, f"{mounts.label(target)} can neither rename nor delete; write to the final name instead"
-        )
+        try:
+            if mounts.assumptions(target) or is_folder:
+                raise error
+            return native()  # for the mount's own error
+        except OSError as refusal:
+            advice = f"{mounts.label(target)} can neither rename nor delete; write to the final name instead"
+            raise report.explained(refusal, advice) if refusal.errno else refusal from None
     report.fallback(mounts.label(target), "rename", f"{report.lacking(lacks)}; copying and deleting instead")
     copies = bool(probe.missing(target, "rename")) or "rename-directory" in lacks
     for path in (source, target) if copies else ():

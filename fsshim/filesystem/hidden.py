@@ -84,15 +84,10 @@ def discard(path: str) -> None:
 def _empty(path: str) -> None:
     for waited in system.attempts():
         try:
-            descriptor = system.open(path, os.O_WRONLY | os.O_TRUNC)
-            break
+            return unfinished.with_file(path, os.O_WRONLY | os.O_TRUNC, 0, lambda file: unfinished.finish(file, path))
         except PermissionError:  # another process may be looking at the record
             if waited > _LATE_SECONDS or not kinds.has(path, kinds.Quirk.READER_BLOCKS_OVERWRITE):
                 raise
-    try:
-        unfinished.finish(descriptor, path)
-    finally:
-        system.close(descriptor)
 
 
 def tidy(folder: str) -> None:

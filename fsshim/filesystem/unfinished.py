@@ -38,10 +38,34 @@ def retrying(call: Callable[[], Result], *paths: str) -> Result:
     return call()
 
 
+def with_file(path: str, flags: int, permissions: int, work: Callable[[int], object]) -> None:
+    """Open, work and close. A descriptor that an interruption lost would leave the file unfinished, and locked.
+
+    So no Python code runs between the open and its being noted.
+    """
+    opened: list[int] = []
+    closes = map(system.close, opened)
+    try:
+        retrying(lambda: opened.extend(map(system.open, [path], [flags], [permissions])), path)
+        work(opened[0])
+        list(closes)
+    except BaseException:
+        with ignoring():  # the first error is the one that explains
+            list(closes)
+        raise
+
+
 def finish(descriptor: int, path: str) -> None:
     """Before the close of an empty file, so that it is stored when close returns, and a failure is heard of."""
     if kinds.has(path, kinds.Quirk.UPLOAD_BLOCKS_NAME):
         system.fsync(descriptor)
+
+
+def abandon(descriptor: int, path: str) -> None:
+    """Before the close of a file that is not whole, so that it is not stored: a write out of order drops the upload."""
+    if kinds.has(path, kinds.Quirk.UPLOAD_BLOCKS_NAME):
+        with ignoring():
+            system.pwrite(descriptor, b"\0", system.lseek(descriptor, 0, os.SEEK_CUR) + 1)
 
 
 def _is_closed_but_uploading(path: str) -> bool:

@@ -12,8 +12,9 @@ from typing import Iterator, NamedTuple, Sequence
 from .. import locks
 from ..base import report, system
 from ..base.errors import ignoring
+from ..base.pathnames import dirname
 from ..base.progress import Progress
-from ..filesystem import deleting, kinds, mounts, probe, scratch, unfinished, versions
+from ..filesystem import deleting, kinds, late_names, mounts, probe, scratch, unfinished, versions
 
 # The most that FUSE passes to its daemon in one request.
 _CHUNK = 1 << 20
@@ -41,44 +42,51 @@ def length(pieces: Sequence[Piece]) -> int:
 
 def send(pieces: Sequence[Piece], target: str, permissions: int, progress: Progress, append: bool = False) -> None:
     """Write `pieces` to a file on a mount. An error from close counts: that is when many mounts upload."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | (os.O_APPEND if append else os.O_TRUNC)
     if append:
-        return _write(pieces, _open(target, os.O_APPEND, permissions), target, progress)
-    # Where any close ends an upload, so does a child that another thread starts. The next write then gives EBADF.
-    for _ in range(_RESTARTS):
-        with ignoring(errno.EBADF):
-            return _send_whole(pieces, target, permissions, progress)
-    _send_whole(pieces, target, permissions, progress)
+        return unfinished.with_file(target, flags, permissions, lambda file: _write(pieces, file, target, progress))
 
-
-def _send_whole(pieces: Sequence[Piece], target: str, permissions: int, progress: Progress) -> None:
-    clear_the_way(target)
-    try:
-        descriptor = _open(target, os.O_TRUNC, permissions)
-    except PermissionError as error:
-        may_be_read = error.errno == errno.EPERM and kinds.has(target, kinds.Quirk.READER_BLOCKS_OVERWRITE)
-        if not may_be_read or probe.missing(target, "unlink"):
+    def write_all_or_nothing(descriptor: int) -> None:
+        try:
+            _write(pieces, descriptor, target, progress)
+        except BaseException:
+            unfinished.abandon(descriptor, target)
             raise
-        with ignoring(errno.ENOENT):
-            deleting.delete(target)
-        descriptor = _open(target, os.O_TRUNC, permissions)
-    _write(pieces, descriptor, target, progress)
+
+    clear_the_way(target)
+    for restarts in range(_RESTARTS + 1):
+        try:
+            unfinished.with_file(target, flags, permissions, write_all_or_nothing)
+            break
+        except OSError as error:
+            if restarts == _RESTARTS or not _prepare_restart(target, error):
+                raise
     versions.once_finished(target, length(pieces))
 
 
-def _open(target: str, flags: int, permissions: int) -> int:
-    flags |= os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
-    return unfinished.retrying(lambda: system.open(target, flags, permissions), target)
+def _prepare_restart(target: str, error: OSError) -> bool:
+    """Return whether the failure was one of a bucket's ways, which another try gets past."""
+    if error.errno == errno.EBADF:  # a child that another thread started has closed its duplicate
+        return kinds.has(target, kinds.Quirk.OWN_CLOSE_ENDS_UPLOAD)
+    if error.errno == errno.ENOENT and error.filename == target and kinds.has(target, kinds.Quirk.FOLDERS_VANISH):
+        late_names.keep_folder(dirname(target))
+        return True
+    if error.errno == errno.EPERM and kinds.has(target, kinds.Quirk.READER_BLOCKS_OVERWRITE):
+        if error.filename == target and not probe.missing(target, "unlink"):
+            with ignoring(errno.ENOENT):
+                deleting.delete(target)
+            return True
+    return False
 
 
 def _write(pieces: Sequence[Piece], descriptor: int, target: str, progress: Progress) -> None:
-    with closing(descriptor):
-        for piece in pieces:
-            pour(piece, descriptor, progress)
-        mount = mounts.mount_of(target)
-        if mount.local or mount.type == "fuseblk":  # elsewhere the bytes have left this host when close returns
-            system.fsync(descriptor)
-        elif not length(pieces):
-            unfinished.finish(descriptor, target)
+    for piece in pieces:
+        pour(piece, descriptor, progress)
+    mount = mounts.mount_of(target)
+    if mount.local or mount.type == "fuseblk":  # elsewhere the bytes have left this host when close returns
+        system.fsync(descriptor)
+    elif not length(pieces):
+        unfinished.finish(descriptor, target)
 
 
 def clear_the_way(target: str) -> None:
@@ -90,19 +98,21 @@ def clear_the_way(target: str) -> None:
 
 def pour(piece: Piece, descriptor: int, progress: Progress) -> None:
     """Write a piece at the descriptor's position, in constant memory."""
+    if piece.start != piece.end:
+        unfinished.with_file(piece.path, os.O_RDONLY, 0, lambda source: _pour_from(source, piece, descriptor, progress))
+
+
+def _pour_from(source: int, piece: Piece, descriptor: int, progress: Progress) -> None:
     position = piece.start
-    if position == piece.end:
-        return
-    with closing(unfinished.retrying(lambda: system.open(piece.path, os.O_RDONLY), piece.path)) as source:
-        can_map = piece.end - position > _CHUNK and mounts.mount_of(piece.path).local
-        with ignoring(errno.EFAULT):  # the mapped pages are gone
-            for chunk in (_mapped if can_map else _read)(source, position, piece.end):
-                written = 0
-                while written < len(chunk):
-                    written += system.write(descriptor, chunk[written:])
-                position += written
-                progress.advance(written)
-                locks.renew_all()  # at exit there is no thread to do it
+    can_map = piece.end - position > _CHUNK and mounts.mount_of(piece.path).local
+    with ignoring(errno.EFAULT):  # the mapped pages are gone
+        for chunk in (_mapped if can_map else _read)(source, position, piece.end):
+            written = 0
+            while written < len(chunk):
+                written += system.write(descriptor, chunk[written:])
+            position += written
+            progress.advance(written)
+            locks.renew_all()  # at exit there is no thread to do it
     if position < piece.end:
         raise Shrank(*report.error(errno.EIO, "it shrank while it was being copied").args, piece.path)
 

@@ -32,7 +32,8 @@ def test_files_and_trees(profile, python, mount, jobs):
     assert jobs.run(RENAMES, mount(profile).path, shim=False, check=False, python=python).returncode == 1
     m = mount(profile)
     done = jobs.run(RENAMES, m.path, python=python)
-    assert contents(m.backing) == {"final": None, "final/file": b"a", "final/sub": None, "final/sub/empty": None}
+    stored = m.path if profile == "s3" else m.backing  # a bucket holds no empty folder
+    assert contents(stored) == {"final": None, "final/file": b"a", "final/sub": None, "final/sub/empty": None}
     assert done.stderr.count("copying and deleting") == 1
 
 

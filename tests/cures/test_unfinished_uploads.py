@@ -1,5 +1,7 @@
 """Mountpoint refuses to touch an empty file, or one that another process closed, until just after its close."""
 
+import signal
+
 import pytest
 
 from support.trees import contents
@@ -70,3 +72,21 @@ def test_a_full_folder_gives_the_error_of_a_disk(mount, jobs):
     (m.backing / "run").mkdir()
     (m.backing / "run/file").touch()
     assert "Directory not empty: 'run'" in jobs.run("import os; os.rmdir('run')", cwd=m.path, check=False).stderr
+
+
+def test_an_interrupted_publish_stores_nothing_where_nothing_could_be_put_right(mount, jobs):
+    m = mount("s3-no-flags")
+    code = """
+        import fsshim, signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with fsshim.stage("file") as local:
+            open(local, "wb").write(bytes(8 << 20))
+    """
+    with m.pause(2, kinds="write") as pause:
+        job = jobs.start(code, cwd=m.path)
+        pause.wait()
+        job.send_signal(signal.SIGINT)
+    job.finish(check=False)
+    assert contents(m.backing) in ({}, {"file": bytes(8 << 20)})
+    jobs.cli("recover")
+    assert contents(m.backing) == {"file": bytes(8 << 20)}

@@ -99,7 +99,7 @@ OPERATIONS = {
 
 RENAMES = ["rename", "replace", "replace open", "rename tree"]
 LOCKS = ["flock", "lockf", "flock read-only", "share write-only", "unlock"]
-S3 = {
+SEQUENTIAL = {
     1: ["append", "update", "shrink", "empty", "link", "symlink", "chmod", "utime"],
     5: ["write after fsync"],
     9: ["read back"],
@@ -127,8 +127,8 @@ REFUSALS = {
     "azureml": {30: RENAMES, 95: ["link", "symlink"]},
     **{f"nolocks-{code}": {code: LOCKS} for code in (5, 9, 37, 38, 95)},
     "nfs4": {9: ["flock read-only", "share write-only"]},
-    "s3": S3,
-    "s3-nodelete": {**S3, 1: [*S3[1], "unlink", "unlink open"]},
+    "s3": MOUNTPOINT,
+    "s3-nodelete": {**MOUNTPOINT, 1: [*MOUNTPOINT[1], "unlink", "unlink open"]},
     "databricks": {
         1: ["link"],
         19: ["mmap"],
@@ -150,8 +150,8 @@ REFUSALS = {
     "s3-defaults": MOUNTPOINT,
     "s3-1.21": MOUNTPOINT,
     "s3-express": {**MOUNTPOINT, 1: [*MOUNTPOINT[1][1:], "rename tree"], 5: [], 38: []},
-    "sequential": S3,
-    "sequential-nodelete": {**S3, 1: [*S3[1], "unlink", "unlink open"]},
+    "sequential": SEQUENTIAL,
+    "sequential-nodelete": {**SEQUENTIAL, 1: [*SEQUENTIAL[1], "unlink", "unlink open"]},
     "gcsfuse-defaults": {1: ["link"], 24: ["rename tree"], 95: ["xattr", "fifo", "socket"]},
     **{name: {} for name in ("nfs-silly", "rename-lag", "negative-cache", "lustre-xattr", "drvfs")},
     "smb-open": {13: ["replace open", "unlink open"]},
@@ -208,7 +208,7 @@ def test_read_write_open_of_a_missing_path(mount):
 
 
 def test_mount_table_line(mount):
-    plain, named = mount("s3"), mount("s3", fsname="bucket", subtype="gcsfuse")
+    plain, named = mount("sequential"), mount("sequential", fsname="bucket", subtype="gcsfuse")
     lines = [line.split()[:3] for line in Path("/proc/self/mounts").read_text().splitlines()]
     assert ["testfs", str(plain.path), "fuse"] in lines
     assert ["bucket", str(named.path), "fuse.gcsfuse"] in lines

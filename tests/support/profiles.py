@@ -110,8 +110,8 @@ PROFILES = {
     **{f"nolocks-{n}": Profile(flock=n, fcntl=n) for n in (EIO, EBADF, ENOLCK, ENOSYS, ENOTSUP)},
     "nfs4": Profile(flock=SHARED, fcntl=SHARED, flock_open_mode=EBADF),
     "nfs3-hang": Profile(flock=HANGS, fcntl=HANGS),
-    "s3": SEQUENTIAL,
-    "s3-nodelete": replace(SEQUENTIAL, unlink=EPERM),
+    "s3": MOUNTPOINT,
+    "s3-nodelete": replace(MOUNTPOINT, unlink=EPERM),
     "sequential": SEQUENTIAL,
     "sequential-nodelete": replace(SEQUENTIAL, unlink=EPERM),
     "databricks": Profile(
