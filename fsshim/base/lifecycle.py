@@ -19,11 +19,12 @@ EXIT_FLUSH = (
     "calls.locking.table:flush_locked_files",
     "sessions.base:flush_all",
 )
-EXIT_FINISH = (
-    # Close libraries' files.
+EXIT_SAVE = (
     "sessions.base:finish_all",
-    # Publish, and only then release locks.
     "copies.writeback:publish_at_exit",
+)
+# The job's own data is safe by now, so a system call that fails here does not change its status.
+EXIT_TIDY = (
     "locks.lock:leave_all",
     "filesystem.deleted_open:clear_own",
     "calls.endpoints:remove_nameless",

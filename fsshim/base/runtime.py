@@ -8,6 +8,7 @@ import atexit
 import sys
 
 from . import lifecycle, report, system
+from .errors import attempt, ignoring
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 
 EX_IOERR = 74
+_EMFILE = 24
 # Publishing that could be put off may take this long, and then this share of the running time.
 _ALLOWANCE_SECONDS, _TIME_SHARE = 5.0, 0.1
 # The longest wait for another thread, which may in turn be waiting for this one.
@@ -51,16 +53,17 @@ process = Process()
 def finish(flush: bool = True) -> bool:
     """Run the steps of exit, and return whether everything reached its mount. os._exit flushes nothing."""
     process.exiting = True
-    steps = lifecycle.EXIT_START + (lifecycle.EXIT_FLUSH if flush else ()) + lifecycle.EXIT_FINISH
+    steps = lifecycle.EXIT_START + (lifecycle.EXIT_FLUSH if flush else ()) + lifecycle.EXIT_SAVE
     results = [_run_exit_hook(hook) for hook in lifecycle.functions_of(steps)]
+    results += [_run_exit_hook(attempt, hook) for hook in lifecycle.functions_of(lifecycle.EXIT_TIDY)]
     return all(results)
 
 
-def _run_exit_hook(hook: Hook) -> bool:
+def _run_exit_hook(hook: Callable[..., Any], *arguments: Any) -> bool:
     """An interrupted hook gets a second turn, since results are at stake. Interrupting that one gives up on it."""
     for _ in range(2):
         try:
-            return hook() is not False
+            return hook(*arguments) is not False
         except BaseException as error:
             report.alarm(f"at exit: {error!r}")
     return False
@@ -68,14 +71,35 @@ def _run_exit_hook(hook: Hook) -> bool:
 
 def _at_interpreter_exit() -> None:
     if not finish():
-        # An exit handler cannot set the status. A second exit(3), once Python has shut down, can.
+        _fail_at_exit()
+    # Shutdown stops a thread where it stands. If it held a library's lock, such as h5py's, the process would hang.
+    _await_timers()
+
+
+def _fail_at_exit() -> None:
+    """An exit handler cannot set the status. A second exit(3), once Python has shut down, can."""
+    with ignoring(_EMFILE):
         import ctypes
 
         libc = ctypes.CDLL(None)
         leave = libc.exit if hasattr(libc, "gnu_get_libc_version") else libc._exit  # only glibc allows it
         libc["__cxa_atexit"](leave, ctypes.c_void_p(EX_IOERR), None)
-    # Shutdown stops a thread where it stands. If it held a library's lock, such as h5py's, the process would hang.
-    _await_timers()
+        return
+    system._exit(EX_IOERR)
+
+
+def with_free_descriptors(work: Hook) -> bool:
+    """For a job that has used them all: a child closes its own, and does the work. Return whether that succeeded."""
+    children, child = process.children_started, fork_alone(system.fork)
+    if not child:
+        try:
+            system.closerange(3, 1 << 20)
+            work()
+            system._exit(0)
+        finally:
+            system._exit(1)
+    process.children_started = children
+    return system.waitpid(child, 0)[1] == 0
 
 
 # Children

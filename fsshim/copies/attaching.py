@@ -17,7 +17,7 @@ from ..filesystem import deleting, descriptors, host, mounts, probe, scratch, un
 from ..publish import recovery, transfer, uploads
 from . import diverting, entries, merging, standby, sweeping, writeback, writing
 from .copy import Copy
-from .ledger import APPEND, STREAM, Ledger
+from .ledger import APPEND, STREAM, UPDATE, Ledger
 from .state import Content, Users
 
 
@@ -187,6 +187,8 @@ def _create(copy: Copy, target: str, flags: int, access: str, permissions: int) 
             if base and not (flags & os.O_TRUNC and base.size):
                 merging.fetch(copy, ledger, copy.local(ledger))
             else:
+                if access == UPDATE:  # so that a kill before the library's first write does not empty the file
+                    ledger.note_synced(entries.backdate(copy.local(ledger)))
                 copy.save(ledger)
             copy.index(target)
         writing.watch(copy, ledger)

@@ -124,11 +124,15 @@ def is_open(entry: Entry) -> bool:
     return host.is_held(_name(entry), entry.table)
 
 
+def discard_own(entry: Entry) -> None:
+    if upload := _uploads.get(entry.folder):
+        upload.discard()
+
+
 def ends_within(entry: Entry, seconds: float) -> bool:
     """The caller holds the entry's lock. Only the process that has the upload can throw it away."""
-    if entry.folder in _uploads:
-        _uploads[entry.folder].discard()
-    elif is_open(entry):
+    discard_own(entry)
+    if is_open(entry):
         try:
             system.close(system.open(join(entry.folder, _WANTED), os.O_WRONLY | os.O_CREAT, 0o600))
             return system.wait_until(lambda: not is_open(entry), seconds, longest_pause=0.01)

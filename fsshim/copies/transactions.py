@@ -68,9 +68,6 @@ class FileTransaction(CopyReader):
                 super().__init__(target, copy, ledger)
                 if not copy.is_written_by_library():
                     copy.start_changing(ledger, entries.UPDATE)
-                if not system.stat(self.local).st_size and not ledger.synced:
-                    ledger.note_synced(entries.backdate(self.local))  # so that a kill now does not empty the file
-                    copy.save(ledger)
                 self._had_data = copy.is_dirty(ledger) and system.stat(self.local).st_size > 0
                 self._take_pin()
         except BaseException:

@@ -88,7 +88,7 @@ def sync(copy: Copy, rows_too: bool = True) -> None:
 def publish_all() -> bool:
     """As at exit, but only what nobody is in the middle of. Return whether all of that reached its mount."""
     _each(functools.partial(_settle_at_exit, deadline=system.now() + _OUTAGE_SECONDS))
-    return report_failures()
+    return report_failures() and not any(found.copy.failure() for found in list(watches.values()))
 
 
 def sync_all() -> None:
@@ -116,6 +116,10 @@ def publish_at_exit() -> None:
         writing.keep_or_forget(found, ledger)  # a child may go on writing it, or a finalizer
 
     _each(finish)
+    starved = [target for target, error in writing.failures.items() if error.errno == errno.EMFILE]
+    if starved and _publish_from_a_child([found.copy for found in watches.values()]):
+        for target in starved:
+            del writing.failures[target]
     for found in [found for found in list(watches.values()) if not found.is_in_reach()]:
         for descriptor in set(descriptors.own_on(found.copy.local(found.ledger))) - {found.anchor}:
             writing.closing(found.copy, descriptor)
@@ -187,6 +191,21 @@ def _settle_at_exit(found: Watch, ledger: Ledger, deadline: float) -> None:
                 if is_failed_call(error) and not isinstance(error, Conflict):
                     copy.keep_if_closed(ledger)
                 raise
+
+
+def _publish_from_a_child(copies: list[Copy]) -> bool:
+    """The job has left no descriptor to do it with."""
+
+    def publish() -> None:
+        for copy in copies:
+            with copy.locked() as ledger:
+                if ledger:
+                    copy.mark_whole(ledger)
+                    copy.settle(ledger, Event.EXIT)
+
+    for copy in copies:
+        standby.discard_own(copy)
+    return bool(copies) and runtime.with_free_descriptors(publish)
 
 
 def _unless_interrupting() -> ignoring:

@@ -48,7 +48,7 @@ def finish_for_children() -> bool:
                 continue
             writers = copy.live_writers(ledger)
             if writers and liveness.own_token(copy.table) not in writers:
-                _publish_for_the_living(copy)
+                succeeded &= _publish_for_the_living(copy)
             elif not writers and (outcome := _recover(copy, Event.EXIT)):
                 if outcome.result not in (recovery.FINISHED, recovery.IN_PROGRESS):
                     report.alarm(f"{outcome.path}: {outcome.detail}")
@@ -84,11 +84,14 @@ def _keep(copy: Copy, is_urgent: bool) -> bool:
     return False
 
 
-def _publish_for_the_living(copy: Copy) -> None:
-    """A failure is its writer's to report."""
-    with ignoring(), copy.locked(_BUSY_SECONDS) as ledger:
+def _publish_for_the_living(copy: Copy) -> bool:
+    with ignoring(errno.EBUSY), copy.locked(_BUSY_SECONDS) as ledger:
         if ledger and ledger.kind is not Kind.DATABASE:
             keeper.tick(copy, ledger, is_urgent=True)
+    failure = copy.failure()
+    if failure:
+        report.alarm(str(failure.error()))
+    return not failure
 
 
 def _recover(copy: Copy, event: Event, dry_run: bool = False) -> Outcome | None:

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from support.circumstances import IN_A_CONTAINER
 from support.lockers import two_hosts
 from support.logs import APPEND, SPENT, WITHOUT_KEEPER, rows
 from support.trees import contents, copies_in
@@ -177,3 +178,22 @@ def test_locked_rewrites_are_all_published_while_others_look(mount, jobs):
     """
     jobs.run(APPEND + code, m.path, m.backing / "log")
     assert rows(m) == ["20"]
+
+
+@pytest.mark.parametrize("profile", ["s3-defaults", "databricks"])
+@pytest.mark.parametrize("ending", ["pass", "os._exit(0)"])
+def test_a_job_that_ends_with_no_descriptor_left_loses_no_row(profile, ending, mount, jobs):
+    m = with_log(mount(profile))
+    code = f"""
+    import contextlib, resource
+    add(1)
+    os.system("true")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+    with contextlib.suppress(OSError):
+        while True:
+            os.dup(0)
+    add(2)
+    {ending}
+    """
+    jobs.run(LOGGER + code, m.path, prefix=IN_A_CONTAINER)
+    assert rows(m) == ["old", "1", "2"]

@@ -16,6 +16,7 @@ NOBODY = 65534
 AS_A_USER = ["unshare", "--user", "--map-user=1000", "--map-group=1000"]
 SMALL_SCRATCH = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else []), "sh", "-c"]
 SMALL_SCRATCH += ['mount -t tmpfs -o size=4m tmpfs "$FSSHIM_SCRATCH" && exec "$@"', "sh"]
+IN_A_CONTAINER = ["unshare", *(["--map-root-user"] if os.geteuid() else []), "--pid", "--fork", "--mount-proc"]
 
 ALLOWANCE_SECONDS = 5
 
