@@ -1,99 +1,34 @@
-"""The local copy of a file, which every open of it by this user shares: reading its status, and acting on it.
+"""The local copy of a file, which every open of it by this user shares: what is done to it.
 
-state.py decides what is to be done. The caller holds the entry's lock.
+inspecting.py reads its status, and state.py decides. The caller holds the entry's lock.
 """
 
 from __future__ import annotations
 
 import errno
 import os
-import stat
 from typing import ContextManager
 
 from .. import locks
 from ..base import report, runtime, system
 from ..base.errors import attempt, is_failed_call
 from ..files import streams
-from ..filesystem import descriptors, hidden, host, versions
+from ..filesystem import host, versions
 from ..publish import transfer
 from . import entries, flushes, liveness, merging, merging_trees, origins, pins, standby
-from .entries import Entry
+from .inspecting import DELETED, FAILURE, Inspector
 from .ledger import APPEND, STREAM, UPDATE, Ledger
-from .state import AMPLE, Action, Budget, Content, CopyStatus, Event, Failure, Kind, Users, decide
+from .state import AMPLE, Action, Budget, Content, Event, Failure, Kind, Users, decide
 
 CLEAN = Content.CLEAN
 
-# Notes: the last failure to publish, and that somebody else has deleted the file.
-_FAILURE, _DELETED = "failure", "deleted"
 # These follow a write closely, and nobody waits for the result, so a failure is tried again.
 _UNATTENDED = (Event.TICK, Event.CHILD, Event.EXIT)
 # The keeper has other copies to look after.
 _KEEPERS_PATIENCE_SECONDS = 0.5
 
 
-class Copy(Entry):
-    # Its status
-
-    def status(self, ledger: Ledger) -> CopyStatus:
-        users, has_live_writer = self.users(ledger), bool(self.live_writers(ledger))
-        found = None if ledger.is_tree else attempt(system.stat, self.local(ledger))
-        if ledger.is_tree:
-            content = self._content_of_tree(ledger, users)
-        elif found:
-            content = self._content_of_file(ledger, users)
-        else:  # a cleaner has taken it, and its writer may yet put it back
-            content = Content.CHANGING if has_live_writer and not ledger.state else Content.CLEAN
-        return CopyStatus(
-            kind=ledger.kind,
-            content=content,
-            users=users,
-            has_live_writer=has_live_writer,
-            is_set_aside=bool(ledger.state),
-            is_mapped=ledger.is_mapped,
-            has_flush_waiting=flushes.is_waiting(self),
-            failure=self.failure(),
-            size=found.st_size if found else 0,
-            publish_seconds=ledger.publish_seconds or None,
-            standby_seconds=standby.seconds_taken(self) or 0.0,
-            seconds_waited=system.now() - ledger.published_at,
-        )
-
-    def state(self, ledger: Ledger) -> Content:
-        return self.status(ledger).content
-
-    def _content_of_file(self, ledger: Ledger, users: Users) -> Content:
-        if ledger.set_aside_as:
-            return ledger.set_aside_as
-        # Only reading all of it shows whether a mapping has changed, so that is left to the publish.
-        may_have_changed = ledger.is_mapped and users >= Users.WRITERS and ledger.target
-        if not may_have_changed and not self.is_dirty(ledger):
-            return Content.CLEAN
-        if users is Users.LIBRARY or (ledger.access == UPDATE and self._has_user(ledger, pins.UPDATES)):
-            return Content.CHANGING
-        if ledger.access != UPDATE or flushes.is_latest(self, ledger):
-            return Content.WHOLE
-        is_closed_from_c = self.live_writers(ledger) == ledger.writers and ledger.boot == host.boot()
-        return Content.WHOLE if is_closed_from_c else Content.TORN
-
-    def _content_of_tree(self, ledger: Ledger, users: Users) -> Content:
-        if users is Users.LIBRARY:
-            return Content.CHANGING
-        if all(stat.S_ISDIR(found.st_mode) for _, found in hidden.visible_below(self.data, follow=False)):
-            return Content.CLEAN
-        return ledger.set_aside_as or (Content.WHOLE if ledger.order and ledger.boot == host.boot() else Content.TORN)
-
-    def is_dirty(self, ledger: Ledger) -> bool:
-        if ledger.target is None or ledger.state:
-            return False
-        size, mtime_ns = entries.stamp(self.local(ledger))
-        if ledger.synced is None or size != ledger.synced[0]:
-            return True
-        if ledger.access == APPEND:
-            return False
-        if mtime_ns != ledger.synced[1]:
-            return True
-        return ledger.is_mapped and versions.checksum(self.local(ledger), size) != ledger.checksum
-
+class Copy(Inspector):
     def is_current(self, ledger: Ledger, thorough: bool = False) -> bool:
         """Whether the mount still has what the copy started from."""
         if not thorough and standby.is_open(self):  # which hides the store's version
@@ -101,42 +36,12 @@ class Copy(Entry):
         standby.end(self, ledger)
         return merging.is_current(ledger, thorough)
 
-    def failure(self) -> Failure | None:
-        note = attempt(self.note, _FAILURE)
-        return Failure(*note) if note else None
-
     def note_failure(self, error: OSError | None) -> None:
         earlier = self.failure()
         tries = earlier.tries + 1 if earlier else 1
         failure = error and Failure(error.errno or errno.EIO, str(error.strerror), error.filename, tries)
         if failure or earlier:
-            attempt(self.set_note, _FAILURE, failure)
-
-    # Who uses it
-
-    def users(self, ledger: Ledger) -> Users:
-        if ledger.is_tree:
-            return Users.LIBRARY if self.live_writers(ledger) and not ledger.state else Users.NONE
-        if self.is_written_by_library():
-            return Users.LIBRARY
-        if self._has_user(ledger, pins.APPENDS):
-            return Users.WRITERS
-        # The first release's readers show themselves by a lock, and it may share the scratch folder.
-        is_read = self._has_user(ledger, pins.READS) or host.is_held(f"reading {self.folder}", self.table)
-        return Users.READERS if is_read else Users.NONE
-
-    def is_written_by_library(self) -> bool:
-        return host.is_held(f"writing {self.folder}", self.table)
-
-    def is_written(self, ledger: Ledger) -> bool:
-        return self.users(ledger) >= Users.WRITERS
-
-    def is_shared(self, ledger: Ledger, descriptor: int) -> bool:
-        has_duplicate = len(descriptors.own_on(self.local(ledger))) > 1
-        return has_duplicate or pins.has_other_user(self.local(ledger), descriptor) or self.is_written_by_library()
-
-    def _has_user(self, ledger: Ledger, ability: int) -> bool:
-        return pins.has_user(self.local(ledger), ability, ledger.is_mapped)
+            attempt(self.set_note, FAILURE, failure)
 
     def open(self, ledger: Ledger, flags: int) -> int:
         if flags & os.O_ACCMODE and (flags & os.O_TRUNC or not flags & os.O_APPEND):
@@ -230,7 +135,7 @@ class Copy(Entry):
             try:
                 self._send(ledger, source or self.local(ledger), event)
             except merging.Deleted:
-                attempt(self.set_note, _DELETED, True)
+                attempt(self.set_note, DELETED, True)
                 self.set_aside(ledger, Content.TORN)  # it may have been moved, and this be the only copy
             except OSError as error:
                 if is_failed_call(error) and not isinstance(error, merging.Conflict):
@@ -271,13 +176,6 @@ class Copy(Entry):
     def retiring(self) -> ContextManager[object]:
         """Keeps a signal handler from opening a copy that has just been found unused."""
         return host.exclusive(f"retiring {self.folder} in {runtime.process.id}", self.table)
-
-    def why_torn(self, ledger: Ledger) -> str:
-        cause = "another program has deleted or moved it" if self.note(_DELETED) else "its writer did not finish it"
-        return f"{cause}; what it wrote is in {self.local(ledger)}"
-
-    def was_deleted(self) -> bool:
-        return bool(self.note(_DELETED))
 
     def _send(self, ledger: Ledger, source: str, event: Event) -> None:
         ledger.require_mounted()

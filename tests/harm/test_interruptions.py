@@ -122,7 +122,7 @@ def test_an_hdf5_file_whose_close_is_interrupted_is_stored(mount, jobs, then):
 
 
 def test_ctrl_c_during_exit_skips_nothing_in_silence(mount, jobs):
-    m = mount("s3", locks=38)
+    m = mount("sequential", locks=38)
     for name in "first", "second":
         (m.backing / name).write_text("old\n")
     code = """
