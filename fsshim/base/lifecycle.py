@@ -42,13 +42,14 @@ BEFORE_CHILD = (
     "filesystem.late_names:await_all",
     "patches.tensorflow.summaries:before_child",
     "sessions.base:before_child",
+    "calls.streaming:before_child",
     "copies.writeback:before_child",
     "calls.locking.table:sweep",
 )
 # No exit step will run.
 BEFORE_EXEC = ("copies.writeback:sync_all",)
 
-BEFORE_FORK = ("sessions.base:before_fork", "locks.lock:before_fork")
+BEFORE_FORK = ("filesystem.open_files:before_fork", "sessions.base:before_fork", "locks.lock:before_fork")
 AFTER_FORK_IN_PARENT = ("sessions.base:after_fork_in_parent",)
 # A child publishes and releases nothing that its parent owns.
 AFTER_FORK_IN_CHILD = (
@@ -56,7 +57,8 @@ AFTER_FORK_IN_CHILD = (
     "filesystem.deleted_open:after_fork_in_child",
     "locks.redis_client:hang_up",
     "locks.lock:after_fork_in_child",
-    "files.streams:after_fork_in_child",
+    "filesystem.open_files:after_fork_in_child",
+    "files.reservations:after_fork_in_child",
     "copies.writing:after_fork_in_child",
     "copies.standby:after_fork_in_child",
     "calls.file_objects:after_fork_in_child",

@@ -3,6 +3,7 @@
 Each takes real paths, and usually `native`, which makes the same call in the caller's own words.
 """
 
+from . import closing as closing
 from . import copying as copying
 from . import endpoints as endpoints
 from . import file_objects as file_objects
@@ -14,3 +15,4 @@ from . import metadata as metadata
 from . import opening as opening
 from . import removing as removing
 from . import renaming as renaming
+from . import streaming as streaming

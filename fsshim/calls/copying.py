@@ -1,4 +1,4 @@
-"""sendfile and copy_file_range, which some mounts refuse or give up half way; and writes at a chosen place."""
+"""Reads, writes and seeks on a bare descriptor; and sendfile and its like, which some mounts refuse or cut short."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from typing import Callable
 
 from ..base import report, system
 from ..base.errors import attempt
-from ..copies import takeover
-from ..copies.entries import UPDATE
-from ..files import streams
-from ..filesystem import descriptors, mounts, probe
+from ..copies import attaching, writeback
+from ..filesystem import descriptors, mounts, open_files, probe
+from ..filesystem.open_files import OpenFile, State
+from . import opening, streaming
 
 _CHUNK = 1 << 20
 # The most that Linux moves in one call.
@@ -22,32 +22,60 @@ _REFUSALS = (probe.UNSUPPORTED | {errno.EAGAIN, errno.ENODATA, errno.EACCES, err
 
 
 def seek(descriptor: int, offset: int, whence: int, native: Callable[[int, int, int], int]) -> int:
-    """The write that follows goes unseen, so a descriptor that streams moves to a copy now if it leaves the end."""
-    if (offset, whence) != (0, os.SEEK_CUR) and whence in (0, 1, 2) and _is_streaming(descriptor, offset):
-        size = _size(descriptor)
-        position = offset + (0, system.lseek(descriptor, 0, os.SEEK_CUR), size)[whence]
+    """The write that follows may go unseen, so a descriptor that streams moves to a copy now if it leaves the end."""
+    file = _positioned_stream(descriptor, offset) if (offset, whence) != (0, os.SEEK_CUR) else None
+    if file and whence in (0, 1, 2):
+        here = system.lseek(descriptor, 0, os.SEEK_CUR)
+        position = offset + (0, here, max(streaming.size_of(file), here))[whence]
         if position >= 0:
-            _prepare(descriptor, position, size)
-            streams.ends.pop(descriptor, None)
+            streaming.before_write_at(file, position)
+            file.end = None
             return native(descriptor, position, os.SEEK_SET)
     return native(descriptor, offset, whence)
 
 
 def write_at(descriptor: int, offset: int, native: Callable[[], int]) -> int:
-    if not _is_streaming(descriptor, offset) or offset < 0:
+    before_write(descriptor)
+    file = _positioned_stream(descriptor, offset)
+    if not file or offset < 0:
         return native()
-    _prepare(descriptor, offset, size := _size(descriptor))
+    streaming.before_write_at(file, offset)
+    size = max(streaming.size_of(file), system.lseek(descriptor, 0, os.SEEK_CUR))
     written = native()
-    if descriptor in streams.names:
-        streams.ends[descriptor] = max(size, offset + written)
+    streaming.note_seek(file, max(size, offset + written))
     return written
+
+
+def before_write(descriptor: int) -> None:
+    if file := streaming.find(descriptor, writing=True):
+        streaming.before_write(file)
+
+
+def after_write(descriptor: int) -> None:
+    """A row that is written with no buffer counts as flushed."""
+    file = open_files.table.get(descriptor) if type(descriptor) is int else None
+    copy = attaching.copy_behind(descriptor) if file and file.state is State.ON_COPY else None
+    if copy and descriptors.appends(descriptor):
+        writeback.flushed(copy)
+
+
+def before_read(descriptor: int) -> bool:
+    """Return False if the file is empty, and the call is not to be made."""
+    file = streaming.find(descriptor)
+    return not file or streaming.before_read(file)
+
+
+def before_allocating(descriptor: int) -> None:
+    if file := streaming.find(descriptor):
+        streaming.before_use_in_place(file)
 
 
 def finish(
     source: int, target: int, count: int, start: int | None, at: int | None, refusal: OSError | None = None
 ) -> int | None:
     """Copy by reading and writing. An offset of None is the descriptor's own. None means that the refusal stands."""
-    places = [place for place in (mounts.locate(each, for_locks=True) for each in (target, source)) if place]
+    located = (mounts.locate(each, for_locks=True) or opening.target_of(each) for each in (target, source))
+    places = [place for place in located if place]
     if not places or not _would_a_disk_do_it(source, target, count, start, at, refusal):
         return None
     if refusal and refusal.errno not in _REFUSALS:
@@ -64,21 +92,11 @@ def finish(
     return done
 
 
-def _is_streaming(descriptor: int, offset: int) -> bool:
-    target = streams.names.get(descriptor) if type(descriptor) is int and isinstance(offset, int) else None
-    if not target or probe.known(target, "random-write"):
-        return False
-    return descriptor in streams.of(target) and not descriptors.appends(descriptor)
-
-
-def _size(descriptor: int) -> int:
-    return max(streams.written_size(descriptor), system.lseek(descriptor, 0, os.SEEK_CUR))
-
-
-def _prepare(descriptor: int, offset: int, size: int) -> None:
-    if offset != size and probe.missing(streams.names[descriptor], "random-write"):
-        streams.ends[descriptor] = size
-        takeover.take_over(streams.names[descriptor], UPDATE)
+def _positioned_stream(descriptor: int, offset: int) -> OpenFile | None:
+    file = streaming.find(descriptor) if isinstance(offset, int) else None
+    if not file or probe.known(file.target, "random-write"):
+        return None
+    return None if descriptors.appends(descriptor) else file
 
 
 def _would_a_disk_do_it(
@@ -88,5 +106,6 @@ def _would_a_disk_do_it(
     if not one or not other or not S_ISREG(one.st_mode) or not S_ISREG(other.st_mode) or descriptors.appends(target):
         return False
     if refusal and refusal.errno == errno.EXDEV and one.st_dev != other.st_dev:
-        return False
+        if not attaching.copy_behind(source) and not attaching.copy_behind(target):  # which are on another device
+            return False
     return min(count, start or 0, at or 0) >= 0 and (one.st_dev, one.st_ino) != (other.st_dev, other.st_ino)

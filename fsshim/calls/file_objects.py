@@ -13,10 +13,11 @@ from typing import Any, Callable
 from ..base import report, runtime, system
 from ..base.errors import is_failed_call, to_the_end
 from ..copies import attaching, writing
-from ..files import streams
-from ..filesystem import descriptors, mounts, probe, supervision
+from ..files import reservations, streams
+from ..filesystem import descriptors, mounts, open_files, probe, supervision
+from ..filesystem.open_files import ON_COPIES, OpenFile, State
 from . import opening
-from .handles import Handle, Stream, open_streams
+from .handles import Handle, Layers
 
 _outer_files: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -30,22 +31,22 @@ class _Flushing:
         return f"<_io.{super().__repr__()[1:]}"
 
     def flush(self) -> None:
-        if self.raw is None or self.raw.closed or not self.raw._is_closing:
+        if self.raw is None or self.raw.closed or self.raw._layers is not Layers.CLOSING:
             super().flush()  # type: ignore[misc]
             return self.raw._flushed()
         with contextlib.suppress(ValueError):  # a close that was interrupted has freed the buffer
             super().flush()  # type: ignore[misc]
 
     def close(self) -> None:
-        if self.raw is not None and not self.raw.closed and not self.raw._is_closing:
+        if self.raw is not None and not self.raw.closed and self.raw._layers is not Layers.CLOSING:
             try:
                 to_the_end(super().flush)  # type: ignore[misc]
             except OSError as error:
                 if is_failed_call(error):
-                    self.raw._is_closing = True
+                    self.raw._layers = Layers.CLOSING
                     super().close()  # type: ignore[misc]
                 raise
-            self.raw._is_closing = True
+            self.raw._layers = Layers.CLOSING
         super().close()  # type: ignore[misc]
 
 
@@ -57,9 +58,20 @@ class BufferedRandom(_Flushing, io.BufferedRandom):
     pass
 
 
+class TextIOWrapper(io.TextIOWrapper):
+    """For a log, where a flush that is part of a close is not worth an upload of its own."""
+
+    def close(self) -> None:
+        raw = getattr(self.buffer, "raw", None)
+        if isinstance(raw, Handle) and raw._layers is Layers.TEXT:
+            raw._layers = Layers.CLOSING_TEXT
+        super().close()
+
+
 # A mount is taken for deficient until it has been probed, so a job on a healthy one can meet these. It sees io's names.
-for _ours, _name in ((Stream, "FileIO"), (BufferedWriter, "BufferedWriter"), (BufferedRandom, "BufferedRandom")):
-    _ours.__module__, _ours.__name__, _ours.__qualname__ = "_io", _name, _name
+for _ours in (Handle, BufferedWriter, BufferedRandom, TextIOWrapper):
+    _ours.__module__ = "_io"
+Handle.__name__ = Handle.__qualname__ = "FileIO"
 
 
 def open_file(native: Callable[..., Any], target: str | None, file: Any, mode: str, *options: Any) -> Any:
@@ -76,20 +88,15 @@ def open_file(native: Callable[..., Any], target: str | None, file: Any, mode: s
     model = native("", mode, buffering, encoding, errors, newline, closefd or isinstance(file, int), _null)
     model.close()  # the job may count on getting the lowest number that is free
     raw_mode = "".join(letter for letter in mode if letter in "rwxa+")
-    raw = Stream(file if isinstance(file, int) else os.fspath(file), raw_mode, closefd, opener)
+    raw = Handle(file if isinstance(file, int) else os.fspath(file), raw_mode, closefd, opener)
     try:
         is_fresh = not set(mode).isdisjoint("wx")
-        if not is_own_open:
-            _adopt(raw, is_fresh and raw.closefd and (opener is not None or "+" not in mode))
-        raw._process, raw._children = runtime.process.id, runtime.process.children_started
-        raw._is_expendable, raw._is_buffered = is_fresh and not isinstance(file, int), buffering != 0
-        if raw._is_streaming():
-            open_streams[raw._number()] = raw
-        elif raw._copy and raw.closefd:
-            descriptors.on_copies.add(_io.FileIO.fileno(raw))
+        raw._file = _entry_of(_io.FileIO.fileno(raw), is_fresh, is_own_open)
+        raw._file.is_readable = raw._file.is_readable or raw.readable()
+        raw._file.is_owned, raw._file.is_expendable = raw.closefd, is_fresh and not isinstance(file, int)
         outer = _layers(raw, model, buffering, newline)
         _outer_files.add(outer)
-        raw._is_built = True
+        raw._layers = Layers.NONE if outer is raw else Layers.BUFFER if "b" in mode else Layers.TEXT
         return outer
     except BaseException:
         raw.close()
@@ -98,25 +105,25 @@ def open_file(native: Callable[..., Any], target: str | None, file: Any, mode: s
 
 def descriptor_of(file: Any) -> Any:
     """`file.fileno()`, for a call that leaves the bytes alone and so needs no copy."""
-    raw = file.buffer if type(file) is _io.TextIOWrapper else file
+    raw = file.buffer if type(file) in (_io.TextIOWrapper, TextIOWrapper) else file
     raw = raw.raw if isinstance(raw, _Flushing) else raw
-    if not isinstance(raw, Handle):
-        return file.fileno()
-    descriptor = _io.FileIO.fileno(raw)
-    # A shared lock needs a descriptor that can read, as the file object can.
-    return raw.fileno() if raw.readable() and not descriptors.flags_of(descriptor) & os.O_RDWR else descriptor
+    return _io.FileIO.fileno(raw) if isinstance(raw, Handle) else file.fileno()
 
 
-def _adopt(raw: Stream, is_fresh: bool) -> None:
-    """The descriptor was opened by the job's own means."""
-    descriptor = raw._number()
-    if is_fresh:
-        opening.return_to_mount(descriptor)
-    if descriptor not in streams.of(mounts.descriptor_path(descriptor)):
-        streams.names.pop(descriptor, None)
-        if descriptors.file_used_by(descriptor) and mounts.locate(descriptor):
-            streams.add(descriptor)
-    raw._displaced = not is_fresh
+def _entry_of(descriptor: int, is_fresh: bool, is_own_open: bool) -> OpenFile:
+    """A descriptor that the job opened by its own means may have no entry, or that of its number's last user."""
+    file = open_files.entry_for(descriptor)
+    if is_own_open and file.state is not State.PLAIN:
+        return file
+    if attaching.copy_behind(descriptor):
+        file.state = file.state if file.state in ON_COPIES else State.ON_COPY
+    elif descriptor not in streams.of(path := mounts.descriptor_path(descriptor)):
+        is_stream = descriptors.file_used_by(descriptor) and mounts.locate(descriptor)
+        file.state, file.target, file.end = State.SEQUENTIAL if is_stream else State.PLAIN, path, None
+        file.process, file.shared_byte = runtime.process.id, None
+    if file.state is State.SEQUENTIAL and not is_fresh:
+        file.state = State.SEEKED
+    return file
 
 
 def _layers(raw: Handle, model: Any, buffering: int, newline: str | None) -> Any:
@@ -126,17 +133,21 @@ def _layers(raw: Handle, model: Any, buffering: int, newline: str | None) -> Any
     size = buffering if buffering > 1 else max(raw._blksize, io.DEFAULT_BUFFER_SIZE)  # type: ignore[attr-defined]
     outer: Any = (BufferedRandom if raw.readable() else BufferedWriter)(raw, size)
     if model is not buffered:
-        outer = io.TextIOWrapper(outer, model.encoding, model.errors, newline, model.line_buffering)
+        may_be_on_copy = raw._file.state in ON_COPIES or reservations.is_own(raw._file.target)
+        text = TextIOWrapper if "a" in raw.mode and may_be_on_copy else io.TextIOWrapper
+        outer = text(outer, model.encoding, model.errors, newline, model.line_buffering)
         outer.mode = model.mode
     return outer
 
 
-def _opener(target: str, supervised: bool) -> Callable[[Any, int], int]:
+def _opener(target: str, writes: bool) -> Callable[[Any, int], int]:
     def open_descriptor(name: Any, flags: int) -> int:
         # Unmarked, `fsshim run --native` would give every writer a copy, as it cannot follow one that streams.
         with report.naming(name), supervision.own_work():
-            descriptor = opening.open_descriptor(target, flags, 0o666, supervised=supervised)
-            return system.open(name, flags, 0o666) if descriptor is None else descriptor
+            descriptor = opening.open_descriptor(target, flags, 0o666, can_move_to_copy=writes)
+            if descriptor is None:
+                streams.forget(descriptor := system.open(name, flags, 0o666))
+            return descriptor
 
     return open_descriptor
 

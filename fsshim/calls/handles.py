@@ -1,4 +1,4 @@
-"""File objects that write straight to the mount for as long as they can, and then move to a copy.
+"""The raw file object for a writer on a mount. `streaming` decides when it moves to a copy.
 
 A buffer takes an exception from `write` to mean that nothing was written, and one can arrive between any two bytecodes.
 So no Python runs after a read or a write: what has to be checked is checked when the method is looked up.
@@ -9,70 +9,32 @@ from __future__ import annotations
 import _io
 import errno
 import os
-import weakref
+from enum import Enum, auto
 from typing import Any, Callable
 
-from ..base import report, runtime, system
-from ..base.errors import is_failed_call
-from ..copies import attaching, entries, takeover, writeback, writing
+from ..base import runtime, system
+from ..base.errors import ignoring, is_failed_call
+from ..copies import attaching, writeback, writing
 from ..copies.copy import Copy
-from ..copies.entries import STREAM, UPDATE
-from ..files import streams
-from ..filesystem import descriptors, kinds, mounts, probe
-from . import opening
+from ..filesystem import descriptors, probe
+from ..filesystem.kinds import Quirk
+from ..filesystem.open_files import ON_COPIES, OpenFile, State
+from . import closing, streaming
 
-open_streams: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
+after_fsync = streaming.before_fsync
 
 
-class Handle(_io.FileIO):
-    """What a file object does once it is on a copy."""
+class Layers(Enum):
+    """What is above the handle."""
 
-    _copy: Copy | None = None
-    _process = 0
-    # io asks for the descriptor while it builds the layers above, which is not the job asking.
-    _is_built = False
-    _lent = False
-    _abandoned = False
-    _is_closing = False
-
-    def fileno(self) -> int:
-        if self._is_built and not self._lent and not self.closed:
-            self._lend()
-            self._lent = True
-        return super().fileno()
-
-    def truncate(self, size: int | None = None) -> int:
-        if self._copy and self.writable():
-            attaching.changing(self._copy, STREAM)
-        return super().truncate(size)
-
-    def close(self) -> None:
-        if self.closed or not self.closefd:
-            return super().close()
-        try:
-            opening.close(super().fileno(), super().close)
-        except OSError as error:
-            if self._abandoned and is_failed_call(error) and self._copy:  # nobody is there to catch it
-                writing.fail(str(error.filename), error)
-            raise
-
-    def _dealloc_warn(self, source: object) -> None:
-        self._abandoned = True
-        super()._dealloc_warn(source)  # type: ignore[misc]
-
-    def __del__(self) -> None:
-        self._abandoned = True
-        super().__del__()
-
-    def _lend(self) -> None:
-        if self._copy and self.readable() and "a" not in self.mode:
-            attaching.mapping(self._copy)
-
-    def _flushed(self) -> None:
-        if self._copy:
-            writeback.flushed(self._copy) if self._process == runtime.process.id else writing.adopt_if_cleaned(
-                self._copy
-            )
+    # io asks for the descriptor while it builds them, which is not the job asking.
+    UNFINISHED = auto()
+    NONE = auto()
+    BUFFER = auto()
+    TEXT = auto()
+    # A text layer flushes before it closes the buffer.
+    CLOSING_TEXT = auto()
+    CLOSING = auto()
 
 
 class _Prepared:
@@ -84,138 +46,120 @@ class _Prepared:
     def __set_name__(self, _: type, name: str) -> None:
         self._method = getattr(_io.FileIO, name)
 
-    def __get__(self, stream: Any, _: type) -> Any:
-        is_streaming = stream is not None and not stream.closed and stream._is_streaming()
-        return (is_streaming and self._prepare(stream)) or self._method.__get__(stream, _io.FileIO)
+    def __get__(self, handle: Any, _: type) -> Any:
+        is_open = handle is not None and not handle.closed
+        return (is_open and self._prepare(handle)) or self._method.__get__(handle, _io.FileIO)
 
 
-class Stream(Handle):
-    """A file on a mount that may take only sequential writes. The mount is probed when the job first does more."""
+def _reading(result_if_empty: object) -> Any:
+    return _Prepared(lambda self: None if streaming.before_read(self._file) else lambda *_: result_if_empty)
 
-    _children = 0
-    # Whether the next write may not simply follow the last.
-    _displaced = False
-    # Mountpoint ends the upload at fsync. It and rclone also do when a duplicate is closed.
-    _synced = _has_ended = False
-    # It started empty and was never synced, so the mount holds nothing that a spare would have to protect.
-    _is_expendable = False
-    _is_buffered = True
-    _has_left = False
 
-    def _prepare_write(self) -> None:
-        if self._children != runtime.process.children_started or self._process != runtime.process.id:
-            self._heed_relatives()
-            if not self._is_streaming():
-                return
-        if self._displaced and "a" not in self.mode and self.tell() != self._size() and self._lacks("random-write"):
-            self._stage(UPDATE)
-        elif self._has_ended or (self._synced and self._lacks("write-after-fsync")):
-            self._stage()
-        elif self._displaced:
-            self._displaced = False
-            streams.ends.pop(self._number(), None)
+class Handle(_io.FileIO):
+    _file = OpenFile(-1, State.CLOSED)
+    _layers = Layers.UNFINISHED
+    # The job has asked for the descriptor, so C code may have it.
+    _is_lent = False
+    # It is being closed because it was dropped, so nobody is there to catch an error.
+    _is_dropped = False
 
-    def _prepare_read(self) -> None:
-        if self.readable():
-            if not descriptors.flags_of(self._number()) & os.O_RDWR or self._lacks("read-back"):
-                return self._stage()
-            streams.ends[self._number()], self._displaced = self._size(), True
-
-    write: Any = _Prepared(_prepare_write)
-    read: Any = _Prepared(_prepare_read)
-    readall: Any = _Prepared(_prepare_read)
-    readinto: Any = _Prepared(_prepare_read)
+    write: Any = _Prepared(lambda self: self._prepare_write())
     seek: Any = _Prepared(lambda self: self._seek)
+    read, readall, readinto = _reading(b""), _reading(b""), _reading(0)
 
-    def _seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if (offset, whence) == (0, os.SEEK_CUR) or not self.seekable() or not self._is_streaming():
-            return super().seek(offset, whence)
-        size = streams.ends[self._number()] = self._size()
-        self._displaced = True
-        position = super().seek(*((size + offset, os.SEEK_SET) if whence == os.SEEK_END else (offset, whence)))
-        if self._lent:
-            # numpy writes through a duplicate, closes it, and seeks to where it stopped. The mount may show no size.
-            if not system.fstat(self._number()).st_size:
-                streams.ends[self._number()] = max(size, position)
-            self._has_ended = bool(position) and self._ends_at_any_close(by_this_process=True)
-        if not self._is_buffered and position != size:  # whoever has no buffer may have kept `write`
-            self._prepare_write()
-        return position
+    def fileno(self) -> int:
+        if self._layers is not Layers.UNFINISHED and not self._is_lent and not self.closed:
+            self._lend()
+            self._is_lent = True
+        return super().fileno()
+
+    def flush(self) -> None:
+        super().flush()
+        if self._layers is Layers.NONE:
+            self._flushed()
 
     def truncate(self, size: int | None = None) -> int:
-        if self.writable() and self._is_streaming():
+        file = self._file
+        if self.writable() and streaming.is_streaming(file):
             size = self.tell() if size is None else size
-            if size == self._size():
+            if size == streaming.size_of(file):
                 return size
-            if size >= 0 and self._lacks("truncate", "random-write"):
-                self._stage()
-        return super().truncate(size)
+            if size >= 0 and probe.missing(file.target, "truncate", "random-write"):
+                streaming.move_to_copy(file)
+        copy = self._copy() if self.writable() else None
+        if not copy:
+            return super().truncate(size)
+        size = self.tell() if size is None else size
+        attaching.truncate(copy, size)
+        # A cleaner may have left only the descriptor.
+        return size if size == system.fstat(file.descriptor).st_size or copy.read() else super().truncate(size)
 
     def close(self) -> None:
-        if not self.closed and self._is_streaming() and self._process == runtime.process.id:
-            if self._children != runtime.process.children_started:
-                descriptors.set_left(self._number(), True)
-        super().close()
+        self._layers = Layers.CLOSING
+        if self.closed or not self.closefd:
+            return super().close()
+        try:
+            closing.close(super().fileno(), super().close)
+        except OSError as error:
+            if self._is_dropped and is_failed_call(error) and error.filename:
+                writing.fail(str(error.filename), error)
+            raise
+
+    def _dealloc_warn(self, source: object) -> None:
+        self._is_dropped = True
+        super()._dealloc_warn(source)  # type: ignore[misc]
+
+    def __del__(self) -> None:
+        self._is_dropped = True
+        super().__del__()
+
+    def _prepare_write(self) -> Any:
+        if self._file.state is not State.ON_COPY:
+            streaming.before_write(self._file)
+        return self._add_row if self._layers is Layers.NONE and self._file.state is State.ON_COPY else None
+
+    def _add_row(self, data: Any) -> int | None:
+        """With no buffer, a write is a flush. A memoryview may come from a buffer that the job has put above us."""
+        written = _io.FileIO.write(self, data)
+        if type(data) is not memoryview and "a" in self.mode:
+            self._flushed()
+        return written
+
+    def _seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        file = self._file
+        if (offset, whence) == (0, os.SEEK_CUR) or not self.seekable() or not streaming.is_streaming(file):
+            return super().seek(offset, whence)
+        size = streaming.size_of(file)
+        streaming.note_seek(file, size)
+        position = super().seek(*((size + offset, os.SEEK_SET) if whence == os.SEEK_END else (offset, whence)))
+        if self._is_lent and position:
+            # numpy writes through a duplicate, closes it, and seeks to where it stopped. The mount may show no size.
+            if not system.fstat(file.descriptor).st_size:
+                file.end = max(size, position)
+            streaming.note_ended(file, Quirk.OWN_CLOSE_ENDS_UPLOAD)
+        if self._layers is Layers.NONE and position != size:  # whoever has no buffer may have kept `write`
+            streaming.before_write(file)
+        return position
 
     def _lend(self) -> None:
-        # C code takes a write-only descriptor for sequential output. With any other it may do anything.
-        if self.readable() and self._is_streaming():
-            if not descriptors.flags_of(self._number()) & os.O_RDWR or self._lacks(*probe.IN_PLACE):
-                self._stage()
-        super()._lend()
+        """C code only adds to a log, a text or a write-only file. With any other it may do anything."""
+        file = self._file
+        if not self.readable() or "a" in self.mode or self._layers is Layers.TEXT:
+            if file.state is State.ON_EMPTY_COPY:
+                streaming.return_to_mount(file)
+        elif file.shared_byte is None or not any(descriptors.other_users(file.target)):  # a fork could not follow
+            with ignoring(errno.EBUSY, errno.ENOSPC):
+                streaming.before_use_in_place(file)
+        if self.readable() and "a" not in self.mode and (copy := self._copy()):
+            file.state = State.ON_COPY
+            attaching.mapping(copy)
 
     def _flushed(self) -> None:
-        self._is_streaming()
-        super()._flushed()
+        copy = self._copy() if self._layers is not Layers.CLOSING_TEXT else None
+        if copy and self._file.process == runtime.process.id:
+            writeback.flushed(copy)
+        elif copy:
+            writing.adopt_if_cleaned(copy)
 
-    def _number(self) -> int:
-        return _io.FileIO.fileno(self)
-
-    def _target(self) -> str:
-        return streams.names.get(self._number()) or mounts.descriptor_path(self._number())
-
-    def _size(self) -> int:
-        return streams.written_size(self._number())
-
-    def _lacks(self, *capabilities: str) -> bool:
-        return bool(probe.missing(self._target(), *capabilities))
-
-    def _is_streaming(self) -> bool:
-        """Another open, a rename or a read may have moved the descriptor onto a copy."""
-        if not self._has_left:
-            with streams.guards[self._number()]:
-                if self._number() in streams.names:
-                    return True
-            self._copy, self._has_left = attaching.copy_behind(self._number()), True
-        return False
-
-    def _stage(self, access: str = STREAM) -> None:
-        takeover.take_over(mounts.descriptor_path(self._number()), access, self._is_expendable)
-        if self._is_streaming():
-            raise report.error(errno.ESTALE, "the file was deleted or replaced while it was being written", self.name)
-
-    def _ends_at_any_close(self, by_this_process: bool = False) -> bool:
-        kind = kinds.kind_of(mounts.mount_of(self._target()))
-        ends = kind.any_close_ends_upload or (by_this_process and kind.name == kinds.MOUNTPOINT)
-        return ends and self._lacks("random-write")
-
-    def _heed_relatives(self) -> None:
-        """A child has been given the descriptor, or this process is that child."""
-        descriptor = self._number()
-        target = self._target()
-        if descriptors.flags_of(descriptor) & descriptors.LEFT:
-            if descriptors.appends(descriptor) and entries.indexed_folder(target):
-                return self._stage()
-            if entries.indexed_folder(target) or (descriptors.is_deleted(descriptor) and self._lacks("rename")):
-                reason = "a forked relative has moved the file, which this descriptor cannot follow; open it anew"
-                raise report.error(errno.ESTALE, reason, self.name)
-            descriptors.set_left(descriptor, False)
-        if self._process == runtime.process.id and self._ends_at_any_close():
-            self._has_ended = bool(self._size() or any(descriptors.other_users(target)))
-            self._children = runtime.process.children_started
-
-
-def after_fsync(descriptor: int) -> None:
-    stream = open_streams.get(descriptor)
-    if stream is not None:
-        stream._is_expendable, stream._synced = False, True
+    def _copy(self) -> Copy | None:
+        return attaching.copy_behind(self._file.descriptor) if self._file.state in ON_COPIES else None

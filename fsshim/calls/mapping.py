@@ -12,18 +12,22 @@ from ..base.errors import is_failed_call
 from ..base.pathnames import join
 from ..copies import attaching, entries, takeover, writeback, writing
 from ..copies.copy import Copy
-from ..copies.entries import UPDATE
+from ..copies.ledger import UPDATE
 from ..filesystem import descriptors, host, mounts, probe, scratch
 from ..publish import transfer
+from . import streaming
 
 Mapping = TypeVar("Mapping")
 
 _CANNOT_MAP = (errno.ENODEV, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
-def before_writing(descriptor: int) -> Copy | None:
-    """A shared, writable mapping is about to be made. Return the copy that it will be on, if any."""
-    copy = attaching.copy_behind(descriptor)
+def before_mapping(descriptor: int, writes: bool) -> Copy | None:
+    """Return the copy that a shared, writable mapping will be on, if any."""
+    file = streaming.find(descriptor)
+    if file and file.is_readable:
+        streaming.before_use_in_place(file)
+    copy = attaching.copy_behind(descriptor) if writes else None
     if copy:
         attaching.mapping(copy)
     return copy
@@ -71,7 +75,7 @@ def closed(copy: Copy, is_dropped: bool) -> None:
         writeback.closed(copy)
     except OSError as error:
         if is_dropped and is_failed_call(error):  # nobody is there to catch it
-            writing.failures[str(error.filename)] = error
+            writing.fail(str(error.filename), error)
         raise
 
 

@@ -1,34 +1,39 @@
-"""open(2) and close(2): the mount itself wherever it can take the file, and otherwise a copy."""
+"""open(2): the mount itself wherever it can take the file, and otherwise a copy."""
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import stat
-from typing import Callable, Sequence
+from typing import Sequence
 
-from ..base import system
+from ..base import report, system
 from ..base.errors import attempt, ignoring
 from ..base.pathnames import dirname
-from ..copies import attaching, diverting, entries, merging, takeover, writeback, writing
+from ..copies import attaching, entries, merging, takeover, writing
 from ..copies.attaching import copy_behind as copy_behind
 from ..copies.copy import Copy
-from ..copies.entries import APPEND, STREAM, UPDATE
-from ..files import streams
-from ..filesystem import descriptors, kinds, late_names, mounts, probe, versions
+from ..copies.ledger import APPEND, STREAM, UPDATE
+from ..copies.state import Kind, Users
+from ..files import reservations, streams
+from ..filesystem import descriptors, kinds, late_names, mounts, open_files, probe, unfinished, versions
+from ..filesystem.kinds import Quirk
 from ..filesystem.mounts import Place
+from ..filesystem.open_files import State
 from ..publish import records, recovery, transfer
+from .closing import close as close
 
 _SPECIAL = os.O_DIRECTORY | getattr(os, "O_PATH", 0)  # O_TMPFILE includes O_DIRECTORY
 
 
 def open_descriptor(
-    target: str, flags: int, permissions: int, needs: Sequence[str] = (), supervised: bool = False
+    target: str, flags: int, permissions: int, needs: Sequence[str] = (), can_move_to_copy: bool = False
 ) -> int | None:
     """A descriptor for a real path, or None if the native open will do.
 
-    A writer gets a copy if the mount lacks any of its further `needs`. A `supervised` descriptor belongs to a Stream,
-    which moves to a copy when it stops writing straight through.
+    A writer gets a copy if the mount lacks any of its further `needs`. `can_move_to_copy` says that the caller will see
+    the first call that the mount cannot take, and will move the descriptor then.
     """
     if flags & _SPECIAL:
         return None
@@ -38,7 +43,12 @@ def open_descriptor(
         if is_reader:
             flags = _create_for_reader(place, flags, permissions)
             return late_names.retrying(lambda: _open_for_reading(place, flags), place)
-        return late_names.retrying(lambda: _open_for_writing(place, flags, permissions, needs, supervised), place)
+        found = late_names.retrying(
+            lambda: _open_for_writing(place, flags, permissions, needs, can_move_to_copy), place
+        )
+        if found in open_files.table:
+            open_files.table[found].is_readable = bool(flags & os.O_RDWR)
+        return found
     except OSError as error:
         # A signal handler has interrupted our own work on this file. Reading and appending need no lock.
         only_adds = flags & os.O_APPEND and not flags & (os.O_TRUNC | os.O_EXCL)
@@ -50,39 +60,11 @@ def open_descriptor(
             return Copy(folder).open(ledger, flags)
 
 
-def close(descriptor: int, native: Callable[[], None]) -> None:
-    """Publish the copy that it wrote, and only then end the locks that it stood for."""
-    hooks = descriptors.close_hooks.get(descriptor)
-    with streams.guards[descriptor]:
-        copy = copy_behind(descriptor)
-        writes = copy is not None and bool(descriptors.flags_of(descriptor) & os.O_ACCMODE)
-        if copy and writes:
-            writing.closing(copy, descriptor)
-        streams.drop(descriptor)
-        descriptors.on_copies.discard(descriptor)
-        descriptors.close_hooks.pop(descriptor, None)
-        try:
-            native()
-        except BaseException:
-            descriptors.run_close_hooks(hooks or set())
-            raise
-    try:
-        if copy and writes:
-            writeback.closed(copy, may_defer=True)
-    finally:
-        descriptors.run_close_hooks(hooks or set())
-
-
 def target_of(descriptor: int) -> str | None:
     """The real path of the file that it streams to, or whose copy it is on."""
     local = attempt(mounts.descriptor_path, descriptor) or ""
     staged = attaching.target_of(local)
-    return staged[1] if staged else local if streams.names.get(descriptor) == local else None
-
-
-def is_followed(descriptor: int) -> bool:
-    """Whether its close may have to come here."""
-    return bool(writing.watches) or descriptor in descriptors.close_hooks or descriptor in streams.names
+    return staged[1] if staged else local if descriptor in streams.of(local) else None
 
 
 def has_streams() -> bool:
@@ -91,26 +73,8 @@ def has_streams() -> bool:
 
 def is_busy(target: str) -> bool:
     """Whether this host has bytes for the file that the mount may not show. It costs the mount nothing."""
-    return bool(streams.of(target) or entries.indexed_folder(target) or writing.concerns(target))
-
-
-def return_to_mount(descriptor: int) -> None:
-    """mkstemp asks for read-write, whatever is to come. If the file is still untouched, stream it after all."""
-    copy = copy_behind(descriptor)
-    if not copy or system.fstat(descriptor).st_size or descriptors.appends(descriptor):
-        return
-    with copy.locked() as ledger:
-        if not ledger or not ledger.target or (ledger.base and ledger.base.size):
-            return
-        if copy.is_shared(ledger, descriptor) or writing.may_be_inherited(copy):
-            return
-        attempt(transfer.clear_the_way, ledger.target)
-        stream = attempt(system.open, ledger.target, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, ledger.permissions)
-        if stream is not None:
-            descriptors.redirect(descriptor, stream)
-            attempt(system.close, stream)  # rclone answers the close of an empty file's duplicate with an error
-            streams.add(descriptor)
-            copy.remove(ledger)
+    is_ours = streams.of(target) or writing.concerns(target)
+    return bool(is_ours or entries.indexed_folder(target) or reservations.exists(target))
 
 
 def catch_up(descriptor: int, target: str) -> None:
@@ -118,8 +82,8 @@ def catch_up(descriptor: int, target: str) -> None:
     copy = copy_behind(descriptor)
     if copy:
         with copy.locked() as ledger:
-            if ledger and not copy.is_written_by_library() and not copy.is_current(ledger, thorough=True):
-                if ledger.access == APPEND:
+            if ledger and copy.users(ledger) is not Users.LIBRARY and not copy.is_current(ledger, thorough=True):
+                if ledger.kind is Kind.LOG:
                     copy.publish(ledger)
                 if versions.version_of(target) and not copy.is_dirty(ledger):
                     merging.fetch(copy, ledger, copy.local(ledger))
@@ -137,7 +101,7 @@ def catch_up(descriptor: int, target: str) -> None:
 def _open_as_given(target: Place, flags: int, permissions: int = 0) -> int:
     name, dir_fd = target.given or (target, None)
     with ignoring(errno.ESTALE):
-        return system.open(name, flags, permissions, dir_fd=dir_fd)
+        return unfinished.retrying(lambda: system.open(name, flags, permissions, dir_fd=dir_fd), target)
     # gcsfuse remembers a file that another host has replaced, until its folder is listed.
     attempt(system.listdir, dirname(target))
     return system.open(name, flags, permissions, dir_fd=dir_fd)
@@ -158,15 +122,15 @@ def _open_for_reading(place: Place, flags: int) -> int | None:
         target = place.exact(follow=not flags & os.O_NOFOLLOW)
         if not target:
             return None
-        if streams.of(target):
+        if streams.of(target) or reservations.exists(target):
             takeover.finish_uploads(target)
         with attaching.existing(target) as found:
             if found:
                 return found[0].open(found[1], flags)
         if flags & os.O_CREAT:
             return None
-        descriptor = recovery.open_whole(target, flags)
-    diverting.reading_threads[descriptor] = system.thread_id()
+        descriptor = unfinished.retrying(lambda: recovery.open_whole(target, flags), target)
+    open_files.add(descriptor).reader = system.thread_id()
     return descriptor
 
 
@@ -174,7 +138,7 @@ def _open_if_undisturbed(target: Place, flags: int) -> int | None:
     """The records are read after the open, so that a move which starts in between is seen too."""
     try:
         descriptor = _open_as_given(target, flags)
-    except FileNotFoundError:
+    except (FileNotFoundError, PermissionError):  # Mountpoint refuses a file that is being copied into place
         if records.may_be_hiding(target):
             return None
         raise
@@ -191,17 +155,10 @@ def _open_if_undisturbed(target: Place, flags: int) -> int | None:
     return None
 
 
-def _open_for_writing(place: Place, flags: int, permissions: int, needs: Sequence[str], supervised: bool) -> int | None:
-    certain = (*needs, *_needs_of(place, flags, bool(flags & (os.O_TRUNC | os.O_EXCL)), supervised))
-    is_doubtful = flags & os.O_APPEND and flags & os.O_RDWR and not probe.known_to_work(place, *probe.IN_PLACE)
-    if probe.known_to_work(place, *certain) and not is_doubtful and not is_busy(place):
-        if not (records.may_touch(place, is_file=True) and records.touching(place)):
-            try:
-                return _open_stream(place, flags | os.O_NOFOLLOW, permissions)
-            except OSError as error:
-                may_be_refused = error.errno in probe.UNSUPPORTED and flags & os.O_TRUNC and not flags & os.O_EXCL
-                if error.errno != errno.ELOOP and not (may_be_refused and probe.missing(place, "overwrite")):
-                    raise
+def _open_for_writing(place: Place, flags: int, permissions: int, needs: Sequence[str], can_move: bool) -> int | None:
+    descriptor = _open_if_known_to_work(place, flags, permissions, needs, can_move)
+    if descriptor is not None:
+        return descriptor
     late_names.await_own(place)
     target = place.exact(follow=not flags & (os.O_NOFOLLOW | os.O_EXCL))
     if not target:
@@ -213,46 +170,103 @@ def _open_for_writing(place: Place, flags: int, permissions: int, needs: Sequenc
         return None
     starts_empty = bool(flags & os.O_TRUNC or (flags & os.O_CREAT and (flags & os.O_EXCL or not found)))
     if not found and not starts_empty and not is_busy(target):
+        recovery.settle(target, fresh=True)  # another host may be replacing it
         system.lstat(target)  # raises; some mounts would hide the reason behind their refusal to update
-    needed = dict.fromkeys((*needs, *_needs_of(target, flags, starts_empty, supervised)))
-    if not probe.missing(target, *needed) and not _has_copy(target):
+    if flags & os.O_APPEND and starts_empty and can_move and not needs:
+        descriptor = _open_new_log(target, flags, permissions, exists=found is not None)
+        if descriptor is not None:
+            return descriptor
+    with reservations.handed_over(target):
+        needed = dict.fromkeys((*needs, *_needs_of(target, flags, starts_empty, can_move)))
+        if probe.missing(target, *needed) or _has_copy(target):
+            may_return = starts_empty or not kinds.has(target, Quirk.UPLOAD_BLOCKS_NAME)  # where the mount would do it
+            try:
+                return _open_copy(target, flags, permissions, starts_empty, can_move, may_return)
+            except entries.NoRoom:
+                if not starts_empty or streams.of(target) or _has_copy(target):
+                    raise
+                report.notice(mounts.label(target), "no room", "scratch has no room; new files are left to the mount")
         if flags & os.O_TRUNC and found:
             transfer.clear_the_way(target)
-        if flags & os.O_APPEND and flags & os.O_RDWR and supervised and probe.missing(target, *probe.IN_PLACE):
+        if flags & os.O_APPEND and flags & os.O_RDWR and can_move and probe.missing(target, *probe.IN_PLACE):
             flags = flags & ~os.O_ACCMODE | os.O_WRONLY  # HDFS would open it for reading only
-        return _open_stream(target, flags, permissions)
+        return open_stream(target, flags, permissions)
+
+
+def _open_if_known_to_work(
+    place: Place, flags: int, permissions: int, needs: Sequence[str], can_move: bool
+) -> int | None:
+    """The usual case, which costs the mount no more than it would without fsshim."""
+    certain = (*needs, *_needs_of(place, flags, bool(flags & (os.O_TRUNC | os.O_EXCL)), can_move))
+    if flags & os.O_APPEND and flags & os.O_RDWR:
+        certain += probe.IN_PLACE
+    if not probe.known_to_work(place, *certain) or is_busy(place):
+        return None
+    if records.may_touch(place, is_file=True) and records.touching(place):
+        return None
+    try:
+        return open_stream(place, flags | os.O_NOFOLLOW, permissions)
+    except OSError as error:
+        may_be_refused = error.errno in probe.UNSUPPORTED and flags & os.O_TRUNC and not flags & os.O_EXCL
+        if error.errno != errno.ELOOP and not (may_be_refused and probe.missing(place, "overwrite")):
+            raise
+    return None
+
+
+def _open_new_log(target: Place, flags: int, permissions: int, exists: bool) -> int | None:
+    """A mount that cannot append still takes a log as an upload, which it completes even if the job is killed."""
+    is_unwise_to_ask = kinds.has(target, Quirk.KEEPS_PROBE_FILES) and probe.known(target, "append") is None
+    if streams.of(target) or not (is_unwise_to_ask or probe.missing(target, "append")):
+        return None
+    with reservations.reserving(target) as is_granted:
+        if not is_granted or _has_copy(target):
+            return None
+        if exists and not flags & os.O_EXCL:
+            transfer.clear_the_way(target)
+        # A log that another host is replacing is missing for a moment.
+        gives_up_contents = flags & (os.O_TRUNC | os.O_EXCL)
+        with ignoring(errno.EEXIST), contextlib.nullcontext() if gives_up_contents else recovery.publish_lock(target):
+            descriptor = open_stream(target, flags if exists else flags | os.O_EXCL, permissions)
+            takeover.offer(target)
+            return descriptor
+    return None
+
+
+def _open_copy(target: str, flags: int, permissions: int, starts_empty: bool, can_move: bool, may_return: bool) -> int:
     access = APPEND if flags & os.O_APPEND and not flags & os.O_TRUNC else STREAM if starts_empty else UPDATE
     with attaching.attach(target, flags, access, permissions) as (copy, ledger):
-        if access == UPDATE and not copy.is_written(ledger):
+        if access == UPDATE and copy.users(ledger) < Users.WRITERS:
             copy.start_changing(ledger, UPDATE)
-        if flags & os.O_RDWR and access != APPEND and not supervised:
+        if flags & os.O_RDWR and access != APPEND and not can_move:
             copy.note_mapping(ledger)  # C code may do anything with it
         writing.register_with_keeper(copy, ledger)
-        return copy.open(ledger, flags)
+        descriptor = copy.open(ledger, flags)
+        is_empty = may_return and not system.fstat(descriptor).st_size
+        open_files.add(descriptor, State.ON_EMPTY_COPY if is_empty else State.ON_COPY)
+        return descriptor
 
 
-def _needs_of(target: str, flags: int, starts_empty: bool, supervised: bool) -> Sequence[str]:
+def _needs_of(target: str, flags: int, starts_empty: bool, can_move: bool) -> tuple[str, ...]:
     """What the mount must be able to do to take this open. Every mount takes a new file from start to end."""
     others = streams.of(target)
     both_append = flags & os.O_APPEND and not flags & os.O_TRUNC and all(map(descriptors.appends, others))
     if others and not both_append:
         return probe.LIKE_A_DISK  # two writers with a position each
-    unseen = probe.IN_PLACE if flags & os.O_RDWR and not supervised else ()
+    unseen = probe.IN_PLACE if flags & os.O_RDWR and not can_move else ()
     return ("append", *unseen) if flags & os.O_APPEND else unseen if starts_empty else probe.IN_PLACE
 
 
-def _open_stream(target: Place, flags: int, permissions: int) -> int:
+def open_stream(target: Place, flags: int, permissions: int) -> int:
     descriptor = _open_as_given(target, flags, permissions)
     try:
+        streams.forget(descriptor)
         if not probe.known_to_work(target, *probe.LIKE_A_DISK):
-            is_rclone = kinds.kind_of(target.mount).any_close_ends_upload
-            if is_rclone and flags & os.O_TRUNC and system.fstat(descriptor).st_size:
-                # It shows the old size until the first write, or until the handle is closed.
-                stale, descriptor = descriptor, -1
-                system.close(stale)
-                system.truncate(target, 0)
-                descriptor = _open_as_given(target, flags, permissions)
-            streams.forget(descriptor)
+            if flags & os.O_TRUNC and kinds.has(target, Quirk.OLD_SIZE_AFTER_O_TRUNC):
+                if system.fstat(descriptor).st_size:
+                    stale, descriptor = descriptor, -1
+                    system.close(stale)
+                    system.truncate(target, 0)
+                    descriptor = _open_as_given(target, flags, permissions)
             streams.add(descriptor)
         return descriptor
     except BaseException:

@@ -8,17 +8,16 @@ import os
 
 from ..base import report, runtime, system
 from ..base.errors import attempt, is_failed_call, to_the_end
-from ..files import streams
-from ..filesystem import descriptors, mounts
+from ..files import reservations, streams
+from ..filesystem import descriptors, kinds, mounts, open_files, probe, unfinished
+from ..filesystem.open_files import Fate, State
 from ..publish import transfer
 from . import entries, merging, writing
 from .copy import Copy
-from .entries import STREAM, Ledger
+from .ledger import STREAM, Ledger
+from .state import Kind
 
 _FINISHING_SECONDS = 10.0
-
-# Which thread opened each descriptor that reads a mount.
-reading_threads: dict[int, int] = {}
 
 
 def writers(copy: Copy, ledger: Ledger) -> bool:
@@ -30,12 +29,12 @@ def writers(copy: Copy, ledger: Ledger) -> bool:
     with streams.held_still(target) as found:
         if not found:
             return False
-        _require_no_child_writer(target, found)
+        _require_no_other_writer(target, found)
         size = max(map(streams.written_size, found))
         entries.require_room(size, target)
         system.truncate(copy.local(ledger), size)
-        if not all(map(descriptors.appends, found)) and ledger.access == entries.APPEND:
-            ledger.access = STREAM
+        if not all(map(descriptors.appends, found)) and ledger.kind is Kind.LOG:
+            ledger.note_access(STREAM)
         # Descriptors in the same state are taken for duplicates, which share one position.
         groups: dict[tuple[int, int], list[int]] = {}
         for writer in found:
@@ -57,8 +56,7 @@ def writers(copy: Copy, ledger: Ledger) -> bool:
             _mappings(copy, ledger, target)
             copy.index(target)
             writing.register_with_keeper(copy, ledger)
-            for writer in found:
-                streams.names.pop(writer, None)
+            _note_moved(target, found)
 
         try:
             to_the_end(move)
@@ -75,33 +73,49 @@ def appenders(copy: Copy, ledger: Ledger) -> None:
         for appender in found:
             writing.register_with_keeper(copy, ledger)
             _redirect(copy, ledger, [appender], os.O_RDWR | os.O_APPEND, system.lseek(appender, 0, os.SEEK_CUR))
-            streams.names.pop(appender, None)
+        _note_moved(str(ledger.target), found)
 
 
 def readers(copy: Copy, ledger: Ledger) -> None:
     """Another thread's are left with the old bytes: it could close one, and reuse its number, at any moment."""
     is_alone = _thread._count() <= runtime.process.ticking.locked()
     for reader in descriptors.own_on_file(str(ledger.target), writers=False):
-        if is_alone or reading_threads.get(reader) == system.thread_id():
+        if is_alone or open_files.entry_for(reader).reader == system.thread_id():
             _redirect(copy, ledger, [reader], os.O_RDONLY, system.lseek(reader, 0, os.SEEK_CUR))
 
 
-def _require_no_child_writer(target: str, found: list[int]) -> None:
-    """A program that was given the descriptor would go on writing to the mount, and publishing would undo that."""
-    if runtime.process.children_started:
-        for process, _, _, flags in descriptors.users(target):
-            if flags & os.O_ACCMODE and not flags & (os.O_CLOEXEC | os.O_APPEND) and not any(n < 3 for n in found):
-                if process != system.readlink("/proc/self"):
-                    raise report.error(
-                        errno.EBUSY, f"it needs a local copy, and process {process} is writing it", target
-                    )
+def _require_no_other_writer(target: str, found: list[int]) -> None:
+    """Raise EBUSY if another process holds the file in a way that a copy would break."""
+    is_child = any(open_files.entry_for(writer).process != runtime.process.id for writer in found)
+    if not runtime.process.children_started and not is_child:
+        return
+    for process, _, _, flags in descriptors.users(target):
+        if flags & os.O_ACCMODE and process != system.readlink("/proc/self"):
+            # A program that was given the descriptor would go on writing to the mount, and publishing would undo that.
+            is_program = not flags & os.O_CLOEXEC and not any(writer < 3 for writer in found)
+            is_cut_off = is_program and not (flags & os.O_APPEND and not _close_ends_upload(target))
+            if is_cut_off or _is_hidden_until_last_close(target, found):
+                raise report.error(errno.EBUSY, f"it needs a local copy, and process {process} is writing it", target)
+
+
+def _close_ends_upload(target: str) -> bool:
+    return kinds.has(target, kinds.Quirk.OWN_CLOSE_ENDS_UPLOAD)
+
+
+def _is_hidden_until_last_close(target: str, found: list[int]) -> bool:
+    """As on HDFS, where what was written could not be fetched."""
+    if _close_ends_upload(target) or not any(map(streams.written_size, found)):
+        return False
+    return probe.missing(target, "read-while-writing", "append") == ["read-while-writing"]
 
 
 def _move_writers(copy: Copy, ledger: Ledger, alike: list[int], appends: int, position: int) -> int:
     """Return where they stopped. Another thread may have had one write on its way."""
     old = system.dup(alike[0])
     try:
-        descriptors.set_left(old, True)
+        for writer in alike:
+            open_files.entry_for(writer).tell_relatives(Fate.MOVED_TO_COPY)
+        attempt(unfinished.finish, old, str(ledger.target))  # a relative may hold it too, or it is empty
         _redirect(copy, ledger, alike, os.O_RDWR | appends, position)
         stopped_at = system.lseek(old, 0, os.SEEK_CUR)
     finally:
@@ -129,12 +143,17 @@ def _redirect(copy: Copy, ledger: Ledger, duplicates: list[int], flags: int, pos
 
 
 def _fetch_when_finished(copy: Copy, ledger: Ledger, size: int) -> None:
-    deadline = system.now() + _FINISHING_SECONDS
-    while True:
+    for waited in system.attempts(_FINISHING_SECONDS):
+        if waited:
+            mounts.refresh(str(ledger.target))
         try:
             return merging.fetch(copy, ledger, copy.local(ledger), size)
         except OSError as error:
-            if error.errno not in (errno.EIO, errno.EPERM, errno.ENOENT) or system.now() > deadline:
+            if error.errno not in (errno.EIO, errno.EPERM, errno.ENOENT) or waited >= _FINISHING_SECONDS:
                 raise
-        system.sleep(0.02)
-        mounts.refresh(str(ledger.target))
+
+
+def _note_moved(target: str, writers: list[int]) -> None:
+    for writer in writers:
+        open_files.entry_for(writer).state = State.ON_COPY
+    reservations.release(target)

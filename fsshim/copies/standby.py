@@ -12,7 +12,7 @@ import os
 from ..base import runtime, system
 from ..base.errors import attempt, ignoring
 from ..base.pathnames import join
-from ..filesystem import descriptors, host, kinds, mounts, probe
+from ..filesystem import host, kinds, mounts, open_files, probe
 from ..publish import recovery, transfer, uploads
 from . import merging
 from .entries import Entry
@@ -36,7 +36,7 @@ class _Upload:
     def open(self) -> None:
         try:
             self.descriptor = system.open(self.target, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW)
-            descriptors.on_copies.add(self.descriptor)  # it is not one of the job's writers
+            open_files.add(self.descriptor, open_files.State.STANDBY)
             self.catch_up()
         except BaseException:
             self.discard()
@@ -56,7 +56,7 @@ class _Upload:
             if descriptor is not None and self._is_ours(descriptor):
                 attempt(system.pwrite, descriptor, b"\0", self.sent + (1 << 30))
                 self.descriptor = None
-                descriptors.on_copies.discard(descriptor)
+                open_files.table.pop(descriptor, None)
                 try:
                     system.close(descriptor)
                 except OSError as error:

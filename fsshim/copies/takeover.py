@@ -5,30 +5,67 @@ from __future__ import annotations
 import errno
 import os
 
-from ..base import report
-from ..base.errors import ignoring
+from ..base import report, runtime
+from ..base.errors import attempt, ignoring
+from ..files import reservations, streams
 from ..filesystem import deleting, descriptors, late_names, mounts, probe
-from ..publish import recovery
+from ..publish import recovery, uploads
 from . import attaching, diverting, writing
-from .entries import APPEND, STREAM
+from .ledger import APPEND, STREAM
+
+# How long another process waits for a log, and how long a reservation outlasts a close that went unseen.
+_ANSWER_SECONDS, _SWEEP_SECONDS = 0.1, 2.0
 
 
 def take_over(path: str, access: str = STREAM, expendable: bool = False) -> None:
     """Move this process's descriptors that write `path`, or files below it, onto copies."""
     for target, writers in descriptors.own_users(path).items():
         appends = all(map(descriptors.appends, writers))
-        with attaching.attach(target, os.O_WRONLY, APPEND if appends and access == STREAM else access) as (
-            copy,
-            ledger,
-        ):
+        how = APPEND if appends and access == STREAM else access
+        with reservations.handed_over(target), attaching.attach(target, os.O_WRONLY, how) as (copy, ledger):
             if appends:
                 diverting.appenders(copy, ledger)
             if descriptors.own_on_file(target):
                 reason = "another process has moved it to a local copy, which this descriptor cannot follow"
                 raise report.error(errno.ESTALE, reason, target)
-            if expendable and not ledger.publish_seconds:
-                ledger.expendable = True
+            if expendable and not ledger.was_published:
+                ledger.give_up_old_contents()
                 copy.save(ledger)
+
+
+def try_to_take_over(target: str) -> None:
+    """Move a file to a copy, unless that would fail a call which works without fsshim."""
+    if uploads.can_overwrite(target):
+        with ignoring(errno.EBUSY, errno.ENOSPC):
+            take_over(target)
+
+
+def from_other_processes(target: str) -> None:
+    """Have a process of this host that streams a log move it to the copy that all share."""
+    if reservations.exists(target):
+        with reservations.handed_over(target):
+            pass
+
+
+def offer(target: str) -> None:
+    """Keep the reservation of a stream that has just been opened, and move it to a copy when another process asks."""
+    reservations.keep(target)
+    _answering.start()
+    _sweeping.start()
+
+
+def _answer() -> None:
+    for target in reservations.asked_for():
+        try:
+            attempt(take_over, target)
+        finally:
+            reservations.release(target)
+
+
+def _sweep() -> None:
+    for target in reservations.own():
+        if not streams.of(target) and not descriptors.own_on_file(target):
+            reservations.release(target)
 
 
 def take_over_readers(path: str, always: bool = False) -> None:
@@ -43,6 +80,7 @@ def take_over_readers(path: str, always: bool = False) -> None:
 
 def finish_uploads(path: str) -> None:
     """Take over where a file exists only once it is closed. Until then it can be neither read nor moved."""
+    from_other_processes(path)
     if not probe.known(path, "read-while-writing") and descriptors.own_users(path):
         if probe.missing(path, "read-while-writing"):
             with ignoring(errno.EBUSY):  # a child writes it too, so the mount has its say
@@ -57,3 +95,7 @@ def bring_mount_up_to_date(path: str) -> None:
     finish_uploads(path)
     with attaching.all_of(path, below=is_folder) as copies:
         attaching.publish_all(copies)
+
+
+_answering = runtime.Timer(_ANSWER_SECONDS, _answer, reservations.own)
+_sweeping = runtime.Timer(_SWEEP_SECONDS, _sweep, reservations.own)

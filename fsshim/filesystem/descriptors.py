@@ -7,18 +7,22 @@ import mmap
 import os
 import sys
 import time
-from typing import Callable, Iterator, Protocol
+from stat import S_ISREG
+from typing import TYPE_CHECKING, Callable, Iterator, Protocol
 
-from ..base import runtime, system
+from ..base import late, system
 from ..base.errors import attempt, ignoring
 from ..base.pathnames import is_within
-from . import mounts
+from . import mounts, open_files
+
+if TYPE_CHECKING:
+    import ctypes
+else:
+    ctypes = late.Module("ctypes")
 
 _F_SETSIG, _F_GETSIG = 10, 11
 _MAP_FIXED = 0x10
 _CPU_CLOCK = 2  # as in clock_getcpuclockid(3)
-# Marks a description that a forked relative has closed or moved to a copy. It means nothing to a regular file.
-LEFT = os.O_NONBLOCK
 _O_PATH = getattr(os, "O_PATH", 0)
 
 
@@ -32,26 +36,14 @@ class Lender(Protocol):
         """It stands for another file now, and so must the descriptor that it is a duplicate of."""
 
 
-# Those that are known to be on copies, which a search through all descriptors can pass over.
-on_copies: set[int] = set()
 lender: Lender | None = None
-are_borrowed = False
 # mount point -> the processor time of each process that had nothing open there
 _idle: dict[str, dict[str, int]] = {}
-close_hooks: dict[int, set[Callable[[], None]]] = {}
 
 
 def when_closed(descriptor: int, hook: Callable[[], None]) -> None:
     """A close from C goes unseen and the number is reused, so `hook` must not mind a needless call."""
-    close_hooks.setdefault(descriptor, set()).add(hook)
-
-
-def run_close_hooks(hooks: set[Callable[[], None]]) -> None:
-    if hooks:
-        try:
-            hooks.pop()()
-        finally:
-            run_close_hooks(hooks)
+    open_files.entry_for(descriptor).close_hooks.add(hook)
 
 
 def own() -> list[int]:
@@ -61,7 +53,7 @@ def own() -> list[int]:
 def own_users(path: str, writers: bool = True) -> dict[str, list[int]]:
     """This process's descriptors that write `path` or a file below it, or that only read it, by file."""
     found: dict[str, list[int]] = {}
-    for descriptor in lender.numbers() if lender else () if are_borrowed else sorted(set(own()) - on_copies):
+    for descriptor in lender.numbers() if lender else sorted(set(own()) - open_files.to_pass_over()):
         name = file_used_by(descriptor, writers, within=path)
         if name:
             found.setdefault(name, []).append(descriptor)
@@ -89,7 +81,12 @@ def hold_on_to(local: str) -> int | None:
 
 
 def own_files_being_read(path: str) -> list[str]:
-    return list(filter(os.path.isfile, own_users(path, writers=False)))
+    return list(filter(_is_regular_file, own_users(path, writers=False)))
+
+
+def _is_regular_file(path: str) -> bool:
+    found = attempt(system.stat, path)
+    return found is not None and S_ISREG(found.st_mode)
 
 
 def file_used_by(descriptor: int, writing: bool = True, within: str = "/") -> str | None:
@@ -129,16 +126,11 @@ def users(path: str) -> Iterator[tuple[str, str, str, int]]:
 
 def other_users(path: str) -> Iterator[tuple[str, bool]]:
     """The other processes in view that have `path` or a file below it open: each one's id, and whether it writes."""
-    this_process = attempt(system.readlink, "/proc/self")
+    this_process, left = attempt(system.readlink, "/proc/self"), open_files.left_to_forks()
     for process, _, name, flags in users(path):
         if process != this_process and (flags & os.O_ACCMODE or not mounts.is_folder(name)):
-            is_idle = flags & LEFT and flags & os.O_CLOEXEC  # a fork inherited it, and no program was given it
+            is_idle = name in left and flags & os.O_CLOEXEC  # a fork inherited it, and no program was given it
             yield process, bool(flags & os.O_ACCMODE) and not is_idle
-
-
-def set_left(descriptor: int, is_left: bool) -> None:
-    flags = system.fcntl(descriptor, fcntl.F_GETFL)
-    system.fcntl(descriptor, fcntl.F_SETFL, flags | LEFT if is_left else flags & ~LEFT)
 
 
 def flags_of(descriptor: int) -> int:
@@ -157,14 +149,12 @@ def writable_mappings(path: str) -> list[bytes]:
 
 def remap(mapping: bytes, to: int) -> None:
     """Make the same addresses stand for the same part of another file."""
-    ctypes = runtime.load("ctypes")
+    late.load(ctypes)
     addresses, _, offset = mapping.split()[:3]
     start, end = (int(address, 16) for address in addresses.split(b"-"))
     call = ctypes.CDLL(None, use_errno=True).mmap
-    call.restype, call.argtypes = (
-        ctypes.c_void_p,
-        [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long],
-    )
+    call.restype = ctypes.c_void_p
+    call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
     protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
     if call(start, end - start, protection, flags, to, int(offset, 16)) != start:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -1,4 +1,4 @@
-"""The calls of os that move bytes between descriptors, or choose where they go. shutil copies through them."""
+"""The calls of os that move bytes through descriptors, or choose where they go. shutil copies through them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from stat import S_ISREG
 from ..base import settings, system
 from ..base.errors import attempt, is_failed_call
 from ..filesystem.mounts import assumptions, locate
-from . import calls_in_use, load_calls
+from . import calls, calls_in_use, is_staged, load_calls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,30 +21,64 @@ _PAGE = 4096
 
 
 def apply(module: Any, patcher: Patcher) -> None:
-    patcher.replace(module, "lseek", _seek)
-    patcher.replace(module, "pwrite", _write_at)
-    patcher.replace(module, "pwritev", _write_at)
-    if sys.platform == "linux":
-        patcher.replace(module, "sendfile", _send)
-        patcher.replace(module, "copy_file_range", _copy_range)
+    for make, names in (
+        (_seek, "lseek"),
+        (_write, "write writev"),
+        (_write_at, "pwrite pwritev"),
+        (_read, "read pread readv preadv readinto"),
+        (_allocate, "posix_fallocate"),
+        (_send, "sendfile" if sys.platform == "linux" else ""),
+        (_copy_range, "copy_file_range"),
+        (_splice, "splice"),
+    ):
+        for name in names.split():
+            patcher.replace(module, name, make)
 
 
 def _seek(original: Function) -> Function:
     def lseek(fd: int, position: int, whence: int, /) -> int:
-        calls = calls_in_use()
-        return calls.copying.seek(fd, position, whence, original) if calls else original(fd, position, whence)
+        return calls.copying.seek(fd, position, whence, original) if calls_in_use() else original(fd, position, whence)
 
     return lseek
 
 
+def _write(original: Function) -> Function:
+    def write(fd: int, data: Any, /) -> int:
+        if not calls_in_use():
+            return original(fd, data)
+        calls.copying.before_write(fd)
+        written = original(fd, data)
+        calls.copying.after_write(fd)
+        return written
+
+    return write
+
+
 def _write_at(original: Function) -> Function:
     def pwrite(fd: int, data: Any, offset: int, /, *flags: int) -> int:
-        calls = calls_in_use()
-        if not calls:
+        if not calls_in_use():
             return original(fd, data, offset, *flags)
         return calls.copying.write_at(fd, offset, lambda: original(fd, data, offset, *flags))
 
     return pwrite
+
+
+def _read(original: Function) -> Function:
+    nothing = b"" if original.__name__ in ("read", "pread") else 0
+
+    def read(fd: int, /, *args: Any) -> Any:
+        return original(fd, *args) if not calls_in_use() or calls.copying.before_read(fd) else nothing
+
+    return read
+
+
+def _allocate(original: Function) -> Function:
+    def posix_fallocate(fd: int, offset: int, length: int, /) -> None:
+        if calls_in_use():
+            calls.copying.before_allocating(fd)
+        original(fd, offset, length)
+
+    return posix_fallocate
 
 
 def _send(original: Function) -> Function:
@@ -52,7 +86,12 @@ def _send(original: Function) -> Function:
         given = [*args, *(options[n] for n in ("out_fd", "out", "in_fd", "in", "offset", "count") if n in options)]
         if len(given) != 4:
             return original(*args, **options)
-        return _to_the_end(lambda: original(*args, **options), given[1], given[0], given[3], given[2], None)
+        target, source, start, count = given
+
+        def copy() -> int:
+            return _to_the_end(lambda: original(*args, **options), source, target, count, start, None)
+
+        return _between(source, target, None, copy)
 
     return sendfile
 
@@ -63,17 +102,35 @@ def _copy_range(original: Function) -> Function:
             native = lambda: original(src, dst, count, offset_src, offset_dst)  # noqa: E731
             return _to_the_end(native, src, dst, count, offset_src, offset_dst)
 
-        calls = offset_dst is not None and calls_in_use()
-        return calls.copying.write_at(dst, offset_dst, copy) if calls else copy()
+        return _between(src, dst, offset_dst, copy)
 
     return copy_file_range
 
 
+def _splice(original: Function) -> Function:
+    def splice(src: int, dst: int, count: int, offset_src: Any = None, offset_dst: Any = None, flags: int = 0) -> int:
+        return _between(src, dst, offset_dst, lambda: original(src, dst, count, offset_src, offset_dst, flags))
+
+    return splice
+
+
+def _between(source: int, target: int, at: int | None, copy: Callable[[], int]) -> int:
+    if not calls_in_use():
+        return copy()
+    if not calls.copying.before_read(source):
+        return 0
+    if at is not None:
+        return calls.copying.write_at(target, at, copy)
+    calls.copying.before_write(target)
+    return copy()
+
+
 def _to_the_end(native: Callable[[], int], source: int, target: int, count: int, start: Any, at: Any) -> int:
     def rest(done: int, refusal: OSError | None = None) -> int | None:
-        calls = (locate(target, for_locks=True) or locate(source, for_locks=True)) and load_calls()
-        offsets = (None if offset is None else offset + done for offset in (start, at))
-        return calls.copying.finish(source, target, count - done, *offsets, refusal) if calls else None
+        if not any(locate(each, for_locks=True) or is_staged(each) for each in (target, source)) or not load_calls():
+            return None
+        start_now, at_now = (None if offset is None else offset + done for offset in (start, at))
+        return calls.copying.finish(source, target, count - done, start_now, at_now, refusal)
 
     if settings.current().assume and assumptions(locate(target) or locate(source) or "").get("sendfile") is False:
         if (copied := rest(0)) is not None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import os
 
 from ..base.patcher import Alias
 from ..filesystem.mounts import locate, locate_by_folder
-from . import calls_in_use, is_staged
+from . import calls, calls_in_use, is_staged
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,8 +16,8 @@ if TYPE_CHECKING:
     from ..base.patcher import Patcher
 
 
-def apply(io: Any, patcher: Patcher) -> None:
-    original: Any = io.FileIO
+def apply(module: Any, patcher: Patcher) -> None:
+    original: Any = module.FileIO
 
     class FileIO(original, metaclass=Alias):  # type: ignore[misc]
         """Calling it gives what `open` would, which on a disk is the C class. The methods serve subclasses."""
@@ -34,25 +35,24 @@ def apply(io: Any, patcher: Patcher) -> None:
             original.__init__(self, file, mode, closefd, opener)
 
         def seek(self, position: int, whence: int = os.SEEK_SET, /) -> int:
-            calls = calls_in_use()
-            if not calls:
+            if not calls_in_use():
                 return original.seek(self, position, whence)
             return calls.copying.seek(original.fileno(self), position, whence, lambda _, *to: original.seek(self, *to))
 
         def close(self) -> None:
-            calls = calls_in_use()
-            if calls and not self.closed and self.closefd and calls.opening.is_followed(original.fileno(self)):
-                return calls.opening.close(original.fileno(self), lambda: original.close(self))
+            if calls_in_use() and not self.closed and self.closefd and calls.closing.is_followed(original.fileno(self)):
+                return calls.closing.close(original.fileno(self), lambda: original.close(self))
             return original.close(self)
 
     FileIO.__doc__ = original.__doc__
-    patcher.set(io, "FileIO", FileIO)
+    patcher.set(module, "FileIO", FileIO)
 
 
 def _open(original: Any, file: Any, mode: str = "r", closefd: bool = True, opener: Any = None) -> Any:
     if not _is_on_a_mount(file, mode) and (opener is None or not _is_valid(mode)):
         return original(file, mode, closefd, opener)
-    made: Any = open(file, mode.replace("b", "") + "b", 0, closefd=closefd, opener=opener)
+    # The builtin is gone at shutdown.
+    made: Any = io.open(file, mode.replace("b", "") + "b", 0, closefd=closefd, opener=opener)  # noqa: UP020
     if not isinstance(file, int):
         made.name = file  # `open` would turn a path into text
     return made

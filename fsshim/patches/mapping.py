@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import errno
+
 from ..base import settings
-from ..base.patcher import Alias
+from ..base.errors import ignoring
+from ..base.patcher import Alias, is_supervised
 from ..filesystem.mounts import locate
-from . import calls_in_use, load_calls
+from . import calls, calls_in_use, load_calls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
     from ..base.patcher import Patcher
+    from ..copies.copy import Copy
 
 _PARAMETERS = ("flags", "prot", "access", "offset")
 
@@ -31,14 +35,16 @@ def apply(module: Any, patcher: Patcher) -> None:
                 isinstance(flags, int) and flags & 3 == module.MAP_PRIVATE
             )
             writes = is_shared and access != module.ACCESS_READ and isinstance(prot, int) and prot & module.PROT_WRITE
-            calls = calls_in_use() if writes and type(fileno) is int and fileno >= 0 else None
-            copy = calls and calls.mapping.before_writing(fileno)
+            is_file = type(fileno) is int and fileno >= 0
+            copy = calls.mapping.before_mapping(fileno, bool(writes)) if is_file and calls_in_use() else None
             try:
-                if is_shared and settings.current().assume and type(fileno) is int and locate(fileno) and load_calls():
-                    load_calls().mapping.refuse_if_assumed_missing(fileno)
+                if is_shared and settings.current().assume and is_file and locate(fileno) and load_calls():
+                    calls.mapping.refuse_if_assumed_missing(fileno)
                 made = original.__new__(OnCopy if copy and cls is mmap else cls, fileno, length, *args, **options)
             except OSError as error:
-                if copy or error.errno is None or not locate(fileno, for_locks=True) or not (calls := load_calls()):
+                if error.errno == errno.EINTR:  # while it waited for a supervisor, so nothing was done
+                    return mmap.__new__(cls, fileno, length, *args, **options)
+                if copy or error.errno is None or not locate(fileno, for_locks=True) or not load_calls():
                     raise
                 if writes:
                     if not calls.mapping.move_to_copy(error, fileno):
@@ -50,8 +56,15 @@ def apply(module: Any, patcher: Patcher) -> None:
                 if made is None:
                     raise
             if type(made) is OnCopy:
-                made._calls, made._copy = calls.mapping, copy  # type: ignore[union-attr]
+                made._copy = copy
             return made
+
+        if is_supervised():
+
+            def flush(self, *args: Any) -> None:
+                while True:
+                    with ignoring(errno.EINTR):
+                        return original.flush(self, *args)
 
         def __repr__(self) -> str:
             return original.__repr__(self).replace("<mmap ", "<mmap.mmap ", 1)
@@ -59,12 +72,12 @@ def apply(module: Any, patcher: Patcher) -> None:
     class OnCopy(mmap):
         """It has a descriptor of its own, which it closes from C."""
 
-        _copy = None
+        _copy: Copy | None = None
 
         def flush(self, *args: Any) -> None:
             super().flush(*args)
             if self._copy:
-                self._calls.flushed(self._copy)
+                calls.mapping.flushed(self._copy)
 
         def close(self) -> None:
             super().close()
@@ -80,6 +93,6 @@ def apply(module: Any, patcher: Patcher) -> None:
         def _end(self, is_dropped: bool) -> None:
             copy, self._copy = self._copy, None
             if copy:
-                self._calls.closed(copy, is_dropped)
+                calls.mapping.closed(copy, is_dropped)
 
     patcher.set(module, "mmap", mmap)

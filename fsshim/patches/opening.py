@@ -144,9 +144,11 @@ def _os_open(original: Function) -> Function:
             target = _locate_file(path, dir_fd, not flags & (os.O_NOFOLLOW | os.O_EXCL), bool(flags & os.O_ACCMODE))
             if not target:
                 flags |= untrapped
-            elif load_calls():
+            elif load_calls_to_read():  # a supervisor serves a bare descriptor better, as it sees C's calls too
+                # C code that is given a log only adds to it. Any other read-write descriptor starts on a copy.
+                can_move = bool(flags & os.O_APPEND) and not untrapped
                 with report.naming(path):
-                    descriptor = calls.opening.open_descriptor(target, flags, mode)
+                    descriptor = calls.opening.open_descriptor(target, flags, mode, can_move_to_copy=can_move)
                 if descriptor is not None:
                     return descriptor
         return original(path, flags, mode, dir_fd=dir_fd)
@@ -156,8 +158,8 @@ def _os_open(original: Function) -> Function:
 
 def _close(original: Function) -> Function:
     def close(fd: int) -> None:
-        if calls_in_use() and type(fd) is int and calls.opening.is_followed(fd):
-            return calls.opening.close(fd, lambda: original(fd))
+        if calls_in_use() and type(fd) is int and calls.closing.is_followed(fd):
+            return calls.closing.close(fd, lambda: original(fd))
         return original(fd)
 
     return close

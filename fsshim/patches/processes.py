@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import sys
-
-from ..base import runtime
+from ..base import late, runtime, settings, system
+from ..base.errors import attempt
 from ..base.patcher import as_called_from
-from ..filesystem import mounts
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
     from ..base.patcher import Function, Patcher
+    from ..sessions import orphans
+else:
+    orphans = late.Module("fsshim.sessions.orphans")
 
 
 def apply(module: Any, patcher: Patcher) -> None:
@@ -66,6 +67,7 @@ def _exit(original: Function) -> Function:
 def finish_for_children() -> bool:
     if not runtime.process.children_started:
         return True
-    may_have_copies = "fsshim.filesystem.scratch" in sys.modules or not all(m.complete for m in mounts.table().values())
-    leftovers = runtime.load("fsshim.sessions.orphans") if may_have_copies else None
-    return leftovers is None or leftovers.finish_for_children()
+    # Looking first spares most jobs the import, which takes longer than starting the interpreter.
+    folders = (f"{folder}/fsshim-{system.geteuid()}/copies" for folder in settings.scratch_candidates())
+    has_copies = any(attempt(system.listdir, folder) for folder in folders)
+    return not has_copies or not late.load(orphans) or orphans.finish_for_children()

@@ -182,7 +182,7 @@ def test_scratch_is_private_and_never_on_the_mount(mount, jobs):
     m = mount("hdfs")
     code = """
         import os, sys
-        with open(sys.argv[1], "a+") as file:
+        with open(sys.argv[1], "w+b") as file:
             print(os.readlink(f"/proc/self/fd/{file.fileno()}"))
     """
     local = jobs.run(code, m.path / "file", env={"TMPDIR": m.path, "FSSHIM_SCRATCH": m.path / "scratch"}).stdout
