@@ -6,8 +6,7 @@ import contextlib
 import errno
 import functools
 import os
-import stat
-from typing import Callable, Iterator
+from typing import Callable
 
 from ..base import report, system
 from ..base.errors import attempt, is_failed_call, repeating, to_the_end
@@ -28,13 +27,10 @@ from ..filesystem import (
     scratch,
     versions,
 )
-from ..publish import records, recovery, steps
-from ..publish.records import FILE, FOLDER, LINK, Step
-from . import opening, removing
+from ..publish import records, recovery
+from . import moving, opening, removing
 
 _BUSY_SECONDS = 5.0
-_OTHER_USER_SECONDS = 1.0
-_SMALL = 16 << 20
 
 
 class _Unsupported(Exception):
@@ -134,7 +130,7 @@ def _rename(source: str, target: str, native: Callable[[], None]) -> None:
     for path in (source, target) if copies else ():
         takeover.take_over(path)
         takeover.take_over_readers(path)
-    _with_copies(source, target, is_folder, lambda: _move(source, target, copies))
+    _with_copies(source, target, is_folder, lambda: moving.move(source, target, copies))
 
 
 def _rename_if_supported(source: str, target: str, is_folder: bool, native: Callable[[], None]) -> None:
@@ -142,7 +138,7 @@ def _rename_if_supported(source: str, target: str, is_folder: bool, native: Call
         try:
             with contextlib.suppress(_Open):
                 return _with_copies(source, target, is_folder, lambda: _rename_natively(source, target, native))
-            return _with_copies(source, target, is_folder, lambda: _move(source, target, False, piecemeal=True))
+            return _with_copies(source, target, is_folder, lambda: moving.move(source, target, False, piecemeal=True))
         except OSError as error:
             is_late = waited > _BUSY_SECONDS
             if error.errno not in deleted_open.BUSY or is_late or not _may_be_in_use(source, target, error):
@@ -155,16 +151,16 @@ def _rename_if_supported(source: str, target: str, is_folder: bool, native: Call
 def _with_copies(source: str, target: str, is_folder: bool, move: Callable[[], None]) -> None:
     """Publish what is pending under the old name, move it, and let open handles follow."""
     with attaching.all_of(source, target, below=is_folder) as copies:
-        moving = [(copy, ledger) for copy, ledger in copies if is_within(str(ledger.target), source)]
-        attaching.publish_all(moving)
-        names = [target + str(ledger.target)[len(source) :] for _, ledger in moving]
-        current = [copy.is_current(ledger) for copy, ledger in moving]
+        leaving = [(copy, ledger) for copy, ledger in copies if is_within(str(ledger.target), source)]
+        attaching.publish_all(leaving)
+        names = [target + str(ledger.target)[len(source) :] for _, ledger in leaving]
+        current = [copy.is_current(ledger) for copy, ledger in leaving]
 
         def follow() -> None:
             for copy, ledger in copies:
-                if (copy, ledger) not in moving and ledger.target:
+                if (copy, ledger) not in leaving and ledger.target:
                     attaching.retarget(copy, ledger, None)
-            for (copy, ledger), name, was_current in zip(moving, names, current):
+            for (copy, ledger), name, was_current in zip(leaving, names, current):
                 now = versions.version_of(name)
                 if was_current and now and now.mtime_ns is not None:
                     ledger.note_time_on_mount(now.mtime_ns)
@@ -173,14 +169,22 @@ def _with_copies(source: str, target: str, is_folder: bool, move: Callable[[], N
 
         try:
             move()
-        except BaseException as error:  # an interruption may have come after the move
-            if copies and not isinstance(error, _Unsupported) and not is_failed_call(error):
-                attempt(recovery.settle, source, fresh=True)
-                if not versions.version_of(source):
-                    follow()
+        except BaseException as error:
+            if copies and not isinstance(error, (_Unsupported, _Open)) and _has_moved_or_will(source, target, error):
+                follow()
             raise
         if source != target:
             to_the_end(follow)
+
+
+def _has_moved_or_will(source: str, target: str, error: BaseException) -> bool:
+    """An interruption may come after the move, and recovery finishes one that is half done."""
+    if not is_failed_call(error):
+        attempt(recovery.settle, source, fresh=True)
+        if not versions.version_of(source):
+            return True
+    recorded = records.touching(source, fresh=records.may_touch(source))
+    return any((step.source, step.target) == (source, target) for record in recorded for step in record.steps)
 
 
 def _rename_natively(source: str, target: str, native: Callable[[], None]) -> None:
@@ -202,7 +206,7 @@ def _rename_natively(source: str, target: str, native: Callable[[], None]) -> No
         if error.errno in deleted_open.BUSY and mounts.is_folder(source) and _has_open_files(source):
             raise _Open from None
         names = hidden.names_in(target) if error.errno in (errno.ENOTEMPTY, errno.EEXIST) else []
-        if not names or not all(map(hidden.is_hidden, names)) or not _check_rules(source, target):
+        if not names or not all(map(hidden.is_hidden, names)) or not moving.check_rules(source, target):
             raise
     hidden.remove_folder(target)
     native()
@@ -225,91 +229,3 @@ def _may_be_in_use(source: str, target: str, error: OSError) -> bool:
 def _needed(source: str, target: str) -> list[str]:
     needed = ["rename", "rename-directory"] if mounts.is_folder(source) else ["rename"]
     return [*needed, "replace"] if versions.version_of(target) else needed
-
-
-def _await_other_users(source: str) -> None:
-    """A descriptor that was not taken over cannot follow a copy, and its writes would vanish with the original."""
-    for _ in system.attempts(_OTHER_USER_SECONDS):
-        users = [user for user, writes in descriptors.other_users(source) if writes or deleting.needs_closing(source)]
-        if descriptors.own_users(source) or (
-            descriptors.own_files_being_read(source) and deleting.needs_closing(source)
-        ):
-            users.append(str(os.getpid()))
-        if not users:
-            return
-    raise report.error(errno.EBUSY, f"process {users[0]} has it open, so it cannot be moved by copying", source)
-
-
-def _move(source: str, target: str, copies: bool, piecemeal: bool = False) -> None:
-    with recovery.publish_lock(source, target):
-        if not _check_rules(source, target):
-            return
-        wait = functools.partial(_await_other_users, source)
-        # The search is repeated after the copy. This one only spares an old target, or a long copy that is undone.
-        if copies and (
-            versions.version_of(target) or mounts.is_folder(source) or system.lstat(source).st_size > _SMALL
-        ):
-            wait()
-        if not mounts.is_folder(source):
-            streams.await_close(source)
-            steps.move(
-                [_step(source, target, system.lstat(source), versions.version_of(target))], [source, target], wait
-            )
-        elif piecemeal or probe.missing(target, "rename", "rename-directory"):
-            top = Step(FOLDER, source, target, None, versions.version_of(target))
-            steps.move([top, *_steps_below(source, target)], [source, target], wait)
-        else:
-            hidden.remove_folder(target)  # it is empty
-            system.rename(source, target)
-
-
-def _check_rules(source: str, target: str) -> bool:
-    """Raise what rename(2) would, and return whether there is anything to do."""
-    found = system.lstat(source)
-    existing = system.lstat(target) if versions.version_of(target) else None
-    is_folder = stat.S_ISDIR(found.st_mode)
-    if source == target:
-        return False
-    number = None
-    if is_within(target, source):
-        number = errno.EINVAL
-    elif mounts.mount_of(source).point == source:
-        number = errno.EBUSY
-    elif existing and is_folder != stat.S_ISDIR(existing.st_mode) and not is_within(source, target):
-        number = errno.ENOTDIR if is_folder else errno.EISDIR
-    elif existing and stat.S_ISDIR(existing.st_mode) and not all(map(hidden.is_hidden, system.listdir(target))):
-        number = errno.ENOTEMPTY
-    elif not all(system.access(dirname(path), os.W_OK) for path in (source, target)):
-        number = errno.EROFS if mounts.mount_of(target).read_only else errno.EACCES
-    if number:
-        raise OSError(number, os.strerror(number), source, None, target)
-    return True
-
-
-def _steps_below(source: str, target: str) -> Iterator[Step]:
-    found = list(_entries_below(source))
-    steps.side_by_side(lambda entry: entry.stat(follow_symlinks=False), found)  # each entry remembers it
-    for entry in found:
-        destination = target + entry.path[len(source) :]
-        if entry.is_dir(follow_symlinks=False):
-            yield Step(FOLDER, entry.path, destination)
-        else:
-            yield _step(entry.path, destination, entry.stat(follow_symlinks=False), None)
-
-
-def _entries_below(folder: str) -> Iterator[os.DirEntry[str]]:
-    found = list(system.scandir(folder))
-    if any(entry.name == hidden.WORK_FOLDER for entry in found) and recovery.settle(folder, fresh=True, inside=True):
-        found = list(system.scandir(folder))
-    for entry in found:
-        if not hidden.is_hidden(entry.name):
-            yield entry
-            if entry.is_dir(follow_symlinks=False):
-                yield from _entries_below(entry.path)
-
-
-def _step(source: str, target: str, found: os.stat_result, old: versions.Version | None) -> Step:
-    if not stat.S_ISREG(found.st_mode) and not stat.S_ISLNK(found.st_mode):
-        raise report.error(errno.EOPNOTSUPP, "only files, links and folders can be moved by copying", source)
-    kind = LINK if stat.S_ISLNK(found.st_mode) else FILE
-    return Step(kind, source, target, versions.Version(found.st_size, found.st_mtime_ns), old)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 from itertools import islice
 from typing import Callable, Iterable, TypeVar
 
@@ -86,10 +85,19 @@ def keep_folder(folder: str) -> None:
     """On Mountpoint a folder goes with its last object. Making it again writes nothing to the bucket."""
     if _loses_folders(folder):
         with ignoring():
-            with ignoring(errno.ENOENT):
-                return system.mkdir(folder)
-            for each in reversed(folders_up(folder, mounts.mount_of(folder).point)):
-                attempt(system.mkdir, each)
+            try:
+                system.mkdir(folder)
+            except FileNotFoundError:
+                for each in reversed(folders_up(folder, mounts.mount_of(folder).point)):
+                    attempt(system.mkdir, each)
+        _reenter(folder)
+
+
+def _reenter(folder: str) -> None:
+    """Once the kernel has found the working folder missing, getcwd fails even after it is back."""
+    here = attempt(system.readlink, "/proc/self/cwd") or ""
+    if here.endswith(mounts.DELETED) and is_within(folder, here := here[: -len(mounts.DELETED)]):
+        attempt(system.chdir, here)
 
 
 def _await(name: str) -> bool:

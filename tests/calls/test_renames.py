@@ -217,3 +217,22 @@ def test_where_no_copy_can_help_the_error_stands(profile, options, hint, mount, 
     native, shimmed = (jobs.run(code, m.path, shim=on, check=False).stderr.splitlines()[-1] for on in (False, True))
     assert shimmed.startswith(native.partition(": 'a'")[0]) and hint in shimmed
     assert (m.backing / "a").exists() and not (m.backing / "b").exists()
+
+
+def test_an_open_log_follows_a_move_that_fails_half_way(mount, jobs):
+    m = mount("s3")
+    for name in ("log", "log.1"):
+        (m.backing / name).write_text(f"{name}\n")
+    code = """
+        import os
+        with open("log", "a") as log:
+            print("before", file=log, flush=True)
+            try:
+                os.replace("log", "log.1")
+            except OSError as error:
+                print(error)
+            print("after", file=log)
+    """
+    m.fail(errno.ENOSPC, kinds="write", path="log.1")
+    assert "half done" in jobs.run(code, cwd=m.path).stdout
+    assert contents(m.backing) == {"log.1": b"log\nbefore\nafter\n"}

@@ -115,3 +115,27 @@ def test_a_folder_that_goes_with_its_last_object_stays_for_the_job(mount, jobs):
     folders = "logs deleted deleted/deep to moved moved/sub".split()
     files = ["deleted/deep/second", "logs/second", "to/file", "moved/sub/file"]
     assert contents(m.backing) == {**dict.fromkeys(folders), **dict.fromkeys(files, b"x")}
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "open('file', 'w').write('x'); os.unlink('file'); assert not os.path.exists('file')",
+        "file = open('file', 'w'); fcntl.flock(file, fcntl.LOCK_EX); fcntl.flock(file, fcntl.LOCK_UN)",
+        "os.mkdir('inner'); os.rename('inner', 'moved'); os.rmdir('moved')",
+        "open('file', 'w').write('x'); os.rename('file', '../file')",
+    ],
+)
+def test_the_working_folder_stays_when_it_goes_from_the_bucket(mount, jobs, work):
+    m = mount("s3")
+    code = f"""
+        import fcntl, os, subprocess
+        os.mkdir("run")
+        os.chdir("run")
+        {work}
+        subprocess.run(["sh", "-c", "echo x > by-child"], check=True)
+        open("next", "w").write("x")
+        print(os.getcwd())
+    """
+    assert jobs.run(code, cwd=m.path).stdout == f"{m.path}/run\n"
+    assert {"next", "by-child"} <= set(os.listdir(m.backing / "run"))

@@ -36,7 +36,9 @@ CROWDED = """
     "profile, free, limit",
     [
         ("s3-defaults", 0, "soft"),
-        ("azureml", 0, "soft"),
+        ("s3-defaults", 16, "hard"),
+        ("azureml", 16, "hard"),
+        ("databricks", 8, "hard"),
         ("hdfs", 0, "hard"),
         ("hdfs", 2, "hard"),
     ],

@@ -249,7 +249,7 @@ def test_what_a_job_can_see_of_the_mount(bucket, out_of_view):
         fcntl.flock(file, fcntl.LOCK_EX)
         assert "lock:" in Path(f"/proc/self/fdinfo/{file.fileno()}").read_text()
     commands = subprocess.run(["ps", "-eww", "-o", "args"], capture_output=True, text=True, check=True).stdout
-    assert (f"bucket {m.path} --allow-delete --allow-overwrite" in commands) != out_of_view
+    assert (f" {m.path} --allow-delete --allow-overwrite" in commands) != out_of_view
 
 
 def test_read_only_credentials(bucket):

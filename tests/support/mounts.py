@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 import time
+import zlib
 from contextlib import contextmanager, suppress
 from errno import EPERM
 from multiprocessing import Pipe
@@ -177,11 +178,11 @@ def real(program, backing, point, options=()):
         yield None
 
 
-def mountpoint_arguments(profile, point):
+def mountpoint_arguments(profile, backing, point):
     """Only its command line shows how it was mounted."""
     flags = {"allow-delete": profile.unlink != EPERM, "allow-overwrite": not profile.overwrite}
     flags["incremental-upload"] = not profile.reopen
-    bucket = "bucket" if profile.rename else "bucket--use1-az4--x-s3"
+    bucket = f"b{zlib.crc32(bytes(backing))}" + ("" if profile.rename else "--use1-az4--x-s3")
     return [bucket, point, *(f"--{flag}" for flag, is_on in flags.items() if is_on)]
 
 
@@ -201,7 +202,11 @@ def modelled(name, backing, point, **overrides):
             command = ["unshare", "--pid", "--fork", "--kill-child", *command]
         elif "Mountpoint" in profile.quirks:
             executable = sys.executable
-            command = [Path(executable).with_name("mount-s3"), *command[1:], *mountpoint_arguments(profile, point)]
+            command = [
+                Path(executable).with_name("mount-s3"),
+                *command[1:],
+                *mountpoint_arguments(profile, backing, point),
+            ]
         env = {**os.environ, "FSSHIM": "0", "PYTHONPATH": str(Path(__file__).resolve().parents[1])}
         env.pop("PYTHONDONTWRITEBYTECODE", None)
         with serving(command, point, executable=executable, pass_fds=[theirs.fileno()], env=env, cwd="/"):
