@@ -153,7 +153,9 @@ def record(outcome: str, path: str, kind: str = "publish", text: str = "", libra
 
 
 def lacking(capabilities: list[str]) -> str:
-    return "does not support " + ", ".join(settings.CAPABILITIES[name] for name in capabilities)
+    from .capabilities import CAPABILITIES  # the probe has imported it, and start-up need not
+
+    return "does not support " + ", ".join(CAPABILITIES[name] for name in capabilities)
 
 
 def error(number: int, explanation: str, path: object = None) -> OSError:

@@ -49,6 +49,8 @@ def main(argv: list[str] | None = None) -> int:
 
 def _parse(argv: list[str]) -> tuple[str, Any]:
     """Only the chosen command is imported, since a job waits for `run` to start."""
+    if argv[:1] == ["run"] and (usual := _module("run").parse(argv[1:])):
+        return "run", usual
     import argparse
 
     parser = argparse.ArgumentParser(prog="fsshim", description="Run unchanged jobs on mounts that are not disks.")

@@ -14,7 +14,7 @@ import shutil
 import textwrap
 from typing import Any
 
-from ..base import settings
+from ..base.capabilities import CAPABILITIES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,7 +73,7 @@ def _print_mount(mount: dict[str, Any]) -> None:
     missing = [path for path in mount["paths"] if mount["served"] and not os.path.exists(os.path.expanduser(path))]
     names = [path + " (not there yet)" * (path in missing) for path in mount["paths"]]
     print(f"\n{', '.join(names)}: on {mount['point']} ({mount['kind']}{', read-only' * mount['read_only']})")
-    lacks = ", ".join(settings.CAPABILITIES[name] for name in mount["lacks"])
+    lacks = ", ".join(CAPABILITIES[name] for name in mount["lacks"])
     _row("lacks", lacks or ("" if mount["untested"] or not mount["served"] else "nothing"))
     _row("untested", ", ".join(mount["untested"]))
     for index, hazard in enumerate(mount["would_break"]):

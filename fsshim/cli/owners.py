@@ -17,7 +17,7 @@ from typing import Iterator, NamedTuple, NoReturn
 from ..base import runtime, settings, system
 from ..base.errors import attempt
 from ..base.pathnames import basename, dirname, join
-from ..filesystem import mounts, scratch
+from ..filesystem import mounts, scratch_roots
 from ..publish import recovery
 from ..publish.recovery import Outcome
 from . import rescue
@@ -57,7 +57,7 @@ def _roots(folders: list[str]) -> list[Root]:
         system.listdir(folder)  # a wrong folder is an error, and not one with nothing in it
     parents = [dirname(folder) if re.fullmatch(r"fsshim-\d+", basename(folder)) else folder for folder in given]
     roots = []
-    for parent in dict.fromkeys([*parents, *map(dirname, scratch.possible_roots())]):
+    for parent in dict.fromkeys([*parents, *map(dirname, scratch_roots.possible_roots())]):
         may_list = os.geteuid() == 0 and (parent in parents or mounts.mount_of(parent).is_disk)
         names = attempt(system.listdir, parent) if may_list else None
         for name in sorted(names or [f"fsshim-{os.geteuid()}"]):

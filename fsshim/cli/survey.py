@@ -7,6 +7,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from ..base import report, settings
+from ..base.capabilities import CAPABILITIES
 
 if TYPE_CHECKING:
     from ..filesystem.answers import Answer
@@ -26,7 +27,7 @@ def survey(path: settings.AnyPath) -> dict[str, Any]:
     if not mount.served and not mount.is_disk:
         raise report.error(errno.EPERM, "FSSHIM_MOUNTS or FSSHIM_SKIP_MOUNTS leaves this mount alone", path)
     kind = kinds.kind_of(mount)
-    answers = probe.ask(real, list(settings.CAPABILITIES), fresh=True)
+    answers = probe.ask(real, list(CAPABILITIES), fresh=True)
     advice_fits = not kind.advice_cures or any(answers[name].works is False for name in kind.advice_cures)
     return {
         "version": FORMAT,

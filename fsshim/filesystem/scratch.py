@@ -13,7 +13,8 @@ from typing import Any, Iterator
 from ..base import report, settings, system
 from ..base.errors import attempt, ignoring
 from ..base.pathnames import folders_up, join
-from . import mounts
+from . import mounts, scratch_roots
+from .scratch_roots import existing_roots as existing_roots
 
 _COUNTING_SHARE = 0.05  # of the running time
 
@@ -66,18 +67,6 @@ def make_folders(path: str) -> None:
 def is_root(path: str) -> bool:
     """Whether it is a scratch folder, as opposed to a user's folder with such a name."""
     return path in _roots.values() or path in existing_roots()
-
-
-def existing_roots() -> list[str]:
-    return [path for path in possible_roots() if _is_private(path)]
-
-
-def possible_roots() -> list[str]:
-    """The scratch folders that processes with these settings may have used."""
-    roots = list(dict.fromkeys(map(_private_folder_in, settings.scratch_candidates())))
-    if settings.current().scratch and _is_healthy(roots[0]):
-        del roots[1:]
-    return roots
 
 
 def free_bytes() -> int:
@@ -149,12 +138,12 @@ def _choose() -> str:
     wanted = settings.current().scratch
     for candidate in settings.scratch_candidates():
         try:
-            path = _private_folder_in(candidate)
-            if not _is_healthy(path):
+            path = scratch_roots.private_folder_in(candidate)
+            if not scratch_roots.is_healthy(path):
                 raise OSError(errno.EINVAL, "it is not on a healthy local disk")
             if candidate == wanted:
                 make_folders(candidate)
-            if not _is_private(make_folder(path)):
+            if not scratch_roots.is_private(make_folder(path)):
                 raise OSError(errno.EPERM, f"{path} is not private to this user")
             return path
         except OSError as problem:
@@ -163,23 +152,3 @@ def _choose() -> str:
             if candidate == wanted:
                 report.notice(wanted, "scratch", f"cannot be FSSHIM_SCRATCH ({problem.strerror}); using the default")
     raise report.error(errno.ENOSPC, "found no local folder for copies; set FSSHIM_SCRATCH to one")
-
-
-def _private_folder_in(parent: str) -> str:
-    with ignoring():
-        parent = mounts.real_path(parent)
-    return join(parent, f"fsshim-{os.geteuid()}")
-
-
-def _is_healthy(path: str) -> bool:
-    mount = mounts.mount_of(path)
-    # A sandbox's root can be 9p or virtiofs. It is still a better place than memory.
-    is_local = mount.is_disk or (mount.point == "/" and mount.type in ("9p", "virtiofs"))
-    return is_local and False not in mounts.assumptions(path).values()
-
-
-def _is_private(path: str) -> bool:
-    found = attempt(system.lstat, path)
-    return (
-        found is not None and stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o077
-    )
