@@ -54,10 +54,8 @@ def after_python(error: BaseException | None, call: endings.ExitCall | None) -> 
 
 def after_command(command: list[str]) -> None:
     """`fsshim run` has seen it fail. No data is at stake here, so its status must stand."""
-    try:
+    with ignoring():
         _suggest([_suspect_command(command, None, None)])
-    except (OSError, ValueError) as problem:
-        report.debug(f"no hint: {problem!r}")
 
 
 def _suggest(suspects: list[Suspect]) -> None:
@@ -121,14 +119,16 @@ def _suspect_command(command: Any, folder: Any, environment: Any) -> Suspect:
         *traces.caches_of(words[0], variables),
         folder,
     ]
-    return Suspect(basename(words[0].partition(" ")[0] if len(words) == 1 else words[0]), named, at_hand)
+    program = basename(words[0].partition(" ")[0] if len(words) == 1 else words[0])
+    return Suspect("native code" if program.startswith("python") else program, named, at_hand)
 
 
 def _native_library(error: BaseException | None) -> str | None:
     """The package that the error came through, if any code is loaded that no patch reaches."""
     packages = [name for name in traces.packages_of(error) if name not in native_code.SERVED_PACKAGES]
     known = [each.name for each in native_code.UNPATCHED if sys.modules.keys() & each.modules.keys()]
-    if not known and not native_code.is_loaded():
+    is_from_worker = type(error and error.__cause__).__name__.endswith("RemoteTraceback")
+    if not known and not is_from_worker and not native_code.is_loaded():
         return None
     return next(iter(packages + known), "native code")
 

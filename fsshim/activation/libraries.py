@@ -19,13 +19,16 @@ class Library:
 IN_PLACE = "random-write update read-back truncate "
 _RENAMING = "rename replace rename-directory "
 _LOCKS = "flock fcntl "
+_CHILDREN = ("subprocess", "multiprocessing.popen_fork", "multiprocessing.popen_forkserver")
 _OPENCV = "opencv-python opencv-python-headless opencv-contrib-python opencv-contrib-python-headless"
 
 PATCHED = (
     Library("open", {"io": "opening fileio", "py_compile": "py_compile"}),
     Library("os", {"os": "paths descriptors", "mmap": "mapping", "socket": "sockets"}),
     Library("fcntl", {"fcntl": "fcntl"}, "portalocker filelock iopath fvcore detectron2"),
-    Library("processes", {"os": "processes endings", "_posixsubprocess": "processes", "subprocess": "endings"}),
+    Library(
+        "processes", {"os": "processes endings", "_posixsubprocess": "processes", **dict.fromkeys(_CHILDREN, "endings")}
+    ),
     Library("sqlite3", {"sqlite3": "sqlite3"}, "", IN_PLACE + _LOCKS),
     Library("h5py", {"h5py": "h5py"}, "h5py", IN_PLACE + _LOCKS),
     Library("netcdf4", {"netCDF4": "netcdf4"}, "netCDF4", IN_PLACE + _LOCKS),

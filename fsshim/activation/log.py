@@ -64,7 +64,11 @@ class Log:
         self._count += 1
         if self._count > _MOST_RECORDS and outcome == report.WOULD_CURE:
             return
+        if not self._file or self._file.owner != (system.getpid(), system.geteuid()):
+            self._file = _File(self._folder)
         line = _line(
+            user=self._file.user,
+            job=job(),
             mount=mount,
             library=library,
             fallback=kind,
@@ -72,8 +76,6 @@ class Log:
             path=_harmless(path) if path != mount else "",
             message=_harmless(text),
         )
-        if not self._file or self._file.owner != (system.getpid(), system.geteuid()):
-            self._file = _File(self._folder)
         with ignoring():
             self._file.write(line)
 
@@ -87,7 +89,7 @@ class _File:
     """Its name cannot be guessed, so nobody can put anything there first."""
 
     def __init__(self, folder: str) -> None:
-        self.owner = (system.getpid(), system.geteuid())
+        self.owner, self.user = (system.getpid(), system.geteuid()), _user()
         folder = mount_table.current().resolve(folder, on_disks_only=True)
         day = time.strftime("%Y%m%d", time.gmtime(system.wall_time()))
         self._path = join(folder, f"{day}-{system.geteuid()}-{system.urandom(8).hex()}{SUFFIX}")
@@ -159,7 +161,7 @@ def _library_in_use() -> str:
 def _line(**fields: str) -> bytes:
     seconds = system.wall_time()
     stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds)) + f".{int(seconds % 1 * 1e6):06}Z"
-    fields = {"time": stamp, "host": system.uname().nodename, "user": _user(), "job": job(), **fields}
+    fields = {"time": stamp, "host": system.uname().nodename, **fields}
     texts = "".join(f', "{name}": {_quote(value) if value else "null"}' for name, value in fields.items())
     return f'{{"version": {FORMAT}, "pid": {system.getpid()}{texts}}}\n'.encode()
 

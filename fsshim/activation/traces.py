@@ -21,7 +21,7 @@ _END = r"\s\"'`,;:|&<>()="
 
 
 def text_of(error: BaseException) -> str:
-    """With its causes, and what a child that failed had printed."""
+    """With its causes."""
     chain: list[BaseException] = []
     cause: BaseException | None = error
     while cause is not None and cause not in chain:
@@ -82,13 +82,13 @@ def expand(text: str, variables: Mapping[str, str], folder: str) -> str:
 
 
 def script_in(path: str) -> str:
-    """The text of a shell script on a local disk."""
+    """The text of a shell script or a Python script on a local disk."""
     if "\0" in path or not mounts.mount_of(mount_table.current().resolve(path, on_disks_only=True)).is_disk:
         return ""
     found = attempt(system.stat, path)
     is_small = found and S_ISREG(found.st_mode) and 0 < found.st_size < _LONGEST_TEXT
     text = os.fsdecode(is_small and attempt(mounts.read_file, path) or b"")
-    return text if path.endswith(".sh") or re.match(r"#!.*sh\b", text) else ""
+    return text if path.endswith((".sh", ".py")) or re.match(r"#!.*sh\b", text) else ""
 
 
 def settings_of(texts: list[str], variables: Mapping[str, str]) -> list[str]:

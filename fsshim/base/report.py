@@ -41,7 +41,6 @@ class _State:
 
 
 state = _State()
-fallbacks = state.said
 
 
 def alarm(text: str) -> None:

@@ -11,7 +11,6 @@ from ..base.pathnames import folders_up, is_within
 from ..filesystem import deleted_open, hidden, host, mounts, scratch, versions
 from ..locks import choice, claims
 from ..publish import records, recovery
-from ..publish import uploads as publishing
 from ..publish.recovery import Outcome
 from ..sessions import orphans
 
@@ -151,7 +150,7 @@ def _remove_dead_probes(folder: str) -> None:
     for name in hidden.names_in(folder):
         version = versions.version_of(os.path.join(folder, name)) if name.startswith(mounts.PROBE_PREFIX) else None
         if version and system.wall_time_ns() - (version.mtime_ns or 0) > 24 * 3600 * 10**9:
-            hidden.remove_tree(os.path.join(folder, name), files_too=True)
+            hidden.remove_tree(os.path.join(folder, name))
 
 
 def _may_be_named(spare: str, folder: str) -> bool:
@@ -170,7 +169,7 @@ def _spares_in(folder: str) -> dict[str, int]:
     work = os.path.join(folder, hidden.WORK_FOLDER)
     if not mounts.is_folder(work):
         return {}
-    paths = [os.path.join(work, name) for name in hidden.names_in(work) if publishing.SPARE.fullmatch(name)]
+    paths = [os.path.join(work, name) for name in hidden.names_in(work) if hidden.SPARE.fullmatch(name)]
     return {path: version.size for path in paths if (version := versions.version_of(path))}
 
 

@@ -44,7 +44,7 @@ class Place(str):
     """A real path on a mount that may need a fallback, as the front door hands it down."""
 
     mount: Mount
-    # The caller's own name and dir_fd, if the path was only glanced at.
+    # The caller's own name and dir_fd, if the path was placed by its folder alone.
     given: tuple[Any, int | None] | None = None
 
     def __reduce__(self) -> Any:

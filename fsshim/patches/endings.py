@@ -45,8 +45,9 @@ class Heard:
         self.failed_children: list[Command] = []
         self.exit: ExitCall | None = None
 
-    def add_child(self, command: Command) -> None:
-        self.failed_children = [command, *self.failed_children[:7]]  # the last few
+    def child_ended(self, command: Command, status: int | None) -> None:
+        if status and -status not in (1, 2, 9, 13, 15):  # not SIGHUP, SIGINT, SIGKILL, SIGPIPE or SIGTERM
+            self.failed_children = [command, *self.failed_children[:7]]  # the last few
 
 
 heard = Heard()
@@ -75,6 +76,8 @@ class FailingExit:
 def apply(module: Any, patcher: Patcher) -> None:
     if module.__name__ == "subprocess":
         return _watch_children(module.Popen, patcher)
+    if module.__name__.startswith("multiprocessing."):
+        return _watch_workers(module.Popen, patcher)
     patcher.replace(sys, "exit", _exit)
     if site := sys.modules.get("_sitebuiltins"):  # the built-in exit and quit
         patcher.set(site.Quitter, "__call__", _exit(site.Quitter.__call__))
@@ -102,8 +105,7 @@ def _is_main_thread() -> bool:
 def _system(original: Function) -> Function:
     def run(command: Any) -> Any:
         status = original(command)
-        if status:
-            heard.add_child((command, None, None))
+        heard.child_ended((command, None, None), status >> 8 or -(status & 0x7F))
         return status
 
     return run
@@ -111,7 +113,7 @@ def _system(original: Function) -> Function:
 
 def _watch_children(popen: Any, patcher: Patcher) -> None:
     # Popen.__del__ can run at shutdown, when this module's names are gone.
-    start, settle, add_child = popen._execute_child, popen._handle_exitstatus, heard.add_child
+    start, settle, ended = popen._execute_child, popen._handle_exitstatus, heard.child_ended
 
     def _execute_child(self: Any, *args: Any, **options: Any) -> Any:
         self._fsshim_command = (self.args, *(*args[5:7], None, None)[:2])
@@ -119,11 +121,24 @@ def _watch_children(popen: Any, patcher: Patcher) -> None:
 
     def _handle_exitstatus(self: Any, *args: Any, **options: Any) -> None:
         settle(self, *args, **options)
-        if self.returncode and hasattr(self, "_fsshim_command"):
-            add_child(self._fsshim_command)
+        if hasattr(self, "_fsshim_command"):
+            ended(self._fsshim_command, self.returncode)
 
     patcher.set(popen, "_execute_child", _execute_child)
     patcher.set(popen, "_handle_exitstatus", _handle_exitstatus)
+
+
+def _watch_workers(popen: Any, patcher: Patcher) -> None:
+    original = popen.poll
+
+    def poll(self: Any, *args: Any, **options: Any) -> Any:
+        was_running = self.returncode is None
+        status = original(self, *args, **options)
+        if status and was_running and heard is not None:  # at shutdown, this module's names are gone
+            heard.child_ended(([sys.executable, *sys.argv], None, None), status)
+        return status
+
+    patcher.set(popen, "poll", poll)
 
 
 def _dup2(original: Function) -> Function:

@@ -117,3 +117,13 @@ def test_a_job_that_succeeded_or_did_not_use_the_mount_gets_no_line(mount, jobs)
         )
         assert done.returncode == status and HINT not in done.stderr
     assert jobs.cli("run", "--", "false", env={"OUT": m.path}, check=False).stderr == ""
+
+
+@pytest.mark.parametrize(
+    "start",
+    ["worker = Process(target=work); worker.start(); worker.join(); sys.exit(worker.exitcode)", "Pool(1).apply(work)"],
+)
+def test_a_job_whose_worker_failed_gets_one_line(start, mount, jobs):
+    code = f"import sys\nfrom multiprocessing import Pool, Process\ndef work(): {LMDB}\n{start}"
+    done = jobs.run(code, mount("s3").path, check=False, **NATIVE)
+    assert done.returncode == 1 and done.stderr.count(HINT) == 1 and HINT in done.stderr.splitlines()[-1]

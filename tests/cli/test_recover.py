@@ -63,12 +63,12 @@ def test_another_host_recovers_with_the_first_one_gone(how, mount, jobs):
 @pytest.mark.parametrize("host", [None, "b"])
 @pytest.mark.parametrize("path", ["file", "*.part"])
 def test_a_live_writer_is_left_alone(path, host, mount, jobs):
-    first = mount("s3")
+    first = mount("sequential")  # on S3, another host cannot see an upload
     (first.backing / "file").write_bytes(OLD)
     pause = first.pause(2, kinds="write", path=path)
     writer = jobs.start(UPDATE, first.path, env={"FSSHIM_LEASE": "5"})
     pause.wait()
-    view = mount("s3", backing=first.backing) if host else first
+    view = mount("sequential", backing=first.backing) if host else first
     assert "in progress" in jobs.cli("recover", view.path, host=host, env=SHORT_LEASE).stdout
     assert "in progress" in jobs.cli("recover").stdout
     pause.resume()
