@@ -72,9 +72,9 @@ def _daemons(owners: tuple[int, ...]) -> Iterator[tuple[Callable[[_Daemon], str 
 
 def _bucket(daemon: _Daemon) -> str | None:
     """Mountpoint's is `BUCKET --prefix P/` or `s3://BUCKET/P/`, and s3fs's is `BUCKET:/P`."""
-    if len(daemon.words) != 2:
+    if len(daemon.words) < 2:
         return None
-    name = daemon.words[0].replace("s3://", "").replace(":/", "/")
+    name = daemon.words[-2].replace("s3://", "").replace(":/", "/")
     endpoint = daemon.options.get("endpoint-url") or daemon.options.get("url") or "s3"
     return _name(endpoint, name, daemon.options.get("prefix", ""))
 

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from fsshim.base import settings
-from fsshim.filesystem import stores
+from fsshim.filesystem import mounts, stores
 from fsshim.filesystem.mounts import Mount
 
 
@@ -77,3 +77,11 @@ def test_the_store_is_read_from_the_daemons_command_line(command, store, tmp_pat
     ) as daemon:
         daemon.stdout.readline()
         assert stores.identity(Mount(f"1 1 0:0 / {tmp_path} rw - fuse none rw,user_id={os.getuid()}")) == store
+
+
+def test_a_store_is_known_again_when_it_is_mounted_elsewhere(mount):
+    first = mount("s3-defaults")
+    others = [mount("s3-no-flags", backing=first.backing), mount("s3-defaults"), mount("s3-defaults", out_of_view=True)]
+    mounts.forget()
+    found, same, other, hidden = (stores.identity(mounts.mount_of(str(m.path))) for m in (first, *others))
+    assert found == same != other and found and other and hidden is None
