@@ -16,7 +16,7 @@ EXIT_START = ("filesystem.host:abandon_own",)
 # os._exit skips these, as it flushes nothing on a disk.
 EXIT_FLUSH = (
     "calls.file_objects:flush_open_files",
-    "calls.locking.table:flush_locked_files",
+    "calls.locking.holds:flush_locked_files",
     "sessions.base:flush_all",
 )
 EXIT_SAVE = (
@@ -62,7 +62,7 @@ AFTER_FORK_IN_CHILD = (
     "copies.writing:after_fork_in_child",
     "copies.standby:after_fork_in_child",
     "calls.file_objects:after_fork_in_child",
-    "calls.locking.table:after_fork_in_child",
+    "calls.locking.holds:after_fork_in_child",
     "sessions.base:after_fork_in_child",
 )
 

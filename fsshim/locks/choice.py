@@ -138,6 +138,8 @@ def choose(path: str, family: str, scope: str, missing: Callable[..., list[str]]
     protocol = has_sound_protocol(mount, missing, path)
     if mode == "auto":
         wanted = not kernel or (scope == kinds.HOST and protocol) or (scope == kinds.CLUSTER and pathwise)
+        # Two hosts that each write a whole file anew would lose each other's changes.
+        wanted = wanted or (family == PUBLISH and _lacks_any(path, missing, *probe.IN_PLACE, "append"))
     else:
         wanted = mode == "files"
     # In every mode: the claim shows other hosts that a record's writer is alive.

@@ -47,9 +47,10 @@ class FolderLease:
         return granted
 
     def _take(self, shared: bool, announce: bool) -> bool:
-        started = system.now()
         collisions = self._failed_uploads = 0
-        while collisions < _COLLISIONS:
+        for waited in system.attempts(longest_pause=0.02, jitter=True):
+            if collisions == _COLLISIONS:
+                break
             joining = False
             if not self._folder.make():
                 names = self._folder.names()
@@ -59,13 +60,11 @@ class FolderLease:
                             self._folder.add_file(WANTED)
                     return False
                 joining = bool(self.holders)
-                waited = system.now() - started
                 is_overdue = waited > _VACANCY_SECONDS or any(map(liveness.is_claim, names))
                 # Where the listing alone decides, it does not matter who made the folder.
                 if not (joining or self._folder.renews_listings or (is_overdue and self._is_here_to_stay(names))):
                     if waited > 4 * _VACANCY_SECONDS:
                         collisions += 1  # the listing is stale: it hides a claim that keeps the folder in place
-                    system.sleep(min(0.0005 + waited / 4, 0.02))
                     continue
             if self._enter(shared, joining):
                 return True

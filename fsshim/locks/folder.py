@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import os
 
 from ..base import system
@@ -133,7 +134,7 @@ class LockFolder:
     def clear(self) -> bool:
         """Remove it if it has no claims; rmdir refuses if it has. Return whether it was wanted."""
         wanted = False
-        for _ in range(3):
+        for _ in itertools.islice(system.attempts(), 3):
             with ignoring():
                 wanted = self.remove(WANTED) or wanted
             self.remove_if_empty(SHARED)
@@ -144,7 +145,6 @@ class LockFolder:
             for name in names:
                 if basename(name).startswith(caches.LOOK_PREFIX):  # its maker may have been killed
                     attempt(self.remove, name)
-            system.sleep(0.002)
         return wanted
 
     def _list(self, folder: str) -> list[str]:

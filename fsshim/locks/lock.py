@@ -11,15 +11,16 @@ from typing import Iterable, Iterator
 from ..base import report, runtime, settings, system
 from ..base.errors import ignoring
 from ..filesystem import host, mounts
-from . import caches, choice, claims
+from . import caches, choice, claims, leases
 from .folder import Unwritable
-from .redis import RedisLease, name_of_place
+from .mode import EXCLUSIVE, FREE, LOST, SHARED, LockMode
+from .redis import name_of_place
 
 _RENEWALS_PER_LEASE = 6
 _LONGEST_POLL_SECONDS = 0.1
 
 # Those that are held, or on their way to it or from it.
-_active: set[Lock] = set()
+active: set[Lock] = set()
 
 
 class Lock:
@@ -31,12 +32,11 @@ class Lock:
     def __init__(self, path: str, family: str, plan: choice.Plan | None = None, inheritable: bool = False) -> None:
         self.path, self.family = path, family
         self.plan = plan or choice.plan(path, family)
-        self.shared: bool | None = None  # None while it is not held
-        self.lost = False
+        self.mode = FREE
         self.thread = system.thread_id()
         self._inheritable = inheritable
         self._host = host.HostLock()
-        self._lease: claims.FolderLease | RedisLease | None = None
+        self._lease: leases.Lease | None = None
         self._token = ""
         self._seconds = settings.current().lease
         self._renewed_at = self._warned_after = 0.0
@@ -49,35 +49,38 @@ class Lock:
 
         `patient` is for callers who try only once: it sits out the lease of a holder that looks long dead.
         """
-        if self.lost or (self.shared is None and self in _active):
+        if self.mode is LOST or (self.mode is FREE and self in active):
             self.release()
-        before = self.shared
-        if before == shared or not (self.plan.own or self.plan.kernel):
-            self.shared = shared
+        before, wanted = self.mode, LockMode.of(shared)
+        if before is wanted or not (self.plan.own or self.plan.kernel):
+            self.mode = wanted
             return True
-        name = _name_on_this_host(self.path, self.family)
+        name = leases.name_of_lock(self.path, self.family)
         self._deadline = None if seconds is None else _now() + seconds
         try:
-            if before is None:
+            if before is FREE:
                 self._begin()
-            if before is False:  # in this order, so that a reader here never meets our exclusive claim
-                self.shared = True
-                return self._acquire_afar(shared, wait, patient) and self._host.acquire(name, shared, wait)
-            if not (self._acquire_here(name, shared, wait) and self._acquire_afar(shared, wait, patient)):
-                self._host.acquire(name, shared=True) if before else self.release()
+            if before is EXCLUSIVE:  # in this order, so that a reader here never meets our exclusive claim
+                self.mode = SHARED
+                return self._acquire_lease(shared, wait, patient) and self._host.acquire(name, shared, wait)
+            if not (self._acquire_here(name, shared, wait) and self._acquire_lease(shared, wait, patient)):
+                self._host.acquire(name, shared=True) if before is SHARED else self.release()
                 return False
-            self.shared = shared
-            if self._lease and before is None:
-                self._host.acquire(f"a {self.plan.backend} lease for the {name}", shared=True)
+            self.mode = wanted
+            if self._lease and before is FREE:
+                self._host.acquire(leases.name_of_lease(self.path, self.family, self.plan.backend), shared=True)
                 _heartbeat.start()
                 caches.renew_file(self.path, self.family)
             return True
         except BaseException:
-            self.release() if before is None else self.shared and self._host.acquire(name, shared=True)
+            if before is FREE:
+                self.release()
+            elif self.mode is not EXCLUSIVE:
+                self._host.acquire(name, shared=True)
             raise
 
     def release(self) -> None:
-        was_held, self.shared = self.shared is not None, None
+        was_held, self.mode = self.mode in (SHARED, EXCLUSIVE), FREE
         try:
             self._end_lease(was_held)
         except BaseException:
@@ -85,11 +88,11 @@ class Lock:
             raise
         finally:
             self._host.close()
-            _active.discard(self)
+            active.discard(self)
 
     def leave(self) -> None:
         """Give up this process's share. The lock ends unless a forked relative has it too."""
-        if self._host.inheritable and self.shared is not None:
+        if self._host.inheritable and self.mode is not FREE:
             with self._turn():
                 self._host.close(unlock=False)
                 if self._lease and host.is_held(self._token):
@@ -105,7 +108,7 @@ class Lock:
     def confirm(self) -> None:
         """Raise if the lease was lost, as it can be while a process is stopped."""
         self.renew(patience=self._seconds)
-        if self.lost:
+        if self.mode is LOST:
             raise report.error(errno.ENOLCK, "this process lost its lock, and another may have the file", self.path)
 
     def renew(self, patience: float = 0) -> None:
@@ -133,20 +136,20 @@ class Lock:
                 report.warn(f"could not renew the lock on {self.path}, and keeps trying: {error}")
 
     def _is_due(self) -> bool:
-        is_leased = self._lease is not None and self.shared is not None and not self.lost
+        is_leased = self._lease is not None and self.mode in (SHARED, EXCLUSIVE)
         return is_leased and _now() - self._renewed_at > self._seconds / _RENEWALS_PER_LEASE
 
     def _turn(self) -> contextlib.AbstractContextManager[object]:
         """Threads take turns with the claim, and so do forked relatives. One that is stuck is not waited for."""
-        is_fresh = self.shared is None and _now() - self._renewed_at < self._seconds / _RENEWALS_PER_LEASE / 2
+        is_fresh = self.mode is FREE and _now() - self._renewed_at < self._seconds / _RENEWALS_PER_LEASE / 2
         with ignoring():
             if self._lease and (self._host.inheritable or not is_fresh):  # else no renewal can have begun
                 return host.exclusive(f"the claim {self._token}", seconds=runtime.PATIENCE_SECONDS)
         return contextlib.nullcontext()
 
     def _begin(self) -> None:
-        _active.add(self)
-        self.lost = self._host.inheritable = False
+        active.add(self)
+        self._host.inheritable = False
         if self.plan.backend:
             self._token = host.new_token()
             self._host.acquire(self._token)  # for as long as this is held, our claim is alive
@@ -154,7 +157,7 @@ class Lock:
             self._host.acquire(name_of_place(self._token, mounts.mount_of(self.path)))
 
     def _acquire_here(self, name: str, shared: bool, wait: bool) -> bool:
-        if shared or not wait or self.shared is not None:
+        if shared or not wait or self.mode is not FREE:
             return self._host.acquire(name, shared, wait, self._time_left())
         # The kernel lets a newcomer overtake those it has yet to wake. The next in line holds this gate shut.
         gate = f"the gate to the {name}"
@@ -166,18 +169,20 @@ class Lock:
     def _time_left(self) -> float | None:
         return None if self._deadline is None else max(self._deadline - _now(), 0)
 
-    def _acquire_afar(self, shared: bool, wait: bool, patient: bool) -> bool:
+    def _acquire_lease(self, shared: bool, wait: bool, patient: bool) -> bool:
         if self.plan.backend is None:
             return True
-        lease = self._lease = self._lease or _lease_on(
+        lease = self._lease = self._lease or leases.lease_on(
             self.path, self.family, self.plan.backend, self._token, self._seconds
         )
         holders: list[str] | None = None
-        give_up_at = changed_at = 0.0
+        give_up_at = 0.0
+        pauses = _pauses()
         while True:
+            next(pauses)
             started = _now()
             try:
-                with contextlib.nullcontext() if self.shared is None else self._turn():
+                with contextlib.nullcontext() if self.mode is FREE else self._turn():
                     if lease.attempt(shared, announce=wait):
                         self._renewed_at = started
                         return True
@@ -186,7 +191,7 @@ class Lock:
                 remark = f"has a folder that cannot be written ({error.strerror}); locks in it exclude this host only"
                 report.fallback(mounts.label(self.path), "locks in an unwritable folder", remark)
                 return True
-            if self.shared is not None:
+            if self.mode is not FREE:
                 self.confirm()  # a lock that was lost cannot be converted, however long we wait
             if holders is None and patient and not wait:
                 give_up_at = started + lease.suspect_seconds()
@@ -196,11 +201,10 @@ class Lock:
                 give_up_at = 0.0  # a name that changes is a sign of life
             if (not wait and _now() >= give_up_at) or self._time_left() == 0:
                 return False
-            if lease.holders != holders:
-                holders, changed_at = lease.holders, started
             # Waiters slow down together while one holder stays, so that none is outpaced by a newcomer.
-            pause = min(0.002 + (started - changed_at) / 10, _LONGEST_POLL_SECONDS)
-            system.sleep(pause * (0.5 + system.urandom(1)[0] / 512))
+            if holders is not None and lease.holders != holders:
+                next(pauses := _pauses())
+            holders = lease.holders
 
     def _end_lease(self, was_held: bool) -> None:
         lease = self._lease
@@ -209,12 +213,10 @@ class Lock:
         try:
             with self._turn():
                 was_ours, wanted = lease.release()
-            if was_held and not was_ours and not self.lost and host.is_held(self._token):
+            if was_held and not was_ours and host.is_held(self._token):
                 self._report_loss()
-            # Stand back, with this host's lock still in hand, until the waiting host has had its turn.
-            give_up_at = _now() + 2 * _LONGEST_POLL_SECONDS
-            while wanted and _now() < give_up_at and not lease.is_taken():
-                system.sleep(0.002)
+            if wanted:  # keep this host's lock until the waiting host has had its turn
+                system.wait_until(lease.is_taken, 2 * _LONGEST_POLL_SECONDS, longest_pause=0.002)
         except OSError as error:
             if error.errno is None:
                 raise
@@ -222,81 +224,30 @@ class Lock:
         self._lease = None
 
     def _report_loss(self) -> None:
-        self.lost = True
+        if self.mode is not FREE:
+            self.mode = LOST
         report.alarm(
             f"LOST THE LOCK on {self.path}: its claim was removed, or not renewed within {self._seconds:g} s, "
             "so another process may have held it too. Raise FSSHIM_LEASE if jobs are paused for longer."
         )
 
 
-@contextlib.contextmanager
-def holding(paths: Iterable[str], wait: bool = True, dry_run: bool = False) -> Iterator[None]:
-    """Hold the PUBLISH locks on `paths`. Everybody takes them in one order. A dry run only looks at lock files."""
-    locks = [Lock(path, choice.PUBLISH) for path in sorted(set(paths))]
-    try:
-        try:
-            for lock in locks:
-                _take_for_publishing(lock, wait, dry_run)
-            yield
-        finally:
-            _release(locks)
-    except BaseException:  # which may have come in the middle of that
-        _release(locks)
-        raise
-
-
-def _take_for_publishing(lock: Lock, wait: bool, dry_run: bool) -> None:
-    if any((other.path, other.family, other.thread) == (lock.path, lock.family, lock.thread) for other in {*_active}):
-        # A signal handler or finalizer would wait for ever on the code that it interrupted.
-        raise report.error(errno.EDEADLK, f"this thread is already busy with {lock.path}")
-    is_taken = False
-    if dry_run and lock.plan.backend == choice.FILES:
-        lock.plan = lock.plan._replace(backend=None)
-        is_taken = claims.FolderLease(claims.folder_for(lock.path, choice.PUBLISH)).has_live_claims()
-    if is_taken or not lock.acquire(wait=wait, patient=True):
-        raise report.error(errno.EAGAIN, "another process is writing it", lock.path)
-
-
-def _release(locks: list[Lock]) -> None:
-    for lock in reversed(locks):
-        lock.release()
-
-
 def confirm(paths: Iterable[str]) -> None:
     """Raise if this process has lost any lock on `paths`."""
     wanted = set(paths)
-    for lock in list(_active):
+    for lock in list(active):
         if lock.path in wanted:
             lock.confirm()
 
 
-def is_lost_on_this_host(path: str) -> bool:
-    """Whether any process here, a stopped one too, counts on a lock on `path` that other hosts no longer respect."""
-    for family in (choice.FLOCK, choice.FCNTL):
-        for backend in (choice.FILES, choice.REDIS):
-            name = f"a {backend} lease for the {_name_on_this_host(path, family)}"
-            if host.is_held(name) and not _lease_on(path, family, backend).is_held_on_this_host():
-                return host.is_held(name)  # it may have been released this instant
-    return False
-
-
-def _name_on_this_host(path: str, family: str) -> str:
-    mount = mounts.mount_of(path)
-    return f"{family} lock on {mount.relative(path)} of device {mount.device}"
-
-
-def _lease_on(
-    path: str, family: str, backend: str, token: str = "", seconds: float = 0
-) -> claims.FolderLease | RedisLease:
-    if backend == choice.REDIS:
-        return RedisLease(path, family, token, seconds)
-    return claims.FolderLease(claims.folder_for(path, family), token, seconds)
-
-
 def renew_all() -> None:
     """The heartbeat. Long work on the timers' thread, or during the exit, has to call it itself."""
-    for lock in list(_active):
+    for lock in list(active):
         lock.renew()
+
+
+def _pauses() -> Iterator[float]:
+    return system.attempts(longest_pause=_LONGEST_POLL_SECONDS, jitter=True)
 
 
 def _now() -> float:
@@ -305,21 +256,21 @@ def _now() -> float:
 
 
 def leave_all() -> None:
-    for lock in list(_active):
+    for lock in list(active):
         lock.leave()
 
 
 def before_fork() -> None:
-    for lock in list(_active):
-        lock._host.inheritable |= lock._inheritable and lock.shared is not None
+    for lock in list(active):
+        lock._host.inheritable |= lock._inheritable and lock.mode is not FREE
 
 
 def after_fork_in_child() -> None:
-    for lock in list(_active):
-        if not lock._host.inheritable or lock.shared is None:
-            _active.discard(lock)
-            lock.shared = lock._lease = None
+    for lock in list(active):
+        if not lock._host.inheritable or lock.mode is FREE:
+            active.discard(lock)
+            lock.mode, lock._lease = FREE, None
             lock._host.close(unlock=False)
 
 
-_heartbeat = runtime.Timer(0.15, renew_all, lambda: any(lock._lease for lock in list(_active)))
+_heartbeat = runtime.Timer(0.15, renew_all, lambda: any(lock._lease for lock in list(active)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..base.errors import attempt
 from ..filesystem import mounts, supervision
-from . import descriptor_of, is_staged, load_calls
+from . import calls, descriptor_of, is_staged, load_calls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def _flock(original: Function) -> Function:
         place = _on_a_mount(fd) if _is_one_of(operation, _OPERATIONS) else None
         if place is None:
             return original(fd, operation)
-        load_calls().locking.call("flock", *place, int(operation), original)
+        calls.locking.call("flock", *place, int(operation), original)
 
     return flock
 
@@ -39,9 +39,9 @@ def _lockf(original: Function) -> Function:
         place = _on_a_mount(fd) if _is_one_of(cmd, _OPERATIONS - {_UNLOCK | _NON_BLOCKING}) else None
         if place is None:
             return original(fd, cmd, len, start, whence)
-        if load_calls().locking.is_whole_file(place[0], len, start, whence):
-            return load_calls().locking.call("fcntl", *place, int(cmd), original)
-        load_calls().locking.call_on_range(*place, lambda: original(place[0], cmd, len, start, whence), None)
+        if calls.locking.is_whole_file(place[0], len, start, whence):
+            return calls.locking.call("fcntl", *place, int(cmd), original)
+        calls.locking.call_on_range(*place, lambda: original(place[0], cmd, len, start, whence), None)
 
     return lockf
 
@@ -55,8 +55,7 @@ def _fcntl(original: Function, module: Any, lockf: Function) -> Function:
         if place is None:
             return original(fd, cmd, *arguments)
         request = bytes(arguments[0])
-        locking = load_calls().locking
-        return locking.call_with_request(*place, cmd, request, lambda: original(place[0], cmd, request), lockf)
+        return calls.locking.call_with_request(*place, cmd, request, lambda: original(place[0], cmd, request), lockf)
 
     return fcntl
 

@@ -110,3 +110,11 @@ def test_a_late_recovery_puts_rows_before_those_of_the_requeued_job(mount, jobs)
     requeued.send()
     requeued.finish()
     assert contents(first.backing) == {"log": b"old\n1\n2\n3\n4"}
+
+
+def test_two_hosts_that_append_in_a_loop_lose_no_row(mount, jobs):
+    first, second = two_hosts(mount, "databricks")
+    code = APPEND + "    for row in range(54): append(f'{sys.argv[2]}{row}')"
+    for job in [jobs.start(code, m.path, host, host=host) for m, host in ((first, "a"), (second, "b"))]:
+        job.finish()
+    assert sorted(rows(first)) == sorted(f"{host}{row}" for host in "ab" for row in range(54))

@@ -13,6 +13,7 @@ from support.redis_server import redis_server
 
 LEASE = 2
 CLAIMS = ".fsshim-lock-*/v1.*"
+IS_LOST = "import sys; from fsshim import locks; print(locks.is_lost_on_this_host(sys.argv[1]))"
 
 
 @pytest.fixture(params=["files", "redis"])
@@ -37,12 +38,16 @@ def test_a_lease_ends_when_its_holder_stops_and_not_when_clocks_differ(mount, jo
     while time.monotonic() < until:
         assert not rival.can_lock()
 
-    holder.do("file.write('new')")  # not flushed, or the keeper would publish it while the lock still holds
+    holder.do("file.write('new'); file.flush()")
     holder.job.send_signal(signal.SIGSTOP)
     rival.do("lock(file, EX)")
+    found = (here.backing / "f").read_text()  # a flush may be published while the lock still holds
+    assert jobs.run(IS_LOST, here.path / "f", host="a", env=env).stdout == "True\n"
+    assert jobs.run(IS_LOST, there.path / "f", env=env).stdout == "False\n"
+    time.sleep(2 * LEASE)  # for the keeper
     holder.job.send_signal(signal.SIGCONT)
-    assert holder.ask("file.flush(); os.fsync(file)") == "ENOLCK"
-    assert (here.backing / "f").read_text() == "old", "who lost the lock does not publish"
+    assert holder.ask("file.write('er'); file.flush(); os.fsync(file)") == "ENOLCK"
+    assert (here.backing / "f").read_text() == found, "who lost the lock does not publish"
     assert holder.ask("lock(file, EX | NB)") == "busy"
     assert f"LOST THE LOCK on {here.path / 'f'}" in holder.job.finish(check=False).stderr
     rival.job.finish()
@@ -56,25 +61,25 @@ def test_single_tries_outlast_a_dead_holder_on_another_host(mount, jobs):
     holder.job.wait()
     assert not Locker(jobs, there.path / "f", host="b").can_lock()
     time.sleep(1)
-    heir = Locker(jobs, there.path / "f", host="b")
-    assert heir.can_lock()
-    assert "silent for 1 s" in heir.job.finish().stderr
+    successor = Locker(jobs, there.path / "f", host="b")
+    assert successor.can_lock()
+    assert "silent for 1 s" in successor.job.finish().stderr
     assert names_in(here.backing) == ["f"]
 
 
 def test_a_holder_killed_at_any_step_leaves_a_lock_that_can_be_taken(mount, jobs):
     folder = mount("nolocks-37")
-    heir = Locker(jobs, folder.path / "f")
+    successor = Locker(jobs, folder.path / "f")
     steps = "lock(file, SH); lock(file, UN); lock(file, EX); lock(file, UN)"
-    heir.do(steps)
+    successor.do(steps)
     folder.reset()
-    heir.do(steps)
+    successor.do(steps)
     for step in range(1, len(folder.log) + 1):
         holder = Locker(jobs, folder.path / "f")
         folder.kill(holder.job, at=step, after=True)
         holder.begin(steps)
         assert holder.job.wait() == -signal.SIGKILL
-        assert heir.can_lock()
+        assert successor.can_lock()
         assert names_in(folder.backing) == ["f"]
 
 

@@ -159,3 +159,14 @@ def test_working_locks_stay_native_and_silent(mount, jobs, tmp_path):
     """
     assert jobs.run(code, tmp_path, *[each.path for each in mounts]).stderr == ""
     assert not [change for each in mounts for change in each.log if "fsshim-lock" in change.path]
+
+
+@pytest.mark.parametrize("host", ["a", "b"])
+def test_a_busy_lock_is_reported_while_the_clock_is_frozen(mount, jobs, host):
+    path = mount("nolocks-37").path / "f"
+    Locker(jobs, path, host="a").do("lock(file, EX)")
+    rival = Locker(jobs, path, host=host)
+    rival.do("import freezegun; freezegun.freeze_time('2020-01-01').start()")
+    assert not rival.can_lock()
+    rival.do("freezegun.freeze_time('2021-01-01').start()")  # which now finds fsshim's modules too
+    assert not rival.can_lock()

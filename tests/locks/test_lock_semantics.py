@@ -307,3 +307,8 @@ def test_a_close_while_the_watcher_is_ending_another_lock(mount, jobs):
         holder.do("os.close(other)")
     holder.job.finish()
     assert names_in(folder.backing) == ["f", "f2"]
+
+
+def test_a_holder_of_the_whole_file_can_still_use_the_kernels_byte_ranges(mount, jobs):
+    locker = Locker(jobs, mount("gcsfuse", subtype="gcsfuse").path / "f", "lockf")
+    locker.do("lock(file, EX); lock(file, UN, 10, 5); lock(file, EX, 10, 5); lock(file, UN)")

@@ -85,3 +85,13 @@ def test_a_lock_stays_when_its_file_moves_to_a_copy(mount, jobs):
     writer.do("lock(file, UN)")
     assert (folder.backing / "f").read_text() == "new text"
     assert reader.can_lock()
+
+
+def test_unlocking_publishes_the_rows_of_other_files(mount, jobs):
+    folder = mount("s3-defaults")
+    (folder.backing / "log").write_text("old\n")
+    writer = Locker(jobs, folder.path / "guard", cwd=folder.path)
+    writer.do("log = open('log', 'a')")
+    for row in range(3):
+        writer.do(f"lock(file, EX); print({row}, file=log, flush=True); lock(file, UN)")
+        assert (folder.backing / "log").read_text().split() == ["old", *map(str, range(row + 1))]

@@ -1,11 +1,14 @@
 """Locks on the real clients that have rules of their own: versions, cached listings, and mandatory locks."""
 
 import time
+from functools import partial
 
 import pytest
 
+from support import supervised
 from support.lockers import Locker
 from support.real_jobs import litter
+from support.supervised import UNPATCHED
 
 APPEND = """
     import fcntl, sys
@@ -21,11 +24,12 @@ APPEND = """
 """
 
 
-def test_each_holder_finds_the_version_that_the_last_one_wrote(real):
+@pytest.mark.parametrize("door", ["patches", "native"])
+def test_each_holder_finds_the_version_that_the_last_one_wrote(real, door):
     bucket = real("gcsfuse")
-    hosts = [
-        bucket.jobs.start(APPEND, path / "rows", host=host) for path, host in zip((bucket.path, bucket.other), "ab")
-    ]
+    script = bucket.jobs.script(APPEND)
+    start = bucket.jobs.start_python if door == "patches" else partial(supervised.start, bucket.jobs, *UNPATCHED)
+    hosts = [start(script, path / "rows", host=host) for path, host in zip((bucket.path, bucket.other), "ab")]
     for _ in range(3):
         for step in "open", "closed":
             for host in hosts:

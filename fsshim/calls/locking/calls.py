@@ -10,14 +10,13 @@ from typing import Callable, TypeVar
 from ... import locks
 from ...base import report, system
 from ...base.errors import is_failed_call
-from ...filesystem import byte_locks, descriptors, mounts, probe
+from ...filesystem import byte_locks, descriptors, kinds, mounts, probe
 from ...locks import FCNTL, FLOCK
-from . import kernel, staged, stale, table
+from ...locks.mode import EXCLUSIVE, FREE, LOST, SHARED, LockMode
+from . import holds, kernel, staged, stale, table
 
 Result = TypeVar("Result")
 
-# A holder may have closed its descriptor and not yet have noticed.
-_GRACE_SECONDS = 3 * table.LOOK_SECONDS
 _REFUSALS_IN_A_ROW = 5
 _OPERATIONS = {fcntl.F_RDLCK: fcntl.LOCK_SH, fcntl.F_WRLCK: fcntl.LOCK_EX, fcntl.F_UNLCK: fcntl.LOCK_UN}
 _OFD_GETLK = 36
@@ -29,7 +28,7 @@ def call(family: str, descriptor: int, located: str | None, operation: int, nati
     """One flock, or one lockf of the whole file. `located` is None for a copy, and `operation` a valid one."""
     path = located or staged.target_of(descriptor)
     table.sweep(path)
-    hold = table.find(family, descriptor, path)
+    hold = holds.find(family, descriptor, path)
     path = hold.path if hold else path
     if path is None:
         return native(descriptor, operation)
@@ -77,7 +76,7 @@ def call_on_range(descriptor: int, located: str | None, native: Callable[[], Res
     if not plan.kernel and not plan.own:
         return granted
     mount = mounts.label(path)
-    if not plan.kernel or not located or table.find(FCNTL, descriptor, path):
+    if not plan.kernel or not located:
         what = "byte ranges, F_GETLK and F_OFD locks"
         raise report.error(errno.ENOLCK, f"{what} cannot be served for this file on {mount}; lock it whole", path)
     if plan.backend:
@@ -91,7 +90,7 @@ def is_whole_file(descriptor: int, length: int, start: int, whence: int) -> bool
 
 
 def _call(
-    hold: table.Hold | None,
+    hold: holds.Hold | None,
     family: str,
     descriptor: int,
     path: str,
@@ -106,23 +105,25 @@ def _call(
     if family == FCNTL and not is_unlock:
         refused = os.O_WRONLY if operation & fcntl.LOCK_SH else os.O_RDONLY
         if system.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == refused:
-            raise _error(errno.EBADF)
+            raise table.failure(errno.EBADF)
     if not hold and (is_unlock or not (plan.own or is_copy)):
+        if is_unlock and plan.kernel and probe.scope(path, family) != kinds.HOST:
+            staged.publish(None, for_other_hosts=True)
         alone = kernel.KernelLock(path, family, native)
         needs_memory = alone.is_mandatory and family == FLOCK and not is_unlock  # SMB cannot take a lock twice
         if not plan.kernel or (not needs_memory and alone.tries(descriptor, operation)):
             return
-    hold = hold or table.Hold(descriptor, path, family, plan, native)
+    hold = hold or holds.Hold(descriptor, path, family, plan, native)
     try:
-        with hold.turn(_GRACE_SECONDS if operation & fcntl.LOCK_NB and not is_unlock else None):
+        with hold.turn(table.GRACE_SECONDS if operation & fcntl.LOCK_NB and not is_unlock else None):
             # Another thread may have made a hold, or ended this one, while this thread waited.
-            hold = table.Hold(descriptor, path, family, plan, native) if hold.is_over else hold
-            hold = table.find(family, descriptor, path) or hold
+            hold = holds.Hold(descriptor, path, family, plan, native) if hold.is_over else hold
+            hold = holds.find(family, descriptor, path) or hold
             hold.unlock(descriptor) if is_unlock else _lock(hold, descriptor, operation, is_copy)
     except OSError as error:
         if error.errno != errno.EBUSY or not operation & fcntl.LOCK_NB:
             raise
-        raise _error(errno.EAGAIN) from None
+        raise table.failure(errno.EAGAIN) from None
 
 
 def _is_out_of_other_hosts_reach(descriptor: int, path: str, family: str) -> bool:
@@ -131,56 +132,40 @@ def _is_out_of_other_hosts_reach(descriptor: int, path: str, family: str) -> boo
     return is_plain and descriptors.is_deleted(descriptor) and not system.access(path, os.F_OK)
 
 
-def _lock(hold: table.Hold, descriptor: int, operation: int, is_copy: bool) -> None:
+def _lock(hold: holds.Hold, descriptor: int, operation: int, is_copy: bool) -> None:
     shared, wait = bool(operation & fcntl.LOCK_SH), not operation & fcntl.LOCK_NB
-    if hold.lock.shared == shared and not hold.lock.lost:
+    if hold.lock.mode is LockMode.of(shared):
         return
-    if hold.lock.lost or (hold.lock.shared and hold.family == FLOCK):
+    if hold.lock.mode is LOST or (hold.lock.mode is SHARED and hold.family == FLOCK):
         hold.lock.release()  # as the kernel does, so that two upgrades cannot wait for each other
-    before = hold.lock.shared
+    before = hold.lock.mode
     hold.copy = staged.copy_behind(descriptor) if is_copy else None
     hold.publish()
-    may_be_stale = before is None and hold.lock.plan.backend and not is_copy
+    may_be_stale = before is FREE and hold.lock.plan.backend and not is_copy
     if may_be_stale:
-        stale.before_locking(descriptor, hold.path)
-    upgrade = locks.Lock(hold.path, "upgrade", hold.lock.plan) if before and wait else None
-    is_granted_by_kernel = False
+        stale.before_locking(stale.Descriptor(descriptor), hold.path)
+    upgrade, is_granted_by_kernel = table.Upgrade(), False
     try:
-        if upgrade and not upgrade.acquire(wait=False):
-            raise _error(errno.EDEADLK)
+        if before is SHARED and wait:
+            upgrade.begin(hold.lock)
         if hold.kernel:
             hold.kernel.lock(descriptor, operation, is_copy)
         is_granted_by_kernel = True
-        _lock_own(hold.lock, shared, wait)
-        if may_be_stale and stale.after_locking(descriptor, hold.path):
+        for _ in table.tries(wait, system.sleep):
+            if hold.lock.acquire(shared, wait):
+                break
+        if may_be_stale and stale.after_locking(stale.Descriptor(descriptor), hold.path):
             hold.kernel = None  # its lock was on the old version
-        if before is None and hold.lock.plan.own:
+        if before is FREE and hold.lock.plan.own:
             staged.catch_up(descriptor, hold.path)
         hold.attach(descriptor)
-        if upgrade:
-            upgrade.release()
+        upgrade.end()
     except BaseException as error:
-        if upgrade:
-            upgrade.release()
+        upgrade.end()
         if hold.family == FCNTL and is_failed_call(error) and not is_granted_by_kernel:
             raise  # an unlock would end the process's locks on byte ranges too
-        if before is None:
+        if before is FREE:
             hold.drop(descriptor)
-        elif hold.kernel and hold.lock.shared:
+        elif hold.kernel and hold.lock.mode is not EXCLUSIVE:
             hold.kernel.lock(descriptor, fcntl.LOCK_SH, is_copy)
         raise
-
-
-def _lock_own(lock: locks.Lock, shared: bool, wait: bool) -> None:
-    deadline = system.now() + _GRACE_SECONDS
-    while True:
-        is_last_try = system.now() > deadline
-        if lock.acquire(shared, wait):
-            return
-        if is_last_try:
-            raise _error(errno.EAGAIN)
-        system.sleep(table.LOOK_SECONDS)
-
-
-def _error(number: int) -> OSError:
-    return OSError(number, os.strerror(number))

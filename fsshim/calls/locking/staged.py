@@ -23,12 +23,15 @@ def catch_up(descriptor: int, path: str) -> None:
     opening.catch_up(descriptor, path)
 
 
-def publish(copy: Copy, for_other_hosts: bool) -> None:
-    """On this host the next holder shares the copy, so rows can wait."""
-    writeback.sync(copy, rows_too=for_other_hosts)
+def publish(copy: Copy | None, for_other_hosts: bool) -> None:
+    """On this host the next holder shares the copies, so rows can wait."""
+    if copy:
+        writeback.sync(copy, rows_too=for_other_hosts)
+    if for_other_hosts:
+        writeback.before_child()  # a lock often guards other files than its own
 
 
 def keep_failure(path: str, error: OSError) -> None:
     """With no caller to tell, it waits for the next use of the file, or the exit."""
     if error.errno != errno.EDEADLK:  # else a finalizer closed it in the middle of its publish
-        writing.failures[path] = error
+        writing.fail(path, error)

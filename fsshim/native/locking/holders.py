@@ -3,24 +3,17 @@
 from __future__ import annotations
 
 import fcntl
-import itertools
-import os
 import threading
-from typing import Iterator, NamedTuple
+from typing import NamedTuple
 
-from ...base import system
-from ...base.errors import attempt
-from ...copies import attaching, entries
-from ...filesystem import descriptors, mounts
-from .. import seccomp
+from ..descriptions import Description
 
 END = 1 << 63
 # flock's operations, in the words of fcntl.
 KINDS = {fcntl.LOCK_SH: fcntl.F_RDLCK, fcntl.LOCK_EX: fcntl.F_WRLCK, fcntl.LOCK_UN: fcntl.F_UNLCK}
 
-# Guards the lists of files and of holders, and the holders' descriptors. Nothing slow is done with it.
+# For the table, its lists of holders, and the holders' descriptors. Nothing slow is done with it.
 mutex = threading.RLock()
-_tags = itertools.cycle(range(1, 64))
 
 
 class Span(NamedTuple):
@@ -38,30 +31,28 @@ class Span(NamedTuple):
 class Holder:
     """A process, for the locks of lockf and F_SETLK. For the others, an open file description."""
 
-    def __init__(self, process: int | None) -> None:
-        self.process = process
+    def __init__(self, description: Description, process: int | None) -> None:
+        self.description, self.process = description, process
         self.spans: list[Span] = []
         self.calls = 0
-        # Our duplicate of each descriptor that it has used -> the process and number at which that was last seen.
-        self.descriptors: dict[int, tuple[int, int]] = {}
+        # A process's: each descriptor that it has locked through.
+        self.descriptors: set[tuple[Description, int]] = set()
 
-    def add(self, ours: int, process: int, number: int) -> None:
-        if not descriptors.tag_of(ours):
-            descriptors.set_tag(ours, next(_tags))
-        self.descriptors[ours] = process, number
-
-    def has(self, process: int, number: int) -> bool:
-        if self.process not in (None, process):
+    def has(self, description: Description, process: int | None, number: int) -> bool:
+        if process != self.process:
             return False
-        return any(self._is_at(ours, process, number) for ours in list(self.descriptors))
+        return (description, number) in self.descriptors if process else description is self.description
 
     def is_open(self) -> bool:
         """A process's locks end with any close. A description's last while any process has a duplicate."""
-        with mutex:
-            seen = [self._is_at(ours, *place) for ours, place in list(self.descriptors.items())]
-        if self.process:
-            return all(seen)
-        return any(seen) or self._search() or self._search()  # twice, as a fork can slip past one search
+        if not self.process:
+            return self.description.is_open()
+        return all(description.is_at(self.process, number) for description, number in list(self.descriptors))
+
+    def name(self) -> str:
+        """As it is now, which a look at any one descriptor tells."""
+        any(self.description.is_at(*place) for place in list(self.description.places))
+        return self.description.name
 
     def set(self, wanted: Span) -> None:
         """As the kernel does it: what overlaps is replaced, and neighbours of one kind are joined."""
@@ -74,62 +65,3 @@ class Holder:
                 span = joined.pop()._replace(end=span.end)
             joined.append(span)
         self.spans = joined
-
-    def _is_at(self, ours: int, process: int, number: int) -> bool:
-        if seccomp.is_duplicate(ours, process, number):
-            return True
-        return self.descriptors[ours] == (process, number) and bool(attempt(self._follow, ours, process, number))
-
-    def _follow(self, ours: int, process: int, number: int) -> bool:
-        """fsshim may have moved the descriptor to a copy, or to a newer file. If so, its tag went along."""
-        if _real_name(f"/proc/{process}/fd/{number}") not in (None, name_of(ours)):
-            return False
-        newer = seccomp.duplicate(process, number)
-        if descriptors.tag_of(newer) != descriptors.tag_of(ours):
-            system.close(newer)
-            return False
-        is_writer = descriptors.flags_of(ours) & os.O_ACCMODE
-        if self.process or is_writer:
-            system.dup2(newer, ours, inheritable=False)
-            system.close(newer)
-        else:  # a shell may still have the older description
-            self.descriptors.update({ours: (system.getpid(), -1), newer: (process, number)})
-        return True
-
-    def _search(self) -> bool:
-        for process in _descendants():
-            numbers = attempt(system.listdir, f"/proc/{process}/fd")
-            for number, ours in itertools.product(map(int, numbers or ()), list(self.descriptors)):
-                if seccomp.is_duplicate(ours, process, number):
-                    self.descriptors[ours] = process, number
-                    return True
-        return False
-
-
-def _descendants() -> Iterator[int]:
-    """Parents first, so that a child which is forked meanwhile is found too."""
-    own = system.getpid()
-    if not system.access(f"/proc/{own}/task/{own}/children", os.F_OK):  # this kernel does not list them
-        yield from {int(name) for name in system.listdir("/proc") if name.isdigit()} - {own}
-        return
-    family = [own]
-    for process in family:
-        if process != own:
-            yield process
-        for thread in attempt(system.listdir, f"/proc/{process}/task") or ():
-            family += map(int, (attempt(mounts.read_file, f"/proc/{process}/task/{thread}/children") or b"").split())
-
-
-def name_of(descriptor: int) -> str | None:
-    """The real path. None for a copy that is still being made; for a deleted one, a name with no slash in front."""
-    return _real_name(f"/proc/self/fd/{descriptor}")
-
-
-def _real_name(link: str) -> str | None:
-    # Publishing may replace the file that a reader has open, which is still the same file to the job.
-    path = system.readlink(link)
-    path = path[: -len(mounts.DELETED)] if path.endswith(mounts.DELETED) else path
-    staged = attaching.target_of(path)
-    if staged:
-        return staged[1] or f"deleted {path}"
-    return None if entries.folder_holding(path) else path

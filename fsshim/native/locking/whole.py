@@ -13,6 +13,7 @@ from ...base.errors import attempt, ignoring
 from ...calls.locking.kernel import KernelLock
 from ...filesystem import byte_locks, kinds, probe
 from ...locks import FCNTL, FLOCK
+from ...locks.mode import FREE, SHARED, LockMode
 from .. import seccomp
 from .holders import KINDS
 
@@ -22,18 +23,18 @@ class WholeFileLock:
 
     def __init__(self, path: str, family: str) -> None:
         self.path, self._family = path, family
-        self._own = locks.Lock(path, family)
+        self.own = locks.Lock(path, family)
         self._in_kernel: tuple[KernelLock, int] | None = None
         # A thread waits in line for it, so that the caller can be interrupted. Meanwhile it is that thread's.
         self.is_queued = False
-        self.shared: bool | None = None
+        self.mode = FREE
 
     def try_for(self, shared: bool, changed: threading.Condition | None = None) -> bool:
         """If it is busy and `changed` is given, join the line, and notify that when the turn has come."""
         if self.is_queued:
             return False
-        if not self._own.acquire(shared, wait=False):
-            if changed and self.shared is None:
+        if not self.own.acquire(shared, wait=False):
+            if changed and self.mode is FREE:
                 self.is_queued = True
                 threading.Thread(target=self._queue, args=(shared, changed), daemon=True).start()
             return False
@@ -41,27 +42,27 @@ class WholeFileLock:
         try:
             granted = self._lock_in_kernel(shared)
         finally:
-            if not granted and self.shared is None:
+            if not granted and self.mode is FREE:
                 self.release()
-            elif not granted and self.shared:
-                self._own.acquire(shared=True)
+            elif not granted and self.mode is SHARED:
+                self.own.acquire(shared=True)
                 self._lock_in_kernel(shared=True)
-        self.shared = shared if granted else self.shared
+        self.mode = LockMode.of(shared) if granted else self.mode
         return granted
 
     def release(self) -> None:
         if not self.is_queued:
-            self.shared = None
+            self.mode = FREE
             self.leave_kernel()
-            self._own.release()
+            self.own.release()
 
     def follow(self, path: str) -> WholeFileLock:
         """The file has a new name, and so has its lock, unless somebody has that one."""
-        if self.shared is not None:
-            self._own.follow(path)
+        if self.mode is not FREE:
+            self.own.follow(path)
             self.leave_kernel()
         successor = WholeFileLock(path, self._family)
-        if self.is_queued or (self.shared is not None and not attempt(successor.try_for, self.shared)):
+        if self.is_queued or (self.mode is not FREE and not attempt(successor.try_for, self.mode is SHARED)):
             self.path = path
             return self
         self.release()
@@ -74,13 +75,13 @@ class WholeFileLock:
             attempt(system.close, stand_in)
 
     def _queue(self, shared: bool, changed: threading.Condition) -> None:
-        attempt(self._own.acquire, shared)
+        attempt(self.own.acquire, shared)
         with changed:
             self.is_queued = False
             changed.notify_all()
 
     def _lock_in_kernel(self, shared: bool) -> bool:
-        if not self._own.plan.kernel or kinds.has(self.path, kinds.Quirk.READER_BLOCKS_OVERWRITE):
+        if not self.own.plan.kernel or kinds.has(self.path, kinds.Quirk.READER_BLOCKS_OVERWRITE):
             return True
         self.leave_kernel()
         # Where the file cannot be opened for writing, a shared fcntl lock at least keeps writers out.

@@ -16,7 +16,7 @@ class Turn:
         self._lock: locks.Lock | None = None
 
     def is_held(self) -> bool:
-        return self._lock is not None and self._lock.shared is not None
+        return self._lock is not None and self._lock.mode is not locks.LockMode.FREE
 
     def is_wanted(self) -> bool:
         """Whether another process of this host is waiting."""

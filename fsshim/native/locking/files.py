@@ -1,4 +1,4 @@
-"""The locks that supervised processes hold, and waiting for them."""
+"""The locks that supervised processes hold, as entries of the table of locks, and waiting for them."""
 
 from __future__ import annotations
 
@@ -8,29 +8,24 @@ import fcntl
 import threading
 from typing import Iterator
 
-from ... import locks
-from ...base import system
-from ...base.errors import attempt, ignoring
+from ...base.errors import ignoring
 from ...base.pathnames import is_within
-from ...calls import opening
-from ...copies import writeback
+from ...calls.locking import stale, table
 from ...locks import FLOCK
-from .. import closing, seccomp
+from ...locks.mode import EXCLUSIVE, FREE, SHARED
+from .. import descriptions, holding
 from ..caller import Call
-from .holders import END, Holder, Span, mutex, name_of
+from ..descriptions import Description
+from .holders import END, Holder, Span, mutex
+from .stale import CallersDescriptor
 from .whole import WholeFileLock
 
-# Most closes are not trapped, and are found by looking. Another supervisor may be as late with its own.
-_LOOK_SECONDS = 0.02
-_GRACE_SECONDS = 3 * _LOOK_SECONDS
-
-_files: list[LockedFile] = []
 # A blocked process -> the one that it waits for.
 _waits_for: dict[int, int | None] = {}
 
 
-class LockedFile:
-    """One family of locks on one file. Its methods are called with `changed` held."""
+class LockedFile(table.Entry):
+    """One family of locks on one file. Its methods, but for `look` and `name`, are called with `changed` held."""
 
     def __init__(self, name: str, family: str) -> None:
         self.family, self._name = family, name
@@ -38,42 +33,58 @@ class LockedFile:
         self.changed = threading.Condition()
         self.whole: WholeFileLock | None = None
 
+    def look(self, wanted_path: str | None) -> None:
+        if self.changed.acquire(blocking=self._name == wanted_path):
+            try:
+                with ignoring():
+                    self.sweep()
+            finally:
+                self.changed.release()
+
     def name(self) -> str:
         with mutex:
             for holder in self.holders[:1]:
-                self._name = name_of(next(iter(holder.descriptors))) or self._name
+                self._name = holder.name()
             return self._name
 
-    def lock(self, call: Call, holder: Holder, wanted: Span, wait: bool) -> None:
+    def lock(self, call: Call, number: int, holder: Holder, wanted: Span, wait: bool) -> None:
         if self.family == FLOCK and holder.spans and holder.spans[0].kind == fcntl.F_RDLCK != wanted.kind:
-            self.unlock(holder, wanted)  # as the kernel does, so that two upgrades cannot wait for each other
-        deadline = system.now() + _GRACE_SECONDS
+            self.unlock(holder, wanted, call)  # as the kernel does, so that two upgrades cannot wait for each other
+        name, descriptor = self.name(), CallersDescriptor(call, number)
+        may_be_stale = not (holder.spans or holder.description.copy or _is_nameless(name))
+        if may_be_stale:
+            stale.before_locking(descriptor, name)
+        self._await_turn(call, holder, wanted, wait)
+        if may_be_stale:
+            stale.after_locking(descriptor, self.name())
+        if not holder.spans and self.whole:
+            holding.refresh(call, number)
+        self._give_up(holder, wanted, call) if wanted.kind == fcntl.F_RDLCK else None
+        holder.set(wanted)
+
+    def _await_turn(self, call: Call, holder: Holder, wanted: Span, wait: bool) -> None:
+        upgrade = table.Upgrade()
         with contextlib.ExitStack() as stack:
-            upgrade = None
-            while (obstacle := self.obstacle(holder, wanted)) or not self._cover(wanted, wait):
-                if not wait and (obstacle or system.now() > deadline):
-                    raise seccomp.failure(errno.EAGAIN)
+            stack.callback(upgrade.end)
+            for _ in table.tries(wait, self.changed.wait):
+                obstacle = self.obstacle(holder, wanted)
+                if not obstacle and self._cover(wanted, wait):
+                    return
+                if wait:
+                    call.raise_if_signalled()
+                elif obstacle:  # whose descriptor has just been looked at, so it needs no grace
+                    raise table.failure(errno.EAGAIN)
                 if obstacle and holder.process:
                     if holder.process not in _waits_for:
                         stack.callback(_waits_for.pop, holder.process, None)
                     _wait_for(holder.process, obstacle[0].process)
-                elif wait and not obstacle and not upgrade and self.whole and self.whole.shared:
-                    upgrade = locks.Lock(self.whole.path, "upgrade", locks.plan(self.whole.path, self.family))
-                    if not upgrade.acquire(wait=False):  # two hosts would each wait for the other's shared lock
-                        raise seccomp.failure(errno.EDEADLK)
-                    stack.callback(upgrade.release)
-                self.changed.wait(_LOOK_SECONDS)
-                if wait:
-                    call.raise_if_signalled()
-        if not holder.spans and self.whole:
-            _catch_up(call, self.whole.path)
-        self._give_up(holder, wanted) if wanted.kind == fcntl.F_RDLCK else None
-        holder.set(wanted)
+                elif wait and not obstacle and self.whole and self.whole.mode is SHARED:
+                    upgrade.begin(self.whole.own)
 
-    def unlock(self, holder: Holder, span: Span) -> None:
+    def unlock(self, holder: Holder, span: Span, call: Call | None = None) -> None:
         span = span._replace(kind=fcntl.F_UNLCK)
         try:
-            self._give_up(holder, span)
+            self._give_up(holder, span, call)
         finally:
             holder.set(span)
             self.changed.notify_all()
@@ -102,30 +113,21 @@ class LockedFile:
             if holder.spans:
                 self._has_closed(holder)
             with mutex:
-                is_done = not holder.spans and not holder.calls
-                if is_done:
+                if not holder.spans and not holder.calls:
                     self.holders.remove(holder)
-            for ours in holder.descriptors if is_done else ():
-                attempt(system.close, ours)
         if self.whole:
             held = {span.kind for holder in self.holders for span in holder.spans}
             if _is_nameless(name) or not (held or any(holder.calls for holder in self.holders)):
                 self.whole.release()
             elif name != self.whole.path:
                 self.whole = self.whole.follow(name)
-            if self.whole.shared is False and fcntl.F_WRLCK not in held:
+            if self.whole.mode is EXCLUSIVE and fcntl.F_WRLCK not in held:
                 self.whole.try_for(shared=True) if held else self.whole.release()
-            elif self.whole.shared and not held:
+            elif self.whole.mode is SHARED and not held:
                 self.whole.release()
         with mutex:
-            if not self.holders and not (self.whole and self.whole.is_queued) and self in _files:
-                _files.remove(self)
-
-    def watch(self) -> None:
-        while self in _files:
-            system.sleep(_LOOK_SECONDS)
-            with self.changed, ignoring():
-                self.sweep()
+            if not self.holders and not (self.whole and self.whole.is_queued):
+                table.entries.discard(self)
 
     def _cover(self, wanted: Span, wait: bool) -> bool:
         name, shared = self.name(), wanted.kind == fcntl.F_RDLCK
@@ -134,7 +136,8 @@ class LockedFile:
         self.whole = self.whole or WholeFileLock(name, self.family)
         if self.whole.path != name:
             self.whole = self.whole.follow(name)
-        return self.whole.shared in (False, shared) or self.whole.try_for(shared, self.changed if wait else None)
+        is_covered = self.whole.mode is EXCLUSIVE or (shared and self.whole.mode is not FREE)
+        return is_covered or self.whole.try_for(shared, self.changed if wait else None)
 
     def _has_closed(self, holder: Holder) -> bool:
         if holder.is_open():
@@ -143,19 +146,16 @@ class LockedFile:
             self.unlock(holder, Span(0, END, fcntl.F_UNLCK))
         return True
 
-    def _give_up(self, holder: Holder, span: Span) -> None:
-        """The next holder must find what this one wrote, in this file and in those that it has closed."""
+    def _give_up(self, holder: Holder, span: Span, call: Call | None) -> None:
         if any(held.kind == fcntl.F_WRLCK for held in filter(span.overlaps, holder.spans)):
-            closing.catch_up(to_the_end=True)
-            copy = opening.copy_behind(list(holder.descriptors)[-1])
-            if copy:
-                with closing.remembering_failure(copy):
-                    writeback.sync(copy)
+            holding.publish(holder.description, call)
 
 
 def is_holding(call: Call, number: int, family: str, by_process: bool) -> bool:
+    if not table.entries:
+        return False
     with mutex:
-        return _find(call.process, number, family, by_process) is not None
+        return _find(descriptions.of(call, number), family, call.process if by_process else None, number) is not None
 
 
 @contextlib.contextmanager
@@ -163,7 +163,8 @@ def using(call: Call, number: int, family: str, by_process: bool) -> Iterator[tu
     """The file behind one of the caller's descriptors, and the holder that the descriptor stands for."""
     while True:
         with mutex:
-            file, holder = _find(call.process, number, family, by_process) or _add(call, number, family, by_process)
+            place = descriptions.of(call, number), family, call.process if by_process else None, number
+            file, holder = _find(*place) or _add(*place)
             holder.calls += 1
         with file.changed:
             try:
@@ -180,7 +181,7 @@ def using(call: Call, number: int, family: str, by_process: bool) -> Iterator[tu
 
 def sweep(closed_by: int | None = None, name: str | None = None) -> None:
     """Look at once. A process that closes any descriptor of a file loses the locks that it holds as a process."""
-    for file in [file for file in list(_files) if name is None or file.name() == name]:
+    for file in [file for file in table.all_of(LockedFile) if name is None or file.name() == name]:
         with file.changed:
             for holder in [holder for holder in file.holders if closed_by and holder.process == closed_by]:
                 file.unlock(holder, Span(0, END, fcntl.F_UNLCK))
@@ -189,32 +190,29 @@ def sweep(closed_by: int | None = None, name: str | None = None) -> None:
 
 def step_aside(path: str) -> None:
     """Close our own descriptors at or below `path`, which would keep it from being moved or deleted."""
-    for file in list(_files):
+    for file in table.all_of(LockedFile):
         if file.whole and is_within(file.whole.path, path):
             with file.changed:
                 file.whole.leave_kernel()
 
 
-def _find(process: int, number: int, family: str, by_process: bool) -> tuple[LockedFile, Holder] | None:
-    for file in _files:
+def _find(description: Description, family: str, process: int | None, number: int) -> tuple[LockedFile, Holder] | None:
+    for file in table.all_of(LockedFile):
         for holder in file.holders if file.family == family else ():
-            if bool(holder.process) == by_process and holder.has(process, number):
+            if holder.has(description, process, number):
                 return file, holder
     return None
 
 
-def _add(call: Call, number: int, family: str, by_process: bool) -> tuple[LockedFile, Holder]:
-    ours = seccomp.duplicate(call.process, number)
-    name = name_of(ours) or f"unknown {ours}"
-    file = next((file for file in _files if file.family == family and file.name() == name), None)
-    if file is None:
-        _files.append(file := LockedFile(name, family))
-        threading.Thread(target=file.watch, daemon=True).start()
-    same_process = (holder for holder in file.holders if by_process and holder.process == call.process)
+def _add(description: Description, family: str, process: int | None, number: int) -> tuple[LockedFile, Holder]:
+    files = (file for file in table.all_of(LockedFile) if file.family == family and file.name() == description.name)
+    file = next(files, None) or LockedFile(description.name, family)
+    same_process = (holder for holder in file.holders if process and holder.process == process)
     holder = next(filter(Holder.is_open, same_process), None)
     if holder is None:
-        file.holders.append(holder := Holder(call.process if by_process else None))
-    holder.add(ours, call.process, number)
+        file.holders.append(holder := Holder(description, process))
+    holder.descriptors.add((description, number))
+    table.add(file)
     return file, holder
 
 
@@ -222,18 +220,9 @@ def _is_nameless(name: str) -> bool:
     return not name.startswith("/")
 
 
-def _catch_up(call: Call, path: str) -> None:
-    """The new holder must find what the last one wrote, which may be a new file."""
-    number = call.arguments[0]
-    with call.borrowed(number) as ours:
-        opening.catch_up(ours, path)
-        if not seccomp.is_duplicate(ours, call.process, number):
-            call.replace(number, ours)
-
-
 def _wait_for(process: int, other: int | None) -> None:
     _waits_for[process] = other
     for _ in range(len(_waits_for)):
         other = _waits_for.get(other) if other else None
         if other == process:
-            raise seccomp.failure(errno.EDEADLK)
+            raise table.failure(errno.EDEADLK)
