@@ -36,10 +36,6 @@ class Kind(NamedTuple):
     # If the first of a group is missing, all are. The others are slow to test, or leave files.
     missing_together: tuple[tuple[str, ...], ...] = ()
 
-    @property
-    def any_close_ends_upload(self) -> bool:
-        return Quirk.CHILD_CLOSE_ENDS_UPLOAD in self.quirks
-
 
 def _facts(works: str, lacks: str = "") -> dict[str, bool]:
     return {**dict.fromkeys(works.split(), True), **dict.fromkeys(lacks.split(), False)}
@@ -49,9 +45,6 @@ def _fuse(name: str, works: str = "", lacks: str = "") -> Kind:
     """One that leaves locks to the kernel of its own host, and has no hard links."""
     return Kind(name, HOST, HOST, known=_facts(f"flock flock-any-mode fcntl {works}", f"hard-link {lacks}"))
 
-
-MOUNTPOINT = "Mountpoint for S3"
-SMB = "SMB"
 
 _NFS_ADVICE = "mount with vers=4 and without nolock or local_lock, for kernel locks across hosts"
 # Deleting is never taken for granted, since a bucket's policy can deny it.
@@ -90,7 +83,7 @@ _FUSE_KINDS = {
 }
 # A probe's files may stay for good, so all that no flag and no kind of bucket can change is described.
 _MOUNTPOINT = _fuse(
-    MOUNTPOINT,
+    "Mountpoint for S3",
     "fsync directory-fsync fresh-names sendfile copy-xattr",
     "random-write update read-back read-while-writing truncate rename-directory replace-open symlink chmod chown "
     "utime xattr socket fifo",
@@ -190,10 +183,10 @@ def _nfs(mount_type: str, options: set[str]) -> Kind:
 def _smb(options: set[str], kernel_release: str) -> Kind:
     known, quirks = _facts("rename replace"), (Quirk.DELETE_PINS_OPEN_FILE,)
     if "nobrl" in options:
-        return Kind(SMB, HOST, HOST, None, "mount without nobrl, for kernel locks across hosts", known, quirks)
+        return Kind("SMB", HOST, HOST, None, "mount without nobrl, for kernel locks across hosts", known, quirks)
     known["advisory-locks"] = bool({"unix", "posix"} & options) and "forcemand" not in options
     sends_flock = [int(number) for number in re.findall(r"\d+", kernel_release)[:2]] >= [5, 5]
-    return Kind(SMB, CLUSTER if sends_flock else HOST, CLUSTER, known=known, quirks=quirks)
+    return Kind("SMB", CLUSTER if sends_flock else HOST, CLUSTER, known=known, quirks=quirks)
 
 
 def _is_gcsfuse_in_a_pod(mount: Mount) -> bool:

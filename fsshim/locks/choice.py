@@ -99,11 +99,11 @@ def _spans_hosts() -> bool:
     return False
 
 
-def has_sound_protocol(mount: mounts.Mount, missing: Callable[..., list[str]], path: str = "") -> bool:
+def has_sound_protocol(mount: mounts.Mount, missing: Callable[..., list[str]], path: str) -> bool:
     """Whether lock files are known to hold between hosts."""
     kind = kinds.kind_of(mount)
     if kinds.Quirk.NAMES_COME_FROM_LISTING in kind.quirks:
-        return renews_listing_by_merging(path or mount.point)
+        return renews_listing_by_merging(path)
     return bool(kind.protocol) and not (kinds.Quirk.MAY_BE_HDFS_GATEWAY in kind.quirks and missing("random-write"))
 
 

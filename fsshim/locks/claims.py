@@ -200,7 +200,7 @@ class FolderLease:
         claim = liveness.parse(name)
         if claim is None:
             remark = f"has a lock from a newer fsshim, which this one never breaks: {self._folder.path}"
-            report.fallback(mounts.label(self._folder.path), "newer lock", remark)
+            report.notice(mounts.label(self._folder.path), "newer lock", remark)
         if claim is None or not claim.is_dead():
             return False
         try:

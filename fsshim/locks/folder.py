@@ -10,7 +10,7 @@ import os
 from ..base import system
 from ..base.errors import attempt, ignoring
 from ..base.pathnames import basename, dirname, folders_up
-from ..filesystem import deleting, hidden, host, kinds, mounts
+from ..filesystem import deleting, hidden, host, kinds, mounts, unfinished
 from . import caches, choice, liveness
 
 SHARED = "shared"
@@ -92,13 +92,12 @@ class LockFolder:
         return count
 
     def add_file(self, name: str) -> None:
+        def fill(descriptor: int) -> None:
+            if self._needs_contents:
+                system.write(descriptor, b"\n")
+
         with self._turn():
-            descriptor = system.open(f"{self.path}/{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-            try:
-                if self._needs_contents:
-                    system.write(descriptor, b"\n")
-            finally:
-                system.close(descriptor)
+            unfinished.with_file(f"{self.path}/{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, fill)
         self._just_made = f"{self.path}/{name}" if name != WANTED else ""  # a claim, which is listed next
 
     def remove(self, name: str) -> bool:

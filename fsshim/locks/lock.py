@@ -189,7 +189,7 @@ class Lock:
             except Unwritable as error:
                 self._lease = None
                 remark = f"has a folder that cannot be written ({error.strerror}); locks in it exclude this host only"
-                report.fallback(mounts.label(self.path), "locks in an unwritable folder", remark)
+                report.notice(mounts.label(self.path), "locks in an unwritable folder", remark)
                 return True
             if self.mode is not FREE:
                 self.confirm()  # a lock that was lost cannot be converted, however long we wait

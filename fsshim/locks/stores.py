@@ -8,7 +8,7 @@ import os
 from ..base import system
 from ..base.errors import attempt, ignoring
 from ..base.pathnames import dirname, is_within, join
-from ..filesystem import deleting, hidden, host, kinds, mounts, probe
+from ..filesystem import deleting, hidden, host, kinds, mounts, probe, unfinished
 
 _LAG_SECONDS = 0.5
 
@@ -38,11 +38,8 @@ def _new_file_stays_missing(here: str, there: str) -> bool:
     """Its name has never been asked for, so no cache can answer."""
     name = f"{hidden.LOCK_PREFIX}{host.new_token()}"
     try:
-        descriptor = system.open(join(here, name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-        try:
-            system.write(descriptor, b"\n")
-        finally:
-            system.close(descriptor)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        unfinished.with_file(join(here, name), flags, 0o666, lambda descriptor: system.write(descriptor, b"\n"))
         system.sleep(_LAG_SECONDS)  # a first look that came too early would be remembered
         with ignoring(errno.ENOENT):
             system.lstat(join(there, name))

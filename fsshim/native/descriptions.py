@@ -116,8 +116,8 @@ def _at(process: int, number: int) -> Description | None:
     if not before.pin and processes.link(process, number) == before.link:
         return description
     seen = _look(process, number)
-    if not seen:
-        return None
+    if not seen:  # it may be on its way to a copy that has no ledger yet
+        return description if not before.pin and entries.folder_holding(processes.link(process, number) or "") else None
     is_same = seen.pin == before.pin if seen.pin and before.pin else before.inode == seen.inode
     # fsshim may have moved it between the mount and a copy, or to the file that was published in its place.
     has_moved = seen.name == description.name and not (seen.pin and before.pin)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
+
 from ..base.errors import attempt
 from ..filesystem import mounts, supervision
-from . import calls, descriptor_of, is_staged, load_calls
+from . import calls, calls_in_use, descriptor_of, is_staged, load_calls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,7 +38,8 @@ def _flock(original: Function) -> Function:
 
 def _lockf(original: Function) -> Function:
     def lockf(fd: Any, cmd: int, len: int = 0, start: int = 0, whence: int = 0, /) -> None:
-        place = _on_a_mount(fd) if _is_one_of(cmd, _OPERATIONS - {_UNLOCK | _NON_BLOCKING}) else None
+        is_valid = _is_one_of(cmd, _OPERATIONS - {_UNLOCK | _NON_BLOCKING})
+        place = _on_a_mount(fd, needs_reading=bool(cmd & _SHARED)) if is_valid else None
         if place is None:
             return original(fd, cmd, len, start, whence)
         if calls.locking.is_whole_file(place[0], len, start, whence):
@@ -51,10 +54,10 @@ def _fcntl(original: Function, module: Any, lockf: Function) -> Function:
 
     def fcntl(fd: Any, cmd: int, /, *arguments: Any) -> Any:
         is_request = len(arguments) == 1 and isinstance(arguments[0], (bytes, bytearray, memoryview))
-        place = _on_a_mount(fd) if is_request and _is_one_of(cmd, commands) else None
-        if place is None:
+        request = bytes(arguments[0]) if is_request and _is_one_of(cmd, commands) else None
+        place = None if request is None else _on_a_mount(fd, needs_reading=_is_shared(request, module))
+        if place is None or request is None:
             return original(fd, cmd, *arguments)
-        request = bytes(arguments[0])
         return calls.locking.call_with_request(*place, cmd, request, lambda: original(place[0], cmd, request), lockf)
 
     return fcntl
@@ -65,9 +68,16 @@ def _is_one_of(value: object, choices: frozenset[int]) -> bool:
     return isinstance(value, int) and int(value) in choices
 
 
-def _on_a_mount(file: Any) -> tuple[int, str | None] | None:
+def _is_shared(request: bytes, module: Any) -> bool:
+    """On Linux, the kind of lock is the first field of a struct flock."""
+    return bool(int.from_bytes(request[:2], sys.byteorder) == module.F_RDLCK)
+
+
+def _on_a_mount(file: Any, needs_reading: bool = False) -> tuple[int, str | None] | None:
     """The descriptor and its real path, which is None for a copy. None if the native call will do."""
     descriptor = descriptor_of(file)
+    if type(descriptor) is int and calls_in_use():
+        calls.streaming.before_lock(descriptor, needs_reading)
     path = attempt(mounts.descriptor_path, descriptor) if type(descriptor) is int else None
     if path is None:
         return None

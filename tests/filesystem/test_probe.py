@@ -21,7 +21,7 @@ LACKS = {
     "nfs3-hang": {*LOCKS, "flock-any-mode"},
     "locks-always-granted": LOCKS,
     "unlock-fails": LOCKS,
-    "s3": {"random-write", "update", "append", "read-back", "write-after-fsync", "truncate", "chmod", "utime"}
+    "sequential": {"random-write", "update", "append", "read-back", "write-after-fsync", "truncate", "chmod", "utime"}
     | RENAMES
     | LINKS,
     "databricks": {"random-write", "update", "append", "truncate", "mmap", *LINKS},
@@ -121,13 +121,13 @@ def test_another_filesystem_at_the_same_place_is_probed_afresh(tmp_path, jobs):
 
 
 def test_a_mount_that_cannot_delete_keeps_one_probe_folder(mount, jobs):
-    first = mount("s3-nodelete")
-    second = mount("s3-nodelete", backing=first.backing)
+    first = mount("sequential-nodelete")
+    second = mount("sequential-nodelete", backing=first.backing)
     for m, host in (first, "a"), (first, "a"), (second, "b"):
         assert "unlink" in having(probe(jobs, m.path, host=host), False)
     assert len(os.listdir(first.backing)) == 1
     assert not any(path.is_fifo() or path.is_socket() for path in first.backing.rglob("*"))
-    probe(jobs, mount("s3", backing=first.backing).path)
+    probe(jobs, mount("sequential", backing=first.backing).path)
     assert contents(first.backing) == {}
 
 

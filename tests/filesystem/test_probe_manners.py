@@ -115,7 +115,7 @@ def test_mountpoint_without_delete_keeps_few_objects(mount, jobs):
 
 @pytest.mark.parametrize("forger", ["owner", "mode", "link"])
 def test_answers_that_another_user_could_have_written_are_ignored(mount, jobs, forger):
-    first = mount("s3-nodelete")
+    first = mount("sequential-nodelete")
     assert missing(jobs, first.path, "append") == ["append"]
     (answers,) = first.backing.glob(".fsshim-probe-*/answers*")
     answers.write_text(json.dumps(dict.fromkeys(json.loads(answers.read_text()), {"works": True})))
@@ -126,7 +126,7 @@ def test_answers_that_another_user_could_have_written_are_ignored(mount, jobs, f
         answers.parent.chmod(0o777)
     else:
         answers.symlink_to(answers.rename(answers.with_name("elsewhere")).name)
-    assert missing(jobs, mount("s3-nodelete", backing=first.backing).path, "append") == ["append"]
+    assert missing(jobs, mount("sequential-nodelete", backing=first.backing).path, "append") == ["append"]
 
 
 def test_two_greenlets_probe_at_once(mount, jobs):

@@ -30,7 +30,10 @@ def assert_everyday_jobs_work(mounts, jobs, **options):
 
 
 def test_the_jobs_fail_without_fsshim(mount, jobs):
-    m, cases = mount("s3", locks=38), ["append", "update", "replace", "archives", "trees", "sqlite", "kernel_locks"]
+    m, cases = (
+        mount("sequential", locks=38),
+        ["append", "update", "replace", "archives", "trees", "sqlite", "kernel_locks"],
+    )
     done = jobs.python(PROGRAM, "run", m.path, shim=False, env={"CASES": ",".join(cases)}, check=False)
     assert f"failed: {[str(m.path / case) for case in cases]}" in done.stderr
 

@@ -14,7 +14,6 @@ from support.lockers import Locker, names_in, two_hosts
 from support.redis_server import redis_server
 
 PASSWORD = "s3cret"
-MOUNTPOINT = {"fsname": "mountpoint-s3"}
 
 
 @pytest.mark.parametrize(
@@ -23,8 +22,8 @@ MOUNTPOINT = {"fsname": "mountpoint-s3"}
         ("healthy", {}, "auto", (True, False), None),
         ("healthy", {}, "files", (True, True), "lock files"),
         ("rclone", {"options": ["--dir-cache-time", "0"]}, "files", (True, True), "lock files"),
-        ("s3", MOUNTPOINT, "auto", (True, True), "reach only this host; using lock files"),
-        ("s3-nodelete", {"locks": 38}, "auto", (True, False), "cannot delete lock files"),
+        ("s3", {}, "auto", (True, True), "reach only this host; using lock files"),
+        ("sequential-nodelete", {"locks": 38}, "auto", (True, False), "cannot delete lock files"),
         ("nolocks-37", {}, "local", (True, False), "this host only"),
         ("nolocks-37", {}, "off", (False, False), "excluding nobody"),
     ],

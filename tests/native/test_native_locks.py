@@ -46,7 +46,7 @@ def test_it_excludes_and_is_excluded_by_another_job(profile, other, mount, jobs)
 
 
 def test_a_program_without_fsshim_is_still_excluded(mount, jobs):
-    m = mount("s3")
+    m = mount("sequential")
     (m.backing / "file").write_text("data")
     ours, plain = Puppet(jobs, cwd=m.path), Puppet(jobs, "plain", cwd=m.path)
     ours(f"{OPEN}, fcntl.flock(f, fcntl.LOCK_EX)")

@@ -80,7 +80,7 @@ def call_on_range(descriptor: int, located: str | None, native: Callable[[], Res
         what = "byte ranges, F_GETLK and F_OFD locks"
         raise report.error(errno.ENOLCK, f"{what} cannot be served for this file on {mount}; lock it whole", path)
     if plan.backend:
-        report.fallback(mount, "byte ranges", "locks byte ranges on this host only; lock whole files to reach others")
+        report.notice(mount, "byte ranges", "locks byte ranges on this host only; lock whole files to reach others")
     return native()
 
 
