@@ -88,7 +88,7 @@ def _unlink(target: str, native: Callable[[], None], is_tree: bool) -> None:
     if not exact:
         return native()
     recovery.settle(exact)
-    if streams.of(exact):
+    if streams.of(exact) and not probe.missing(exact, "unlink"):  # or its upload would be ended for nothing
         attempt(takeover.take_over, exact)  # deleting must work even when scratch is full
     try:
         _with_copies(exact, lambda: deleting.free_name(exact, native), is_tree)

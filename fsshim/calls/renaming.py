@@ -108,6 +108,13 @@ def _rename(source: str, target: str, native: Callable[[], None]) -> None:
     is_folder = mounts.is_folder(source)
     recovery.settle(source, inside=is_folder)
     recovery.settle(target)
+    if not is_folder and not mounts.assumptions(target) and _can_never_move(source):
+        try:
+            return native()  # for the mount's own error, and with no upload ended for nothing
+        except OSError as refusal:
+            if refusal.errno in probe.UNSUPPORTED:
+                _with_advice(refusal, target)
+            raise
     takeover.finish_uploads(source)
     if streams.of(target):
         takeover.take_over(target)
@@ -118,19 +125,23 @@ def _rename(source: str, target: str, native: Callable[[], None]) -> None:
     else:
         return
     if probe.missing(source, "unlink"):
-        try:
-            if mounts.assumptions(target) or is_folder:
-                raise error
-            return native()  # for the mount's own error
-        except OSError as refusal:
-            advice = f"{mounts.label(target)} can neither rename nor delete; write to the final name instead"
-            raise report.explained(refusal, advice) if refusal.errno else refusal from None
+        raise _with_advice(error, target)
     report.fallback(mounts.label(target), "rename", f"{report.lacking(lacks)}; copying and deleting instead")
     copies = bool(probe.missing(target, "rename")) or "rename-directory" in lacks
     for path in (source, target) if copies else ():
         takeover.take_over(path)
         takeover.take_over_readers(path)
     _with_copies(source, target, is_folder, lambda: moving.move(source, target, copies))
+
+
+def _can_never_move(file: str) -> bool:
+    is_doubtful = probe.known(file, "rename") is False or streams.of(file)
+    return bool(is_doubtful and probe.missing(file, "rename") and probe.missing(file, "unlink"))
+
+
+def _with_advice(error: OSError, path: str) -> OSError:
+    advice = "can neither rename nor delete; write to the final name instead"
+    return report.explained(error, f"{mounts.label(path)} {advice}")
 
 
 def _rename_if_supported(source: str, target: str, is_folder: bool, native: Callable[[], None]) -> None:

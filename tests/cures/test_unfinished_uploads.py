@@ -90,3 +90,19 @@ def test_an_interrupted_publish_stores_nothing_where_nothing_could_be_put_right(
     assert contents(m.backing) in ({}, {"file": bytes(8 << 20)})
     jobs.cli("recover")
     assert contents(m.backing) == {"file": bytes(8 << 20)}
+
+
+@pytest.mark.parametrize("out_of_view", [False, True])
+def test_a_call_that_must_fail_leaves_an_open_upload_alone(mount, jobs, out_of_view):
+    m = mount("s3-no-flags", out_of_view=out_of_view)
+    code = """
+        import os
+        for name, call in ("deleted", os.unlink), ("renamed", lambda name: os.rename(name, "other")):
+            with open(name, "w") as file:
+                try:
+                    call(name)
+                except OSError:
+                    file.write("row")
+    """
+    jobs.run(code, cwd=m.path)
+    assert [(m.backing / name).read_text() for name in ("deleted", "renamed")] == ["row", "row"]
