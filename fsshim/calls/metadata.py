@@ -13,7 +13,7 @@ from ..copies import attaching, entries, takeover, writeback
 from ..files import streams
 from ..filesystem import descriptors, late_names, mounts, probe, versions
 from ..publish import recovery
-from . import handles, opening
+from . import opening, streaming
 
 _REFUSALS = probe.UNSUPPORTED | {errno.EACCES}
 # A disk guards these too.
@@ -46,13 +46,13 @@ def change(
 
 
 def fsync(descriptor: int, target: str | None, native: Callable[[], None]) -> None:
+    streaming.before_fsync(descriptor)  # which may move it to a copy
     copy = attaching.copy_behind(descriptor)
     if copy:
         return writeback.sync(copy)
     if target is None:
         return native()
     is_folder = not streams.has(descriptor) and stat.S_ISDIR(system.fstat(descriptor).st_mode)
-    handles.after_fsync(descriptor)
     unless_unsupported("directory-fsync" if is_folder else "fsync", target, native)
 
 
@@ -72,6 +72,7 @@ def truncate(file: int | None, target: str, length: int, native: Callable[[], No
             return attaching.truncate(copy, length)
         return native()
     late_names.await_own(target)
+    takeover.from_other_processes(target)
     if length < 0 or not versions.version_of(target) or not (opening.is_busy(target) or probe.missing(target, *needed)):
         return native()
     with attaching.attach(target, os.O_WRONLY | (0 if length else os.O_TRUNC), entries.STREAM) as (copy, ledger):

@@ -116,6 +116,7 @@ def _rename(source: str, target: str, native: Callable[[], None]) -> None:
                 _with_advice(refusal, target)
             raise
     takeover.finish_uploads(source)
+    takeover.from_other_processes(target)
     if streams.of(target):
         takeover.take_over(target)
     try:
@@ -128,6 +129,8 @@ def _rename(source: str, target: str, native: Callable[[], None]) -> None:
         raise _with_advice(error, target)
     report.fallback(mounts.label(target), "rename", f"{report.lacking(lacks)}; copying and deleting instead")
     copies = bool(probe.missing(target, "rename")) or "rename-directory" in lacks
+    for name in _written_below(source) if copies and is_folder else ():
+        takeover.from_other_processes(name)
     for path in (source, target) if copies else ():
         takeover.take_over(path)
         takeover.take_over_readers(path)
@@ -135,7 +138,7 @@ def _rename(source: str, target: str, native: Callable[[], None]) -> None:
 
 
 def _can_never_move(file: str) -> bool:
-    is_doubtful = probe.known(file, "rename") is False or streams.of(file)
+    is_doubtful = probe.known(file, "rename") is False or opening.is_busy(file)
     return bool(is_doubtful and probe.missing(file, "rename") and probe.missing(file, "unlink"))
 
 
@@ -221,6 +224,10 @@ def _rename_natively(source: str, target: str, native: Callable[[], None]) -> No
             raise
     hidden.remove_folder(target)
     native()
+
+
+def _written_below(folder: str) -> set[str]:
+    return {name for _, _, name, flags in descriptors.users(folder) if flags & os.O_ACCMODE}
 
 
 def _has_open_files(folder: str) -> bool:

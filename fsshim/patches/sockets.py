@@ -7,7 +7,7 @@ import os
 
 from ..base.errors import is_failed_call
 from ..filesystem.mounts import locate
-from . import load_calls
+from . import calls, load_calls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,8 +34,8 @@ def _bind(original: Function) -> Function:
         try:
             original(self, address)
         except OSError as error:
-            target = is_failed_call(error) and _on_mount(self, address)
-            bound = target and load_calls().endpoints.bind(target, error, lambda local: original(self, local))
+            target = _on_mount(self, address) if is_failed_call(error) else None
+            bound = target and calls.endpoints.bind(target, error, lambda local: original(self, local))
             if not bound:
                 raise
             _given[bound] = os.fsdecode(address)
@@ -74,7 +74,7 @@ def _name(original: Function) -> Function:
 
 def _connect_to_stand_in(socket: Any, address: Any, native: Function) -> bool:
     target = _on_mount(socket, address)
-    return bool(target and load_calls().endpoints.connect(target, native))
+    return bool(target and calls.endpoints.connect(target, native))
 
 
 def _on_mount(socket: Any, address: Any) -> str | None:

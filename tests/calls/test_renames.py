@@ -236,3 +236,32 @@ def test_an_open_log_follows_a_move_that_fails_half_way(mount, jobs):
     m.fail(errno.ENOSPC, kinds="write", path="log.1")
     assert "half done" in jobs.run(code, cwd=m.path).stdout
     assert contents(m.backing) == {"log.1": b"log\nbefore\nafter\n"}
+
+
+@pytest.mark.parametrize(
+    "call, left",
+    [
+        ("os.rename('run', 'moved')", {"moved/log": b"before\nafter\n", "other": b"other"}),
+        ("os.rename('run/log', 'moved')", {"moved": b"before\nafter\n", "other": b"other"}),
+        ("os.replace('other', 'run/log')", {"run/log": b"other"}),
+        ("shutil.rmtree('run')", {"other": b"other"}),
+        ("os.truncate('run/log', 0)", {"run/log": b"after\n", "other": b"other"}),
+    ],
+)
+def test_another_process_has_a_new_log_open(mount, jobs, call, left):
+    m = mount("s3")
+    (m.backing / "other").write_text("other")
+    code = """
+        import os
+        os.mkdir("run")
+        with open("run/log", "a") as log:
+            print("before", file=log, flush=True)
+            input("ready\\n")
+            print("after", file=log)
+    """
+    writer = jobs.start(code, cwd=m.path)
+    writer.expect("ready")
+    jobs.run(f"import os, shutil; {call}", cwd=m.path)
+    writer.send()
+    writer.finish()
+    assert {name: data for name, data in contents(m.backing).items() if data is not None} == left
