@@ -40,6 +40,11 @@ def identify(mount: Mount) -> tuple[str, bool]:
     return host.digest(host.boot(), entry and entry.st_ino, *line), bool(entry)
 
 
+def path_of(mount: Mount) -> str:
+    """The file that changes whenever a probe of the mount has stored answers."""
+    return join(scratch.root(), _FOLDER, identify(mount)[0])
+
+
 def load(mount: Mount) -> dict[str, Answer]:
     identity, is_unique = identify(mount)
     found_at, answers = _own.get(identity, (0.0, {}))
