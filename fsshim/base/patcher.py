@@ -17,10 +17,6 @@ if TYPE_CHECKING:
 _CLASS_KEEPERS = ("pathlib", "portalocker")
 # fsshim's own I/O goes to the C modules. The others are in every process and have no copies to look for.
 _KEEP_ORIGINALS = {*sys.builtin_module_names, "os", "codecs", "stat", "_collections_abc", "_frozen_importlib_external"}
-_NOT_RESTARTED_BY_PYTHON = (
-    "stat lstat access listdir scandir rename replace unlink remove rmdir mkdir mkfifo link symlink chmod chown "
-    "lchown utime setxattr removexattr listxattr truncate"
-).split()
 
 
 class _StandIn:
@@ -85,23 +81,6 @@ def is_supervised() -> bool:
     return b"FSSHIM_NATIVE" in system.environ
 
 
-def _restarted(function: Function) -> Function:
-    """A signal interrupts a call that waits for the supervisor, even on a local disk. Nothing was done by then."""
-    if function.__name__ not in _NOT_RESTARTED_BY_PYTHON:
-        return function
-
-    def restart(*args: Any, **options: Any) -> Any:
-        while True:
-            try:
-                return function(*args, **options)
-            except InterruptedError as error:
-                if error.errno is None or error.__traceback__.tb_next:  # type: ignore[union-attr]
-                    raise  # it comes from the job's signal handler
-
-    restart.__name__ = function.__name__
-    return restart
-
-
 class Patcher:
     """Makes one patch's changes, and remembers how to undo them."""
 
@@ -115,7 +94,7 @@ class Patcher:
         original = getattr(module, name, None)
         if original is None:
             return
-        stand_in = _StandIn(original, make(_restarted(original) if is_supervised() else original), module.__name__)
+        stand_in = _StandIn(original, make(original), module.__name__)
         self._stand_ins.append(stand_in)
         self.set(module, name, stand_in)
 

@@ -13,6 +13,7 @@ from . import looking as looking
 from . import mapping as mapping
 from . import metadata as metadata
 from . import opening as opening
+from . import reading as reading
 from . import removing as removing
 from . import renaming as renaming
 from . import streaming as streaming

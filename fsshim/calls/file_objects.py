@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _io
 import contextlib
+import functools
 import io
 import os
 import sys
@@ -16,7 +17,7 @@ from ..copies import attaching, writing
 from ..files import reservations, streams
 from ..filesystem import descriptors, mounts, open_files, probe, supervision
 from ..filesystem.open_files import ON_COPIES, OpenFile, State
-from . import opening
+from . import closing, opening, reading
 from .handles import Handle, Layers
 
 _outer_files: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -117,7 +118,7 @@ def _entry_of(descriptor: int, is_fresh: bool, is_own_open: bool) -> OpenFile:
         return file
     if attaching.copy_behind(descriptor):
         file.state = file.state if file.state in ON_COPIES else State.ON_COPY
-    elif descriptor not in streams.of(path := mounts.descriptor_path(descriptor)):
+    elif not is_own_open and descriptor not in streams.of(path := mounts.descriptor_path(descriptor)):
         is_stream = descriptors.file_used_by(descriptor) and mounts.locate(descriptor)
         file.state, file.target, file.end = State.SEQUENTIAL if is_stream else State.PLAIN, path, None
         file.process, file.shared_byte = runtime.process.id, None
@@ -140,14 +141,29 @@ def _layers(raw: Handle, model: Any, buffering: int, newline: str | None) -> Any
     return outer
 
 
+def open_to_read(name: str, flags: int) -> int:
+    """The opener for a name in one of `reading.quiet_folders`."""
+    descriptor = reading.open_in_quiet_folder(name, flags)
+    if descriptor is not None:
+        return descriptor
+    target = mounts.locate_by_folder(name)
+    return _opener(target, False)(name, flags) if target else system.open(name, flags)
+
+
 def _opener(target: str, writes: bool) -> Callable[[Any, int], int]:
     def open_descriptor(name: Any, flags: int) -> int:
-        # Unmarked, `fsshim run --native` would give every writer a copy, as it cannot follow one that streams.
-        with report.naming(name), supervision.own_work():
-            descriptor = opening.open_descriptor(target, flags, 0o666, can_move_to_copy=writes)
-            if descriptor is None:
-                streams.forget(descriptor := system.open(name, flags, 0o666))
+        descriptor = None
+        try:
+            # Unmarked, `fsshim run --native` would serve the open a second time.
+            with report.naming(name), supervision.own_work():
+                descriptor = opening.open_descriptor(target, flags, 0o666, can_move_to_copy=writes)
+                if descriptor is None:
+                    streams.forget(descriptor := system.open(name, flags, 0o666))
             return descriptor
+        except BaseException:
+            if descriptor is not None:
+                closing.close(descriptor, functools.partial(system.close, descriptor))
+            raise
 
     return open_descriptor
 

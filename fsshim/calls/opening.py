@@ -6,10 +6,10 @@ import contextlib
 import errno
 import os
 import stat
-from typing import Sequence
+from typing import NamedTuple, Sequence
 
 from ..base import report, system
-from ..base.errors import attempt, ignoring
+from ..base.errors import attempt, ignoring, is_failed_call
 from ..base.pathnames import dirname
 from ..copies import attaching, entries, merging, takeover, writing
 from ..copies.attaching import copy_behind as copy_behind
@@ -17,14 +17,25 @@ from ..copies.copy import Copy
 from ..copies.ledger import APPEND, STREAM, UPDATE
 from ..copies.state import Kind, Users
 from ..files import reservations, streams
-from ..filesystem import descriptors, kinds, late_names, mounts, open_files, probe, unfinished, versions
+from ..filesystem import descriptors, kinds, late_names, mounts, open_files, probe, versions
 from ..filesystem.kinds import Quirk
 from ..filesystem.mounts import Place
 from ..filesystem.open_files import State
-from ..publish import records, recovery, transfer
+from ..publish import records, recovery, transfer, uploads
+from . import reading
 from .closing import close as close
+from .reading import is_busy as is_busy
 
 _SPECIAL = os.O_DIRECTORY | getattr(os, "O_PATH", 0)  # O_TMPFILE includes O_DIRECTORY
+
+
+class _Request(NamedTuple):
+    flags: int
+    permissions: int
+    needs: Sequence[str]
+    can_move: bool
+    # What has been opened for it so far, and is to be closed if it fails.
+    opened: list[int]
 
 
 def open_descriptor(
@@ -37,22 +48,16 @@ def open_descriptor(
     """
     if flags & _SPECIAL:
         return None
-    place = mounts.place(target)
-    is_reader = flags & os.O_ACCMODE == os.O_RDONLY
+    place, request = mounts.place(target), _Request(flags, permissions, needs, can_move_to_copy, [])
     try:
-        if is_reader:
-            flags = _create_for_reader(place, flags, permissions)
-            return late_names.retrying(lambda: _open_for_reading(place, flags), place)
-        found = late_names.retrying(
-            lambda: _open_for_writing(place, flags, permissions, needs, can_move_to_copy), place
-        )
-        if found in open_files.table:
-            open_files.table[found].is_readable = bool(flags & os.O_RDWR)
-        return found
-    except OSError as error:
+        return late_names.retrying(lambda: _open(place, request), place)
+    except BaseException as error:
+        for descriptor in request.opened:  # on Mountpoint, one that is lost would keep everybody else from the file
+            streams.forget(descriptor)
+            attempt(system.close, descriptor)
         # A signal handler has interrupted our own work on this file. Reading and appending need no lock.
-        only_adds = flags & os.O_APPEND and not flags & (os.O_TRUNC | os.O_EXCL)
-        folder = entries.indexed_folder(target) if error.errno == errno.EDEADLK and (is_reader or only_adds) else None
+        needs_no_lock = not flags & os.O_ACCMODE or (flags & os.O_APPEND and not flags & (os.O_TRUNC | os.O_EXCL))
+        folder = entries.indexed_folder(target) if needs_no_lock and is_failed_call(error, errno.EDEADLK) else None
         ledger = Copy(folder).read() if folder else None
         if not folder or not ledger:
             raise
@@ -71,12 +76,6 @@ def has_streams() -> bool:
     return streams.are_any()
 
 
-def is_busy(target: str) -> bool:
-    """Whether this host has bytes for the file that the mount may not show. It costs the mount nothing."""
-    is_ours = streams.of(target) or writing.concerns(target)
-    return bool(is_ours or entries.indexed_folder(target) or reservations.exists(target))
-
-
 def catch_up(descriptor: int, target: str) -> None:
     """A lock was granted, and its holder must find what the last one wrote, which may be a new file."""
     copy = copy_behind(descriptor)
@@ -91,74 +90,36 @@ def catch_up(descriptor: int, target: str) -> None:
         is_behind = descriptors.is_deleted(descriptor) or entries.indexed_folder(target)
         with ignoring(errno.ENOENT):
             if is_behind and probe.missing(target, *probe.LIKE_A_DISK):
-                newer = _open_for_reading(mounts.place(target), os.O_RDONLY)
+                newer = open_descriptor(target, os.O_RDONLY, 0)
                 if newer is not None:
                     with transfer.closing(newer):
                         system.lseek(newer, system.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
                         descriptors.redirect(descriptor, newer)
 
 
-def _open_as_given(target: Place, flags: int, permissions: int = 0) -> int:
-    name, dir_fd = target.given or (target, None)
-    with ignoring(errno.ESTALE):
-        return unfinished.retrying(lambda: system.open(name, flags, permissions, dir_fd=dir_fd), target)
-    # gcsfuse remembers a file that another host has replaced, until its folder is listed.
-    attempt(system.listdir, dirname(target))
-    return system.open(name, flags, permissions, dir_fd=dir_fd)
+def _open(place: Place, request: _Request) -> int | None:
+    if not request.flags & os.O_ACCMODE:
+        return reading.open_reader(place, _create_for_reader(place, request), request.opened)
+    descriptor = _open_if_known_to_work(place, request)
+    descriptor = _open_writer(place, request) if descriptor is None else descriptor
+    if descriptor in open_files.table:
+        open_files.table[descriptor].is_readable = bool(request.flags & os.O_RDWR)
+    return descriptor
 
 
-def _create_for_reader(target: Place, flags: int, permissions: int) -> int:
+def _create_for_reader(target: Place, request: _Request) -> int:
     """flock(1) makes its file so. On some mounts only a writer can. Return the flags that are left."""
+    flags = request.flags
     if flags & os.O_CREAT and not versions.version_of(target) and probe.missing(target, "read-while-writing"):
         with ignoring(errno.EEXIST):
-            system.close(_open_as_given(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, permissions))
+            reading.open_as_given(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, request.permissions, request.opened)
+            system.close(request.opened.pop())
             return flags & ~(os.O_CREAT | os.O_EXCL)
     return flags
 
 
-def _open_for_reading(place: Place, flags: int) -> int | None:
-    descriptor = None if flags & os.O_CREAT or is_busy(place) else _open_if_undisturbed(place, flags)
-    if descriptor is None:
-        target = place.exact(follow=not flags & os.O_NOFOLLOW)
-        if not target:
-            return None
-        if streams.of(target) or reservations.exists(target):
-            takeover.finish_uploads(target)
-        with attaching.existing(target) as found:
-            if found:
-                return found[0].open(found[1], flags)
-        if flags & os.O_CREAT:
-            return None
-        descriptor = unfinished.retrying(lambda: recovery.open_whole(target, flags), target)
-    open_files.add(descriptor).reader = system.thread_id()
-    return descriptor
-
-
-def _open_if_undisturbed(target: Place, flags: int) -> int | None:
-    """The records are read after the open, so that a move which starts in between is seen too."""
-    try:
-        descriptor = _open_as_given(target, flags)
-    except (FileNotFoundError, PermissionError):  # Mountpoint refuses a file that is being copied into place
-        if records.may_be_hiding(target):
-            return None
-        raise
-    try:
-        real = mounts.descriptor_path(descriptor)  # which tells where a link led, for no request
-        real = target if real == target else real
-        if not (real is not target and is_busy(real)):
-            if not (records.may_touch(real, is_file=True) and records.touching(real)):
-                return descriptor
-    except BaseException:
-        system.close(descriptor)
-        raise
-    system.close(descriptor)
-    return None
-
-
-def _open_for_writing(place: Place, flags: int, permissions: int, needs: Sequence[str], can_move: bool) -> int | None:
-    descriptor = _open_if_known_to_work(place, flags, permissions, needs, can_move)
-    if descriptor is not None:
-        return descriptor
+def _open_writer(place: Place, request: _Request) -> int | None:
+    flags, _, needs, can_move, _ = request
     late_names.await_own(place)
     target = place.exact(follow=not flags & (os.O_NOFOLLOW | os.O_EXCL))
     if not target:
@@ -173,15 +134,17 @@ def _open_for_writing(place: Place, flags: int, permissions: int, needs: Sequenc
         recovery.settle(target, fresh=True)  # another host may be replacing it
         system.lstat(target)  # raises; some mounts would hide the reason behind their refusal to update
     if flags & os.O_APPEND and starts_empty and can_move and not needs:
-        descriptor = _open_new_log(target, flags, permissions, exists=found is not None)
+        descriptor = _open_new_log(target, request, exists=found is not None)
         if descriptor is not None:
             return descriptor
     with reservations.handed_over(target):
         needed = dict.fromkeys((*needs, *_needs_of(target, flags, starts_empty, can_move)))
         if probe.missing(target, *needed) or _has_copy(target):
+            if found and found.st_size and flags & os.O_RDWR and not starts_empty and not _can_be_updated(target):
+                return None  # the mount may still open it for reading
             may_return = starts_empty or not kinds.has(target, Quirk.UPLOAD_BLOCKS_NAME)  # where the mount would do it
             try:
-                return _open_copy(target, flags, permissions, starts_empty, can_move, may_return)
+                return _open_copy(target, request, starts_empty, may_return)
             except entries.NoRoom:
                 if not starts_empty or streams.of(target) or _has_copy(target):
                     raise
@@ -190,13 +153,12 @@ def _open_for_writing(place: Place, flags: int, permissions: int, needs: Sequenc
             transfer.clear_the_way(target)
         if flags & os.O_APPEND and flags & os.O_RDWR and can_move and probe.missing(target, *probe.IN_PLACE):
             flags = flags & ~os.O_ACCMODE | os.O_WRONLY  # HDFS would open it for reading only
-        return open_stream(target, flags, permissions)
+        return open_stream(target, flags, request.permissions, request.opened)
 
 
-def _open_if_known_to_work(
-    place: Place, flags: int, permissions: int, needs: Sequence[str], can_move: bool
-) -> int | None:
+def _open_if_known_to_work(place: Place, request: _Request) -> int | None:
     """The usual case, which costs the mount no more than it would without fsshim."""
+    flags, permissions, needs, can_move, opened = request
     certain = (*needs, *_needs_of(place, flags, bool(flags & (os.O_TRUNC | os.O_EXCL)), can_move))
     if flags & os.O_APPEND and flags & os.O_RDWR:
         certain += probe.IN_PLACE
@@ -205,7 +167,7 @@ def _open_if_known_to_work(
     if records.may_touch(place, is_file=True) and records.touching(place):
         return None
     try:
-        return open_stream(place, flags | os.O_NOFOLLOW, permissions)
+        return open_stream(place, flags | os.O_NOFOLLOW, permissions, opened)
     except OSError as error:
         may_be_refused = error.errno in probe.UNSUPPORTED and flags & os.O_TRUNC and not flags & os.O_EXCL
         if error.errno != errno.ELOOP and not (may_be_refused and probe.missing(place, "overwrite")):
@@ -213,8 +175,9 @@ def _open_if_known_to_work(
     return None
 
 
-def _open_new_log(target: Place, flags: int, permissions: int, exists: bool) -> int | None:
+def _open_new_log(target: Place, request: _Request, exists: bool) -> int | None:
     """A mount that cannot append still takes a log as an upload, which it completes even if the job is killed."""
+    flags, permissions, _, _, opened = request
     is_unwise_to_ask = kinds.has(target, Quirk.KEEPS_PROBE_FILES) and probe.known(target, "append") is None
     if streams.of(target) or not (is_unwise_to_ask or probe.missing(target, "append")):
         return None
@@ -226,13 +189,14 @@ def _open_new_log(target: Place, flags: int, permissions: int, exists: bool) -> 
         # A log that another host is replacing is missing for a moment.
         gives_up_contents = flags & (os.O_TRUNC | os.O_EXCL)
         with ignoring(errno.EEXIST), contextlib.nullcontext() if gives_up_contents else recovery.publish_lock(target):
-            descriptor = open_stream(target, flags if exists else flags | os.O_EXCL, permissions)
+            descriptor = open_stream(target, flags if exists else flags | os.O_EXCL, permissions, opened)
             takeover.offer(target)
             return descriptor
     return None
 
 
-def _open_copy(target: str, flags: int, permissions: int, starts_empty: bool, can_move: bool, may_return: bool) -> int:
+def _open_copy(target: str, request: _Request, starts_empty: bool, may_return: bool) -> int:
+    flags, permissions, _, can_move, opened = request
     access = APPEND if flags & os.O_APPEND and not flags & os.O_TRUNC else STREAM if starts_empty else UPDATE
     with attaching.attach(target, flags, access, permissions) as (copy, ledger):
         if access == UPDATE and copy.users(ledger) < Users.WRITERS:
@@ -240,7 +204,7 @@ def _open_copy(target: str, flags: int, permissions: int, starts_empty: bool, ca
         if flags & os.O_RDWR and access != APPEND and not can_move:
             copy.note_mapping(ledger)  # C code may do anything with it
         writing.register_with_keeper(copy, ledger)
-        descriptor = copy.open(ledger, flags)
+        opened.append(descriptor := copy.open(ledger, flags))
         is_empty = may_return and not system.fstat(descriptor).st_size
         open_files.add(descriptor, State.ON_EMPTY_COPY if is_empty else State.ON_COPY)
         return descriptor
@@ -256,22 +220,23 @@ def _needs_of(target: str, flags: int, starts_empty: bool, can_move: bool) -> tu
     return ("append", *unseen) if flags & os.O_APPEND else unseen if starts_empty else probe.IN_PLACE
 
 
-def open_stream(target: Place, flags: int, permissions: int) -> int:
-    descriptor = _open_as_given(target, flags, permissions)
-    try:
-        streams.forget(descriptor)
-        if not probe.known_to_work(target, *probe.LIKE_A_DISK):
-            if flags & os.O_TRUNC and kinds.has(target, Quirk.OLD_SIZE_AFTER_O_TRUNC):
-                if system.fstat(descriptor).st_size:
-                    stale, descriptor = descriptor, -1
-                    system.close(stale)
-                    system.truncate(target, 0)
-                    descriptor = _open_as_given(target, flags, permissions)
-            streams.add(descriptor)
-        return descriptor
-    except BaseException:
-        attempt(system.close, descriptor)
-        raise
+def open_stream(target: Place, flags: int, permissions: int, opened: list[int]) -> int:
+    descriptor = reading.open_as_given(target, flags, permissions, opened)
+    streams.forget(descriptor)
+    if not probe.known_to_work(target, *probe.LIKE_A_DISK):
+        if flags & os.O_TRUNC and kinds.has(target, Quirk.OLD_SIZE_AFTER_O_TRUNC) and system.fstat(descriptor).st_size:
+            system.close(opened.pop())
+            system.truncate(target, 0)
+            descriptor = reading.open_as_given(target, flags, permissions, opened)
+        streams.add(descriptor)
+    return descriptor
+
+
+def _can_be_updated(target: str) -> bool:
+    if _has_copy(target) or streams.of(target) or uploads.can_overwrite(target):
+        return True
+    report.notice(mounts.label(target), "update", "can neither overwrite nor delete; write to a new name")
+    return False
 
 
 def _has_copy(target: str) -> bool:

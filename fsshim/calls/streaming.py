@@ -168,21 +168,21 @@ def _stream_in_place_of(file: OpenFile, copy: Copy, ledger: Ledger) -> None:
     target = mounts.place(str(ledger.target))
     flags = descriptors.flags_of(file.descriptor) & os.O_APPEND | os.O_WRONLY | os.O_CREAT | os.O_TRUNC
     attempt(transfer.clear_the_way, target)
-    stream = attempt(opening.open_stream, target, flags, ledger.permissions)
-    if stream is None:
-        return
+    opened: list[int] = []
 
     def switch() -> None:
         with file.lock:
             if file.state is State.ON_EMPTY_COPY:
-                descriptors.redirect(file.descriptor, stream)
+                descriptors.redirect(file.descriptor, opened[0])
                 file.state, file.target, file.is_expendable = State.SEQUENTIAL, target, True
 
     try:
-        to_the_end(switch)
+        if attempt(opening.open_stream, target, flags, ledger.permissions, opened) is not None:
+            to_the_end(switch)
     finally:
-        streams.forget(stream)
-        attempt(system.close, stream)  # rclone answers the close of an empty file's duplicate with an error
+        for stream in opened:
+            streams.forget(stream)
+            attempt(system.close, stream)  # rclone answers the close of an empty file's duplicate with an error
     if file.state in STREAMING:
         takeover.offer(target)
         copy.remove(ledger)

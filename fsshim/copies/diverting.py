@@ -30,7 +30,7 @@ def writers(copy: Copy, ledger: Ledger) -> bool:
         if not found:
             return False
         _require_no_other_writer(target, found)
-        size = max(map(streams.written_size, found))
+        size = _size_written(target, found)
         entries.require_room(size, target)
         system.truncate(copy.local(ledger), size)
         if not all(map(descriptors.appends, found)) and ledger.kind is Kind.LOG:
@@ -82,6 +82,13 @@ def readers(copy: Copy, ledger: Ledger) -> None:
     for reader in descriptors.own_on_file(str(ledger.target), writers=False):
         if is_alone or open_files.entry_for(reader).reader == system.thread_id():
             _redirect(copy, ledger, [reader], os.O_RDONLY, system.lseek(reader, 0, os.SEEK_CUR))
+
+
+def _size_written(target: str, found: list[int]) -> int:
+    """An appender's position is too far on once somebody has truncated the file, so it counts only as a last resort."""
+    if all(map(descriptors.appends, found)) and not probe.missing(target, "read-while-writing"):
+        return system.fstat(found[0]).st_size
+    return max(map(streams.written_size, found))
 
 
 def _require_no_other_writer(target: str, found: list[int]) -> None:

@@ -27,7 +27,7 @@ def load_calls() -> Any:
     except (ImportError, OSError) as error:
         if isinstance(error, OSError) and error.errno is None:
             raise
-        report.fallback("fsshim.calls", "loading", f"could not be loaded, so calls stay native: {error}")
+        report.notice("fsshim.calls", "loading", f"could not be loaded, so calls stay native: {error}")
         return False
 
 

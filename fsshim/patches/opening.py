@@ -9,6 +9,7 @@ from stat import S_IFLNK
 
 from ..base import report
 from ..base.errors import is_failed_call
+from ..base.late import is_loaded
 from ..base.patcher import as_called_from, is_supervised
 from ..base.system import X_OK, access, lstat, now
 from ..filesystem.mounts import EVERY_DEVICE, local_until, locate, locate_by_folder, ordinary_until
@@ -98,6 +99,19 @@ def _open(original: Function) -> Function:
                 is_local = False
             if is_local and not _MAY_WARN and (is_reading or "U" not in str(mode)):
                 return on_disk(file, mode, buffering, encoding, errors, newline, closefd, opener)
+        if (
+            is_reading
+            and type(file) is str
+            and is_loaded(calls)
+            and opener is None
+            and buffering != 1
+            and not _MAY_WARN
+        ):
+            quiet = calls.reading.quiet_folders.get(file[: file.rfind("/") + 1])
+            if quiet and quiet.until > now():
+                return original(
+                    file, mode, buffering, encoding, errors, newline, closefd, calls.file_objects.open_to_read
+                )
         native = original
         if buffering == 1 or _MAY_WARN or type(file) is bool or (not is_reading and "U" in str(mode)):
             native = as_called_from(1, original)  # it may give a warning

@@ -19,7 +19,7 @@ def m(request, mount):
 
 
 def test_a_late_close_is_not_taken_for_a_mount_that_cannot_delete(mount, jobs):
-    m = mount("s3", unlink_open=errno.ENOSYS, release_delay=0.03, locks=errno.ENOLCK)
+    m = mount("sequential", unlink_open=errno.ENOSYS, release_delay=0.03, locks=errno.ENOLCK)
     code = """
         import fcntl, os, sys
         os.chdir(sys.argv[1])

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from support.trees import DEFICIENT, SEQUENTIAL, contents, copies_in
+from support.waiting import eventually
 
 IN_MOUNT = "import os, sys; os.chdir(sys.argv[1])\n"
 # A prefix that gives a job a scratch disk of 1 MiB.
@@ -138,8 +139,9 @@ def test_a_read_write_descriptor_works_in_c_and_mmap(mount, jobs):
     assert contents(m.backing) == {"mapped": b"abcdef", "array": bytes([1, 2, 3, 4])}
 
 
-@pytest.mark.parametrize("profile", ["s3", "hdfs"])
-def test_sequential_output_needs_no_scratch(profile, mount, jobs):
+# On S3 the close of numpy's duplicate ends the upload, so nothing can follow its part.
+@pytest.mark.parametrize("profile, after_numpy", [("s3", 0), ("sequential", 5), ("hdfs", 5)])
+def test_sequential_output_needs_no_scratch(profile, after_numpy, mount, jobs):
     m = mount(profile)
     code = """
         import os, sys, tempfile
@@ -153,8 +155,9 @@ def test_sequential_output_needs_no_scratch(profile, mount, jobs):
                 file.write(data[1000:])
                 file.truncate()
         with open("tofile", "wb") as file:
-            np.frombuffer(data[:-5], "u1").tofile(file)
-            file.write(data[-5:])
+            end = len(data) - int(sys.argv[2])
+            np.frombuffer(data[:end], "u1").tofile(file)
+            file.write(data[end:])
         with tempfile.NamedTemporaryFile(dir=".", delete=False) as file:
             file.write(data)
         os.replace(file.name, "named")
@@ -163,7 +166,7 @@ def test_sequential_output_needs_no_scratch(profile, mount, jobs):
             file.write(data)
         os.replace(name, "mkstemp")
     """
-    jobs.run(code, m.path, prefix=SMALL_SCRATCH)
+    jobs.run(code, m.path, after_numpy, prefix=SMALL_SCRATCH)
     names = ["wb", "w+b", "xb", "tofile", "named", "mkstemp"]
     assert contents(m.backing) == dict.fromkeys(names, b"0123456789abcdef" * (1 << 18))
 
@@ -298,3 +301,12 @@ def test_a_new_archive_is_sent_without_a_spare(mount, jobs):
     """
     jobs.run(code, m.path / "archive.zip")
     assert zipfile.ZipFile(m.backing / "archive.zip").testzip() is None and m.bytes_written < 9 << 20
+
+
+def test_an_unbuffered_update_that_was_flushed_outlives_a_kill(mount, jobs):
+    m = mount("s3")
+    (m.backing / "file").write_bytes(b"old")
+    code = "import os; file = open('file', 'r+b', 0); file.write(b'new'); file.flush(); os.kill(os.getpid(), 9)"
+    jobs.run(code, cwd=m.path, check=False)
+    assert eventually(lambda: not jobs.keepers())
+    assert contents(m.backing) == {"file": b"new"}

@@ -46,3 +46,21 @@ def test_names_like_those_of_scratch_are_ordinary_on_a_local_disk(mount, jobs, t
     code = NAMES.replace("import os, sys", staged)
     assert jobs.run(code, cwd=tmp_path).stdout == jobs.run(NAMES, shim=False).stdout
     assert contents(tmp_path) == contents(jobs.cwd)
+
+
+def test_a_file_that_another_process_renames_while_it_is_open_can_be_rewritten(mount, jobs):
+    m = mount("hdfs")
+    code = """
+        import os, sys
+
+        for mode in "rb", "r+b", "wb", "w+b", "ab", "a+b":
+            with open("old", "wb") as file:
+                file.write(b"old")
+            with open("old", mode) as first:
+                first.fileno()
+                os.system(f"{sys.executable} -c 'import os, sys; os.rename(*sys.argv[1:])' old {mode}")
+                with open(mode, "w+b") as second:
+                    os.write(second.fileno(), b"new")
+    """
+    jobs.run(code, cwd=m.path)
+    assert contents(m.backing) == dict.fromkeys(["rb", "r+b", "wb", "w+b", "ab", "a+b"], b"new")

@@ -278,3 +278,10 @@ def test_the_kernel_copies_between_new_files(mount, jobs, profile):
     """
     jobs.run(code, cwd=m.path)
     assert len(stored(m)) == 8 and set(stored(m).values()) == {b"data"}
+
+
+def test_a_file_that_cannot_be_updated_can_still_be_read_through_a_read_write_open(mount, jobs):
+    m = mount("s3-no-flags")
+    (m.backing / "file").write_text("old")
+    code = "for mode in 'r+', 'a+': file = open('file', mode); file.seek(0); print(file.read())"
+    assert jobs.run(code, cwd=m.path).stdout == jobs.run(code, cwd=m.path, shim=False).stdout == "old\nold\n"

@@ -83,7 +83,7 @@ def test_a_log_stays_writable_after_setuid(mode):
 @pytest.mark.parametrize("umask", ["177", "077"])
 def test_a_strict_umask_does_not_lock_a_user_out(mount, jobs, umask):
     # A mount that keeps the modes that it is given also lets them be changed.
-    m = mount("s3", permissions=True, chmod=None, locks=38)
+    m = mount("sequential", permissions=True, chmod=None, locks=38)
     code = """
         import fcntl, os, sqlite3, sys
 
@@ -211,3 +211,60 @@ def test_a_warning_from_open_names_the_callers_line(s3, jobs):
     plain = jobs.python(*command, jobs.cwd, shim=False).stdout
     assert "RuntimeWarning" in plain
     assert jobs.python(*command, s3.path).stdout == plain
+
+
+def test_a_child_that_is_given_a_fifo_can_write_all_of_it(mount, jobs):
+    m = mount("healthy")
+    code = """
+        import os, subprocess
+
+        os.mkfifo("fifo")
+        reader = subprocess.Popen("exec 3<fifo; read _; wc -c <&3", shell=True, stdin=subprocess.PIPE)
+        with open("fifo", "wb") as fifo:
+            command = "read _; head -c 1000000 /dev/zero"
+            writer = subprocess.Popen(command, shell=True, stdin=subprocess.PIPE, stdout=fifo)
+            duplicate = os.dup(fifo.fileno())
+        assert os.get_blocking(duplicate)
+        os.close(duplicate)
+        writer.stdin.close()
+        reader.communicate()
+        assert writer.wait() == 0
+    """
+    assert jobs.run(code, cwd=m.path).stdout == "1000000\n"
+
+
+WRAPPERS = {
+    "global": """
+        real = builtins.open
+        builtins.open = lambda name, *rest: (print("opening", name), real(name, *rest))[1]
+    """,
+    "closure": """
+        def wrap(real):
+            return lambda name, *rest: (print("opening", name), real(name, *rest))[1]
+        builtins.open = wrap(builtins.open)
+    """,
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_wrapper_that_the_job_put_on_open_still_runs(s3, jobs, wrapper):
+    code = f"""
+        import builtins
+        {WRAPPERS[wrapper]}
+        import fsshim.auto
+
+        with open("log", "a") as log:
+            log.write("new\\n")
+    """
+    assert jobs.run(code, cwd=s3.path, shim=False).stdout == "opening log\n"
+    assert contents(s3.backing) == {"log": b"old\nnew\n"}
+
+
+def test_a_job_that_only_runs_a_child_imports_nothing_at_exit(s3, jobs):
+    code = """
+        import os, sys
+
+        os.system("true")
+        sys.addaudithook(lambda event, details: event == "import" and print(details[0]))
+    """
+    assert jobs.run(code).stdout == ""

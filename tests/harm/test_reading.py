@@ -29,3 +29,22 @@ def test_reading_writes_nothing(mount, jobs, profile):
         assert jobs.run(code, cwd=m.path, env={"FSSHIM_SCRATCH": jobs.scratch_of(name)}).stdout == "7\n"
         changes[name] = m.log
     assert changes == dict.fromkeys(READERS, [])
+
+
+def test_a_busy_reader_sees_a_copy_as_soon_as_another_process_has_made_one(mount, jobs):
+    m = mount("sequential")
+    (m.backing / "file").write_text("old")
+    code = """
+        import select, sys
+
+        print(open("./file").read())
+        while not select.select([sys.stdin], [], [], 0)[0]:
+            open("./file").close()
+        print(open("./file").read())
+    """
+    reader = jobs.start(code, cwd=m.path)
+    reader.expect("old")
+    writer = jobs.start("file = open('file', 'r+b', 0); file.write(b'new'); print('written'); input()", cwd=m.path)
+    writer.expect("written")
+    reader.send()
+    assert reader.finish().stdout == "old\nnew\n"
