@@ -16,7 +16,7 @@ from ..publish import recovery
 from . import opening, streaming
 
 _REFUSALS = probe.UNSUPPORTED | {errno.EACCES}
-# A disk guards these too.
+# A disk protects these too.
 _PROTECTED = ("security.", "system.posix_acl")
 
 

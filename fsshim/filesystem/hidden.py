@@ -171,7 +171,7 @@ def _is_being_deleted(folder: str, name: str) -> bool:
     return False
 
 
-def remove_tree(folder: str, files_too: bool = True) -> None:
+def remove_tree(folder: str) -> None:
     """As far as that is allowed. A link is not followed."""
     with ignoring():
         if stat.S_ISDIR(system.lstat(folder).st_mode):

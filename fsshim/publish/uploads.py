@@ -19,8 +19,6 @@ from . import records, steps, transfer
 from .records import FILE, WRITE, Step
 from .transfer import Piece
 
-SPARE = hidden.SPARE
-
 
 class Upload(NamedTuple):
     pieces: list[Piece]

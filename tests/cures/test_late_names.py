@@ -108,8 +108,8 @@ def test_a_folder_that_goes_with_its_last_object_stays_for_the_job(mount, jobs):
         os.rmdir("gone")
         assert not os.path.exists("gone")
     """
-    assert "FileNotFoundError" in jobs.run(code, mount("s3-defaults").path, shim=False, check=False).stderr
-    m = mount("s3-defaults")
+    assert "FileNotFoundError" in jobs.run(code, mount("s3").path, shim=False, check=False).stderr
+    m = mount("s3")
     jobs.run(code, m.path)
     assert {"run", "from", "trees"} < set(os.listdir(m.path))  # empty folders are the mount's, not the bucket's
     folders = "logs deleted deleted/deep to moved moved/sub".split()

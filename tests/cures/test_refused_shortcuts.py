@@ -51,7 +51,7 @@ def root():
         raise Unavailable("only root may give a file away")
 
 
-@pytest.mark.parametrize("profile", ["fixed-owner", "s3-defaults"])
+@pytest.mark.parametrize("profile", ["fixed-owner", "s3"])
 def test_a_change_of_owner_is_skipped(profile, root, mount, jobs):
     assert "PermissionError" in jobs.run(CHOWN, mount(profile).path, shim=False, check=False).stderr
     m = mount(profile)

@@ -35,8 +35,8 @@ CROWDED = """
 @pytest.mark.parametrize(
     "profile, free, limit",
     [
-        ("s3-defaults", 0, "soft"),
-        ("s3-defaults", 16, "hard"),
+        ("s3", 0, "soft"),
+        ("s3", 16, "hard"),
         ("azureml", 16, "hard"),
         ("databricks", 8, "hard"),
         ("hdfs", 0, "hard"),
@@ -52,7 +52,7 @@ def test_a_folder_with_many_open_files_is_renamed(mount, jobs, profile, free, li
     assert contents(m.backing) == {"moved": None, **{f"moved/{n}": b"old\nbefore\nafter\n" for n in range(30)}}
 
 
-@pytest.mark.parametrize("profile", ["s3-defaults", "hdfs", "azureml"])
+@pytest.mark.parametrize("profile", ["s3", "hdfs", "azureml"])
 def test_moving_and_deleting_need_no_room_in_scratch(mount, jobs, profile):
     m = mount(profile)
     (m.backing / "run").mkdir()

@@ -79,7 +79,7 @@ WAYS = """
 """
 
 
-@pytest.mark.parametrize("profile", ["s3-defaults", "hdfs-defaults", "alluxio"])
+@pytest.mark.parametrize("profile", ["s3", "hdfs-defaults", "alluxio"])
 def test_they_get_the_same_fallbacks(profile, mount, jobs):
     m = mount(profile)
     assert set(jobs.run(WAYS, m.path, m.backing, shim=False).stdout.split()) <= {"fileio_appends"}

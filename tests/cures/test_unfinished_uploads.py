@@ -1,9 +1,11 @@
 """Mountpoint refuses to touch an empty file, or one that another process closed, until just after its close."""
 
+import functools
 import signal
 
 import pytest
 
+from support import supervised
 from support.trees import contents
 
 JOBS = {
@@ -12,6 +14,9 @@ JOBS = {
     "rename onto it": ("Path('a').write_text('a'); Path('b').touch(); os.replace('a', 'b')", {"b": b"a"}),
     "touch and rmtree": ("os.mkdir('d'); Path('d/a').touch(); shutil.rmtree('d')", {}),
     "touch and move its folder": ("os.mkdir('d'); Path('d/a').touch(); os.rename('d', 'e')", {"e": None, "e/a": b""}),
+    "touch and append": ("Path('a').touch(); open('a', 'a').write('row')", {"a": b"row"}),
+    "touch and rewrite": ("Path('a').touch(); Path('a').write_text('row')", {"a": b"row"}),
+    "touch and read": ("Path('a').touch(); assert Path('a').read_text() == ''", {"a": b""}),
     "closed last by a child": (
         "file = open('a', 'w'); child = subprocess.Popen(['cat'], stdin=-1, stdout=file); file.close();"
         "child.communicate(b'row'); os.unlink('a')",
@@ -27,23 +32,30 @@ IMPORTS = "import os, shutil, subprocess, tempfile; from pathlib import Path\n"
 
 
 @pytest.mark.parametrize(
-    "profile, overrides",
-    [("s3-defaults", {}), ("s3-1.21", {}), ("s3-express", {}), ("s3-defaults", {"out_of_view": True})],
+    "profile, overrides, native",
+    [
+        ("s3", {}, False),
+        ("s3", {}, True),
+        ("s3-1.21", {}, False),
+        ("s3-express", {}, False),
+        ("s3", {"out_of_view": True}, False),
+    ],
 )
-def test_a_short_wait_and_then_success(mount, jobs, profile, overrides):
+def test_a_short_wait_and_then_success(mount, jobs, profile, overrides, native):
     m = mount(profile, release_delay=0.1, **overrides)
     steps = "".join(
         f"os.mkdir({name!r}); Path({name!r}, 'keep').write_text('x'); os.chdir({name!r}); {code}; os.chdir('..')\n"
         for name, (code, _) in JOBS.items()
     )
-    assert "conflict" not in jobs.run(IMPORTS + steps, cwd=m.path).stderr
+    run = functools.partial(supervised.unpatched, jobs) if native else jobs.run
+    assert "conflict" not in run(IMPORTS + steps, cwd=m.path).stderr
     assert {name: contents(m.backing / name) for name in JOBS} == {
         name: {"keep": b"x", **left} for name, (_, left) in JOBS.items()
     }
 
 
 def test_filelock(mount, jobs):
-    m = mount("s3-defaults", release_delay=0.1)
+    m = mount("s3", release_delay=0.1)
     code = """
         import filelock
         for kind in (filelock.FileLock, filelock.SoftFileLock):
@@ -55,7 +67,7 @@ def test_filelock(mount, jobs):
     assert set(contents(m.backing)) <= {"FileLock", "UnixFileLock"}
 
 
-@pytest.mark.parametrize("profile", ["s3-no-flags", "s3-defaults"])
+@pytest.mark.parametrize("profile", ["s3-no-flags", "s3"])
 def test_a_real_refusal_is_not_waited_out(mount, jobs, profile):
     m = mount(profile)
     with open(m.path / "file", "w") as file:
@@ -68,7 +80,7 @@ def test_a_real_refusal_is_not_waited_out(mount, jobs, profile):
 
 
 def test_a_full_folder_gives_the_error_of_a_disk(mount, jobs):
-    m = mount("s3-defaults")
+    m = mount("s3")
     (m.backing / "run").mkdir()
     (m.backing / "run/file").touch()
     assert "Directory not empty: 'run'" in jobs.run("import os; os.rmdir('run')", cwd=m.path, check=False).stderr

@@ -20,7 +20,7 @@ def refusal(code):
 
 @pytest.fixture
 def bucket(mount):
-    def make(profile="s3-defaults", **overrides):
+    def make(profile="s3", **overrides):
         m = mount(profile, **overrides)
         (m.backing / "old").write_bytes(b"old")
         return m
@@ -39,10 +39,10 @@ def close_in_a_child(file):
 @pytest.mark.parametrize(
     "profile, name, flags, writes",
     [
-        ("s3-defaults", "new", os.O_CREAT, True),
-        ("s3-defaults", "old", os.O_TRUNC, True),
-        ("s3-defaults", "old", 0, False),
-        ("s3-defaults", "old", os.O_APPEND, False),
+        ("s3", "new", os.O_CREAT, True),
+        ("s3", "old", os.O_TRUNC, True),
+        ("s3", "old", 0, False),
+        ("s3", "old", os.O_APPEND, False),
         ("s3-no-flags", "old", os.O_TRUNC, False),
         ("s3-express", "old", os.O_APPEND, True),
     ],
@@ -68,11 +68,11 @@ def test_many_readers_or_one_writer(bucket):
 @pytest.mark.parametrize(
     "profile, flags, code",
     [
-        ("s3-defaults", 0, EPERM),
-        ("s3-defaults", os.O_APPEND, EPERM),
+        ("s3", 0, EPERM),
+        ("s3", os.O_APPEND, EPERM),
         ("s3-no-flags", os.O_TRUNC, EPERM),
-        ("s3-defaults", os.O_TRUNC | os.O_SYNC, EINVAL),
-        ("s3-defaults", os.O_TRUNC | os.O_DSYNC, EINVAL),
+        ("s3", os.O_TRUNC | os.O_SYNC, EINVAL),
+        ("s3", os.O_TRUNC | os.O_DSYNC, EINVAL),
     ],
 )
 def test_refused_opens_of_an_existing_file_even_if_it_is_empty(bucket, profile, flags, code):
@@ -233,7 +233,7 @@ def test_express_renames_finished_files_without_the_right_to_delete(bucket):
 def test_a_file_that_another_host_has_replaced_is_stale(bucket, mount):
     m = bucket()
     with open(m.path / "old", "rb", 0) as reader:
-        (mount("s3-defaults", backing=m.backing).path / "old").write_bytes(b"newer")
+        (mount("s3", backing=m.backing).path / "old").write_bytes(b"newer")
         for call in (lambda: os.fstat(reader.fileno()), lambda: reader.read(1)):
             with refusal(ESTALE):
                 call()

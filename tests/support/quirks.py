@@ -156,8 +156,8 @@ class RenameLag(Passthrough):
 
     def rename(self, request, parent, name, new_parent, new_name, flags):
         super().rename(request, parent, name, new_parent, new_name, flags)
-        lagging = [("name", self._shown(new_parent, new_name)), ("folder", self._shown(parent))]
-        self._until.update(dict.fromkeys(lagging, time.monotonic() + self.SECONDS))
+        late = [("name", self._shown(new_parent, new_name)), ("folder", self._shown(parent))]
+        self._until.update(dict.fromkeys(late, time.monotonic() + self.SECONDS))
 
     def lookup(self, request, parent, name):
         refuse(errno.ENOENT, self._lags("name", self._shown(parent, name)))
