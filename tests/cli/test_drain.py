@@ -1,5 +1,6 @@
 """`fsshim pending` and `fsshim drain`, for one user and for root."""
 
+import errno
 import json
 import os
 import shutil
@@ -36,7 +37,7 @@ def shared(jobs):
 def leave_work(jobs, m, name, user=0, **options):
     job = jobs.start(WRITER, m.path / name, user, **options)
     job.expect("ready")
-    with m.fail(28, kinds="write", repeat=True):
+    with m.fail(errno.ENOSPC, kinds="write", repeat=True):
         job.send()
         job.finish(check=False)
         jobs.kill_everything(job)
@@ -84,3 +85,27 @@ def test_root_drains_each_users_work_as_that_user(shared, mount, jobs):
     assert [(m.backing / name).read_bytes() for name in ("roots", "theirs")] == [b"cb", b"cb"]
     assert (m.backing / "closed" / "theirs2").read_bytes() != b"cb"
     assert {path.lstat().st_uid for path in (shared / "scratch" / f"fsshim-{NOBODY}").rglob("*")} == {NOBODY}
+
+
+def test_the_flushed_rows_of_a_killed_job_are_pending(mount, jobs):
+    m = mount("databricks")
+    (m.backing / "log").write_text("old\n")
+    code = """
+        import contextlib, sys
+        log = open(sys.argv[1], "a")
+        print("open"), input()
+        for row in range(127):
+            with contextlib.suppress(OSError):
+                print(row, file=log, flush=True)
+        print("written"), input()
+    """
+    job = jobs.start(code, m.path / "log")
+    job.expect("open")
+    with m.fail(errno.ENOSPC, repeat=True):
+        job.send()
+        job.expect("written")
+        jobs.kill_everything(job)
+    assert [each[1:] for each in pending(jobs)] == [("waiting", "log")]
+    assert "should work" not in jobs.cli("doctor", ".").stdout
+    jobs.cli("drain")
+    assert (m.backing / "log").read_text().split() == ["old", *map(str, range(127))] and not pending(jobs)

@@ -49,9 +49,13 @@ def test_the_summary_counts_jobs_for_each_mount_and_library(folder, mount, jobs)
         jobs.run(code, azure.path, env=env, check=False)
     jobs.cli("run", "--", "python", "-c", RENAME + "os.abort()", azure.path, env=env, shim=False, check=False)
     jobs.run(hdf5, hdfs.path, env=env)
-    assert rows(jobs, folder) == {(str(azure.path), "python"): (2, 4, 0), (str(hdfs.path), "h5py"): (1, 0, 0)}
+    assert rows(jobs, folder) == {
+        (str(azure.path), "python"): (2, 4, 0),
+        (str(hdfs.path), "h5py"): (1, 0, 0),
+        (str(azure.path), "native code"): (0, 1, 0),  # the crash
+    }
     table = jobs.cli("summary", env=env).stdout.splitlines()
-    assert table[0].startswith("MOUNT") and table[1].split()[:6] == [str(azure.path), "python", "2", "0", "4", "0"]
+    assert table[0].startswith("MOUNT") and table[2].split()[:6] == [str(azure.path), "python", "2", "0", "4", "0"]
 
 
 def test_work_is_unpublished_until_it_is_drained(folder, mount, jobs):
