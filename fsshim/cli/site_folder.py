@@ -87,6 +87,10 @@ class SiteFolder:
         self._point_to(f"releases/{release.name}")
         return interpreters
 
+    def compiled_versions(self) -> list[str]:
+        files = self.path.glob("current/fsshim/__pycache__/__init__.cpython-3*.pyc")
+        return [f"3.{minor}" for minor in sorted({int(file.suffixes[0].rpartition("-3")[2]) for file in files})]
+
     def remove(self) -> None:
         self._recorded()
         self._point_to(_NO_RELEASE)  # not deleted, since `module load` must not start to fail

@@ -47,6 +47,8 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         interpreters = site.install(arguments.pythons, _say)
         _say(f"installed {site.path / 'current'} -> {os.readlink(site.path / 'current')}")
+        versions = ", ".join(site.compiled_versions())
+        _say(f"compiled for Python {versions}; for another to start as fast, repeat this with its python3.N on PATH")
         for interpreter in interpreters:
             _say(f"hooked {interpreter.library}")
         if not interpreters:

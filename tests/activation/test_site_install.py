@@ -88,6 +88,21 @@ def test_the_sites_interpreters_and_their_venvs_stay_on_when_pythonpath_is_repla
     assert jobs.run(ACTIVE_FROM, python=venv, shim=False).stdout == "off\n", "the module is not loaded"
 
 
+def test_another_interpreter_is_on_until_pythonpath_is_replaced_and_the_doctor_says_why(site, log, jobs, tmp_path):
+    python = new_venv(interpreter("py312"), tmp_path / "venv")
+    jobs.run(APPEND, log.path / "log", **site.user(python))
+    assert contents(log.backing) == {"log": b"old+"}
+    assert doctor(site, jobs, python, log.path).returncode == 0
+
+    assert jobs.run(ACTIVE_FROM, **site.user(python, PYTHONPATH=".")).stdout == "off\n"
+    done = doctor(site, jobs, python, log.path, PYTHONPATH=".")
+    assert done.returncode == 1 and "not one of the site's interpreters" in done.stdout
+
+    (tmp_path / "sitecustomize.py").touch()
+    done = doctor(site, jobs, site.pythons["debian"], log.path, PYTHONPATH=tmp_path)
+    assert done.returncode == 1 and "hides the site's hook" in done.stdout
+
+
 def test_pip_and_the_import_system_see_only_fsshim(site, jobs, tmp_path):
     python = new_venv(site.pythons["debian"], tmp_path / "venv")
     shutil.copytree(site_packages(interpreter("py311")) / "pip", site_packages(python) / "pip")

@@ -11,6 +11,7 @@ from support.waiting import eventually
 
 MODULE_FILE = "/etc/environment-modules/modules/fsshim"
 ROWS = 185
+ENDED = ("COMPLETED", "FAILED", "CANCELLED", "OUT_OF_MEMORY")
 SLURM_CONF = """
 ClusterName=trial
 SlurmctldHost=localhost
@@ -51,6 +52,7 @@ def page(heading):
 class Slurm:
     def __init__(self, machine):
         self.machine = machine
+        self._names = {}
 
     def add_to_module(self, lines):
         self.machine.write(MODULE_FILE, self.machine.file(MODULE_FILE).read_text() + lines)
@@ -60,16 +62,18 @@ class Slurm:
         self.machine.new_log(name)
         self.machine.write(f"/mnt/home/{name}.sh", script or recipes("cluster.md", "Slurm with environment modules")[0])
         options = ["--parsable", "--requeue", "--open-mode=append", f"--output={name}.out"]
-        return self.machine.run(
-            "sbatch", *options, f"{name}.sh", user=True, env={"RUN": name, "ROWS": str(ROWS), "THEN": then}
-        )
+        variables = {"RUN": name, "ROWS": str(ROWS), "THEN": then}
+        job = self.machine.run("sbatch", *options, f"{name}.sh", user=True, env=variables)
+        self._names[job] = name
+        return job
 
     def await_rows(self, name, rows):
         assert eventually(lambda: self.machine.rows_flushed(name) >= rows, 120), self.output(name)
 
     def await_state(self, job, *states):
         """A job is COMPLETING until its epilog has ended."""
-        assert eventually(lambda: self.state(job) in states, 180), self.state(job)
+        eventually(lambda: self.state(job) in (*states, *ENDED), 180)
+        assert self.state(job) in states, self.output(self._names[job])
 
     def state(self, job):
         return self.machine.run("squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={job}")
