@@ -8,7 +8,7 @@ from typing import Callable
 from ..base import report, runtime, system
 from ..base.errors import attempt
 from ..filesystem import deleting, host, mounts, probe
-from ..publish import recovery
+from ..publish import records, recovery
 from . import attaching, entries, flushes, writeback, writing
 from .copy import Copy
 from .ledger import Ledger
@@ -194,7 +194,9 @@ class FileTransaction(CopyReader):
 
 def reader_of(target: str) -> CopyReader | None:
     """The copy, if one is ahead of the mount. Otherwise the mount is ready to be read."""
-    recovery.settle(target)
+    # Looking for interrupted work costs requests in every folder above.
+    if records.may_touch(target, is_file=True) or not system.access(target, os.F_OK):
+        recovery.settle(target)
     with attaching.existing(target) as found:
         return CopyReader(target, *found) if found else None
 

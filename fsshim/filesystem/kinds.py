@@ -72,11 +72,13 @@ _FUSE_KINDS = {
             Quirk.OLD_SIZE_AFTER_O_TRUNC,
             Quirk.EIO_FOR_MISSING_FOLDER,
             Quirk.NAMES_COME_FROM_LISTING,
+            Quirk.READ_RENEWS_FILE,
         ),
         missing_together=(("read-back", "random-write", "update", "append", "truncate", "read-while-writing"),),
     ),
     "s3fs": _fuse("s3fs", f"{_WRITES} rename replace", "fresh-names")._replace(
-        protocol="listing", quirks=(Quirk.CHANGE_RENEWS_LISTING, Quirk.LISTING_ASKS_FOR_EACH_FILE)
+        protocol="listing",
+        quirks=(Quirk.CHANGE_RENEWS_LISTING, Quirk.LISTING_ASKS_FOR_EACH_FILE, Quirk.READ_RENEWS_FILE),
     ),
     "goofys": _fuse("goofys", "rename replace", "random-write update append truncate symlink"),
     "alluxio-fuse": _fuse("Alluxio", "rename replace", "random-write update append read-back symlink"),

@@ -34,6 +34,8 @@ class Quirk(Enum):
     DESCRIPTORS_GO_STALE = auto()
     # The daemon caches what it knows of a file, and only a listing of the folder renews that.
     LISTING_RENEWS_FILES = auto()
+    # The daemon caches a file's size, and learns the true one when the file is read.
+    READ_RENEWS_FILE = auto()
     # The daemon caches a folder's listing until this client makes or deletes a file in it.
     CHANGE_RENEWS_LISTING = auto()
     # The daemon caches a folder's listing whatever this client does in it, and looks up every name there.

@@ -8,7 +8,7 @@ import os
 from ..base import system
 from ..base.errors import attempt, ignoring
 from ..base.pathnames import dirname, join
-from ..filesystem import hidden, host, kinds, mounts
+from ..filesystem import descriptors, hidden, host, kinds, mounts, unfinished
 from ..filesystem.quirks import Quirk
 from . import choice
 
@@ -27,6 +27,12 @@ def renew_file(path: str, family: str) -> None:
         # That covers the files beside the lock, which it usually guards.
         if len(attempt(system.listdir, folder) or ()) > _NAMES_PER_REQUEST:
             _large_folders.add(folder)
+    elif kinds.has(path, Quirk.READ_RENEWS_FILE) and family != choice.PUBLISH:
+        # filelock, iopath and the Hugging Face hub guard NAME with NAME.lock.
+        path = path[: -len(".lock")] if path.endswith(".lock") else path
+        # A close would end this process's fcntl locks on the file.
+        if not descriptors.own_on_file(path) and not descriptors.own_on_file(path, writers=False):
+            attempt(unfinished.with_file, path, os.O_RDONLY | os.O_NONBLOCK, 0, lambda file: system.read(file, 1))
     if not mounts.mount_of(path).local:
         mounts.refresh(path)
 
@@ -36,18 +42,17 @@ def can_renew_listing(folder: str) -> bool:
     return kinds.has(folder, Quirk.CHANGE_RENEWS_LISTING) or choice.renews_listing_by_merging(dirname(folder))
 
 
-def list_afresh(folder: str, just_made: str | None = None) -> list[str]:
+def list_afresh(folder: str, has_just_changed: bool = False) -> list[str]:
     """Where `can_renew_listing`. Only for a folder of our own: on rclone it becomes another inode."""
     if not kinds.has(folder, Quirk.CHANGE_RENEWS_LISTING):
         with ignoring(*_CANNOT_WRITE):
             _merge_an_empty_folder_into(folder)
-        return system.listdir(folder)
-    if not just_made:
+    elif not has_just_changed:
         with ignoring(*_CANNOT_WRITE):
             path = join(folder, LOOK_PREFIX + host.identity())
             system.close(system.open(path, os.O_WRONLY | os.O_CREAT, 0o666))
             system.unlink(path)
-    return [name for name in system.listdir(folder) if name == just_made or _is_still_there(join(folder, name))]
+    return system.listdir(folder)
 
 
 def _merge_an_empty_folder_into(folder: str) -> None:
@@ -61,7 +66,7 @@ def _merge_an_empty_folder_into(folder: str) -> None:
         raise
 
 
-def _is_still_there(path: str) -> bool:
+def is_still_there(path: str) -> bool:
     """s3fs adds every file that it remembers to a listing. An open makes it ask the store."""
     with ignoring(errno.ENOENT, errno.ESTALE):
         with ignoring(errno.EACCES, errno.EPERM):

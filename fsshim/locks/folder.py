@@ -148,10 +148,11 @@ class LockFolder:
 
     def _list(self, folder: str) -> list[str]:
         just_made, self._just_made = self._just_made, ""
+        if self._is_renewed_by_change:
+            names = caches.list_afresh(folder, has_just_changed=dirname(just_made) == folder)
+            return [name for name in names if name == basename(just_made) or caches.is_still_there(f"{folder}/{name}")]
         # A folder that rclone has listed afresh has no subfolder in its cache.
-        if self.renews_listings and (folder == self.path or self._is_renewed_by_change):
-            return caches.list_afresh(folder, basename(just_made) if dirname(just_made) == folder else None)
-        return system.listdir(folder)
+        return caches.list_afresh(folder) if self.renews_listings and folder == self.path else system.listdir(folder)
 
     def _turn(self) -> contextlib.AbstractContextManager[object]:
         """Renewing a listing would disturb what another process of this host is doing in the folder."""

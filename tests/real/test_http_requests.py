@@ -28,6 +28,8 @@ def bucket(request, servers, tmp_path_factory):
     with servers.open(request.param) as bucket:
         for path in local.iterdir():
             (bucket.path / path.name).write_bytes(path.read_bytes())
+        (bucket.path / "data/train").mkdir(parents=True)
+        (bucket.path / "data/train/data.h5").write_bytes((local / "data.h5").read_bytes())
         yield bucket
 
 
@@ -48,8 +50,10 @@ def test_a_first_small_write_needs_no_probe(bucket):
     assert plain.changes and len(shimmed) <= len(plain) + 3, "\n".join(shimmed)
 
 
-def test_reading_hdf5_costs_next_to_nothing(bucket):
-    plain, shimmed = (requests_of(bucket, READ_HDF5, READ_HDF5, shim=shim) for shim in (False, True))
+@pytest.mark.parametrize("folder", ["", "/data/train"], ids=["top", "two-down"])
+def test_reading_hdf5_costs_next_to_nothing(bucket, folder):
+    code = READ_HDF5.replace("/data.h5", f"{folder}/data.h5")
+    plain, shimmed = (requests_of(bucket, code, code, shim=shim) for shim in (False, True))
     assert plain[0] and len(shimmed[0]) <= len(plain[0]) + 3, "\n".join(shimmed[0])
     assert len(shimmed[1]) <= len(plain[1]) + 2, "\n".join(shimmed[1])
 

@@ -18,13 +18,14 @@ def test_everyday_jobs(real, jobs, kind):
     run_cases(jobs, "everyday_jobs.py", [real(kind)])
 
 
-def test_lock_files_exclude_another_host_on_gcsfuse(real):
-    status, verdicts = lock_trial(real("gcsfuse"))
+@pytest.mark.parametrize("kind", ["gcsfuse", "s3fs", "rclone"])
+def test_lock_files_exclude_another_host(real, kind):
+    status, verdicts = lock_trial(real(kind))
     assert verdicts["kernel flock"].startswith("OVERLAPPED")
     assert (status, verdicts["fsshim flock"], verdicts["fsshim fcntl"]) == (0, HELD, HELD)
 
 
-@pytest.mark.parametrize("kind", ["s3fs", "rclone", "rclone-writes"])
+@pytest.mark.parametrize("kind", ["s3fs", "rclone-writes"])
 def test_redis_excludes_another_host(real, kind):
     with redis_server() as server:
         status, verdicts = lock_trial(real(kind), FSSHIM_LOCKS=server.url)
@@ -54,6 +55,13 @@ def count_on_two_hosts(bucket, paths):
             for host in hosts:
                 host.expect("added")
     return [host.finish(check=False) for host in hosts]
+
+
+@pytest.mark.parametrize("kind", ["s3fs", "rclone"])
+def test_two_hosts_update_a_counter(real, kind):
+    bucket = real(kind)
+    assert [done.stderr for done in count_on_two_hosts(bucket, [bucket.path, bucket.other]) if done.returncode] == []
+    assert (bucket.stored() / "counter").read_text() == "30"
 
 
 def test_two_hosts_update_a_counter_on_gcsfuse_or_are_told_the_option(real):
