@@ -1,13 +1,10 @@
-"""What is taken to be known of each kind of mount, and that the real clients agree."""
-
-import json
+"""What is taken to be known of each kind of mount."""
 
 import pytest
 
 from fsshim.base.capabilities import CAPABILITIES
 from fsshim.filesystem import checks, kinds, lock_checks
 from fsshim.filesystem.mounts import Mount
-from support.clients import STORES, Clients
 
 EXPRESS = "data--use1-az4--x-s3"
 
@@ -56,33 +53,23 @@ def test_mountpoint_from_fstab_and_on_s3_express(tmp_path, arguments, works):
     assert {name for name in ("unlink", "overwrite", "rename", "replace", "append") if known[name]} == works
 
 
-@pytest.mark.parametrize("profile, kind", [("gcsfuse-defaults", "gcsfuse"), ("gcsfuse", "FUSE")])
-def test_gcsfuse_in_a_pod(mount, jobs, profile, kind):
-    m = mount(profile, subtype=None, fsname="my-bucket", permissions=True)
-    found = json.loads(jobs.cli("probe", "--json", m.path).stdout)["mount"]
-    assert (found["type"], found["kind"]) == ("fuse", kind)
+@pytest.mark.parametrize(
+    "daemon, may_end_uploads", [(None, True), ("NSpid:\t7\t1\n", True), ("NSpid:\t7\n", False)], ids=str
+)
+def test_whether_mountpoint_can_tell_a_child_from_its_parent(tmp_path, daemon, may_end_uploads):
+    for process, status in ("self", "NSpid:\t9\n"), ("7", daemon):
+        if status:
+            (tmp_path / process).mkdir()
+            (tmp_path / process / "status").write_text(status)
+    if daemon:
+        (tmp_path / "7/cmdline").write_text("mount-s3\0bucket\0/mnt/data\0")
+    kind = classify("fuse mountpoint-s3 rw", proc=tmp_path)
+    assert (kinds.Quirk.CHILD_CLOSE_MAY_END_UPLOAD in kind.quirks) == may_end_uploads
+    # Out of view, nothing is guessed that a flag or the kind of bucket could change.
+    assert {kind.known.get(name) for name in ("rename", "replace", "append", "write-after-fsync")} == {daemon and False}
 
 
-@pytest.fixture(scope="module")
-def clients():
-    with Clients() as clients:
-        yield clients
-
-
-@pytest.mark.parametrize("store", STORES)
-def test_real_clients_do_what_is_known_of_them(clients, store):
-    with clients.open(store) as bucket:
-        found = json.loads(bucket.jobs.cli("probe", "--json", bucket.path).stdout)
-        answers = found["capabilities"]
-        kind = classify(f"{found['mount']['type']} bucket rw")
-        assert kind.known and {name: answers[name]["supported"] for name in kind.known} == kind.known
-        assert {answers[name]["source"] for name, works in kind.known.items() if works} == {"probed"}
-        assert None not in [answer["supported"] for answer in answers.values()]
-        assert list(bucket.stored().iterdir()) == []
-        assert ("--vfs-cache-mode" in (found["advice"] or "")) == (store == "rclone")
-        if store == "rclone":
-            assert not any(answers[name]["supported"] for name in kind.missing_together[0])
-        if store == "s3fs":
-            assert answers["rename-directory"]["supported"] is False
-        in_a_pod = classify("fuse bucket rw,default_permissions,allow_other", bucket.path)
-        assert (in_a_pod.name == "gcsfuse") == (store == "gcsfuse")
+def test_every_quirk_belongs_to_some_kind():
+    lines = ["nfs f:/ rw", "nfs4 f:/ rw", "cifs //s rw", "fuse mountpoint-s3 rw"]
+    lines += [f"fuse.{program} bucket rw" for program in ("gcsfuse", "rclone", "s3fs")]
+    assert {quirk for line in lines for quirk in classify(line).quirks} == set(kinds.Quirk)

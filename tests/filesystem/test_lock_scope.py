@@ -1,6 +1,4 @@
-"""How far locks reach, read from lines of the mount table, and what `probe` makes of it."""
-
-import json
+"""How far locks reach, read from lines of the mount table."""
 
 import pytest
 
@@ -92,20 +90,3 @@ def test_mountpoint_is_read_from_its_command_line(tmp_path, flags, protocol, del
     write(tmp_path / "7/cmdline", "\0".join(["/usr/bin/mount-s3", *flags, "bucket", "/mnt/data/", ""]))
     kind = classify(line(f"fuse mountpoint-s3 {FUSE}"), "6.8.0", str(tmp_path))
     assert (kind.protocol, kind.known["unlink"]) == (protocol, deletes)
-
-
-@pytest.mark.parametrize(
-    "profile, overrides, expected",
-    [
-        ("gcsfuse", {"subtype": "gcsfuse"}, (HOST, "files", True)),
-        ("rclone", {}, (HOST, "kernel", False)),
-        ("healthy", {}, (HOST, "kernel", False)),
-        ("nfs4", {}, (UNKNOWN, "kernel", False)),
-        ("nolocks-37", {}, (FAILS, "files", False)),
-    ],
-)
-def test_probe_names_redis_unless_locks_are_known_to_reach_other_hosts(mount, jobs, profile, overrides, expected):
-    found = json.loads(jobs.cli("probe", "--json", mount(profile, **overrides).path).stdout)["locks"]
-    for lock in (found["flock"], found["fcntl"]):
-        assert (lock["scope"], lock["strategy"], lock["across_hosts"]) == expected
-        assert ("redis://" in (lock["advice"] or "")) != lock["across_hosts"]

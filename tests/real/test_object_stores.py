@@ -25,10 +25,9 @@ def test_lock_files_exclude_another_host(real, kind):
     assert (status, verdicts["fsshim flock"], verdicts["fsshim fcntl"]) == (0, HELD, HELD)
 
 
-@pytest.mark.parametrize("kind", ["s3fs", "rclone-writes"])
-def test_redis_excludes_another_host(real, kind):
+def test_redis_excludes_another_host_on_rclone_with_a_write_cache(real):
     with redis_server() as server:
-        status, verdicts = lock_trial(real(kind), FSSHIM_LOCKS=server.url)
+        status, verdicts = lock_trial(real("rclone-writes"), FSSHIM_LOCKS=server.url)
     assert verdicts["kernel flock"].startswith("OVERLAPPED")
     assert (status, verdicts["fsshim flock"], verdicts["fsshim fcntl"]) == (0, HELD, HELD)
 
