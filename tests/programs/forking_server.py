@@ -8,15 +8,19 @@ import importlib.util
 import os
 import sys
 import traceback
+from unittest import mock
 
 import fsshim.cli
 
-if importlib.util.find_spec("fsshim.copies"):  # the first release runs here too, and has no keeper
+# The two earliest releases are known by a package that only they have. The first has no keeper.
+if not importlib.util.find_spec("fsshim.fallbacks"):
     import fsshim.calls
-    import fsshim.cli.rescue
-    import fsshim.copies.keeper
+    import fsshim.cli.rescue  # noqa: F401
 
-    fsshim.copies.keeper.ensure_running = lambda post: True  # a kill here stands for one that takes the keeper too
+    # A kill here stands for one that takes the keeper too.
+    is_second = importlib.util.find_spec("fsshim.staging")
+    starter = "fsshim.staging.keeping.man" if is_second else "fsshim.copies.keeper.ensure_running"
+    mock.patch(starter, lambda *_, **__: True).start()
 
 for statement in sys.stdin:
     go, ready = os.pipe()

@@ -1,4 +1,4 @@
-"""What the first release left after a kill or a failure is finished by this one."""
+"""What an earlier release left after a kill or a failure is finished by this one."""
 
 import errno
 import itertools
@@ -26,13 +26,18 @@ WORK = {
 }
 
 
-@pytest.mark.parametrize("how", ["command", "restarted job"])
+CASES = [("s3", "update"), ("hdfs", "update"), ("s3", "replace"), ("s3", "move-tree")]
+HOWS = ["command", "restarted job"]
+
+
 @pytest.mark.parametrize(
-    "profile, work", [("s3", "update"), ("hdfs", "update"), ("s3", "replace"), ("s3", "move-tree")]
+    "release, profile, work, how",
+    [("first", *case, how) for case in CASES for how in HOWS]
+    + [("second", *case, how) for case, how in zip(CASES, itertools.cycle(HOWS))],
 )
-def test_records_and_spares_from_a_kill_at_any_step(mount, jobs, first, profile, work, how):
+def test_records_and_spares_from_a_kill_at_any_step(mount, jobs, releases, release, profile, work, how):
     m, (statement, before, after) = mount(profile), WORK[work]
-    server = jobs.start_python(SERVER, env=first)
+    server = jobs.start_python(SERVER, env=releases(release))
     for step in itertools.count():
         folder = m.backing / str(step)
         folder.mkdir()
@@ -81,11 +86,11 @@ RESTARTED = """
 """
 
 
-@pytest.mark.parametrize("how", ["command", "restarted job"])
-def test_rows_and_commits_that_were_waiting(mount, jobs, first, how):
+@pytest.mark.parametrize("how", HOWS)
+def test_rows_and_commits_that_were_waiting(mount, jobs, releases, how):
     m = mount("s3")
     wanted = "".join(f"{row} " for row in range(20))
-    jobs.run(DEFERRED, cwd=m.path, env=first, check=False)
+    jobs.run(DEFERRED, cwd=m.path, env=releases("first"), check=False)
     assert copies_in(jobs.scratch) and (m.backing / "log").read_text() != wanted
     jobs.cli("recover") if how == "command" else jobs.run(RESTARTED, cwd=m.path)
     assert (m.backing / "log").read_text() == wanted
@@ -93,7 +98,7 @@ def test_rows_and_commits_that_were_waiting(mount, jobs, first, how):
     assert eventually(lambda: not copies_in(jobs.scratch))
 
 
-def test_copies_that_were_kept_when_publishing_failed(mount, jobs, first):
+def test_copies_that_were_kept_when_publishing_failed(mount, jobs, earlier):
     m = mount("s3")
     for name in "file", "staged":
         (m.backing / name).write_text("old")
@@ -112,7 +117,7 @@ def test_copies_that_were_kept_when_publishing_failed(mount, jobs, first):
                     file.write("new")
     """
     with m.fail(errno.ENOSPC, kinds="write", path="*.part", repeat=True):
-        jobs.run(code, cwd=m.path, env=first, check=False)
+        jobs.run(code, cwd=m.path, env=earlier, check=False)
     assert len(copies_in(jobs.scratch)) == 4
     assert '"unpublished": 3' in jobs.cli("doctor", m.path, "--json", check=False).stdout
     jobs.cli("recover")
@@ -122,7 +127,7 @@ def test_copies_that_were_kept_when_publishing_failed(mount, jobs, first):
     assert copies_in(jobs.scratch) == []
 
 
-def test_copies_whose_writer_died_in_mid_update_are_named_and_not_published(mount, jobs, first):
+def test_copies_whose_writer_died_in_mid_update_are_named_and_not_published(mount, jobs, earlier):
     m = mount("hdfs")
     (m.backing / "file").write_text("old")
     with h5py.File(m.backing / "model.h5", "w") as file:
@@ -137,7 +142,7 @@ def test_copies_whose_writer_died_in_mid_update_are_named_and_not_published(moun
         model["new"] = range(100_000)
         os.kill(os.getpid(), 9)
     """
-    jobs.run(code, cwd=m.path, env=first, check=False)
+    jobs.run(code, cwd=m.path, env=earlier, check=False)
     copies = copies_in(jobs.scratch)
     done = jobs.cli("recover", check=False)
     assert done.returncode == 1 and len(copies) == 2 and all(str(copy) in done.stdout for copy in copies)

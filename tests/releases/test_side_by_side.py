@@ -1,4 +1,4 @@
-"""During an upgrade both releases run at once. They exclude each other, and lose none of each other's data."""
+"""During an upgrade two releases run at once. They exclude each other, and lose none of each other's data."""
 
 import itertools
 from contextlib import nullcontext
@@ -16,12 +16,12 @@ from support.waiting import eventually
 @pytest.mark.parametrize(
     "mode, hosts", [("files", "ab"), ("files", "aa"), ("local", "aa"), ("auto", "aa"), ("redis", "ab")]
 )
-def test_a_lock_of_either_release_excludes_the_other(mount, jobs, first, mode, hosts, family):
+def test_a_lock_of_either_release_excludes_the_other(mount, jobs, earlier, mode, hosts, family):
     here, there = two_hosts(mount, "gcsfuse", subtype="gcsfuse") if mode == "redis" else two_hosts(mount, "nolocks-38")
     there = here if hosts == "aa" else there
     with redis_server() if mode == "redis" else nullcontext() as server:
         env = {"FSSHIM_LOCKS": server.url if server else mode}
-        old = Locker(jobs, here.path / "é f", family, host=hosts[0], env={**env, **first})
+        old = Locker(jobs, here.path / "é f", family, host=hosts[0], env={**env, **earlier})
         new = Locker(jobs, there.path / "é f", family, host=hosts[1], env=env)
         for holder, rival in itertools.permutations([old, new]):
             holder.do("lock(file, SH)")
@@ -35,10 +35,10 @@ def test_a_lock_of_either_release_excludes_the_other(mount, jobs, first, mode, h
             rival.do("lock(file, UN)")
 
 
-@pytest.mark.parametrize("holds", ["first", "main"])
-def test_an_open_hdf5_file_keeps_the_other_release_out(mount, jobs, first, holds):
+@pytest.mark.parametrize("holds", ["earlier", "main"])
+def test_an_open_hdf5_file_keeps_the_other_release_out(mount, jobs, earlier, holds):
     m = mount("hdfs", locks=38)
-    holder_env, rival_env = (first, {}) if holds == "first" else ({}, first)
+    holder_env, rival_env = (earlier, {}) if holds == "earlier" else ({}, earlier)
     code = "import h5py; file = h5py.File('model.h5', 'a'); print('open'); input(); file.close()"
     holder = jobs.start(code, cwd=m.path, env=holder_env)
     holder.expect("open")
@@ -64,13 +64,13 @@ WRITER = """
 """
 
 
-@pytest.mark.parametrize("starts", ["first", "main"])
-def test_both_releases_share_a_scratch_folder_logs_and_a_database(mount, jobs, first, starts):
+@pytest.mark.parametrize("starts", ["earlier", "main"])
+def test_both_releases_share_a_scratch_folder_logs_and_a_database(mount, jobs, earlier, starts):
     m = mount("s3")
     for name in "held", "reopened":
         (m.backing / name).write_text("old\n")
     writers = []
-    for name, offset, env in zip("ab", (0, 15), (first, {}) if starts == "first" else ({}, first)):
+    for name, offset, env in zip("ab", (0, 15), (earlier, {}) if starts == "earlier" else ({}, earlier)):
         writers.append(jobs.start(WRITER, name, offset, cwd=m.path, env=env))
         writers[-1].expect("ready")
     for writer in writers:

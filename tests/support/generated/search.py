@@ -63,6 +63,10 @@ class Bench:
 
     def shrink(self, program, door, difference):
         """Make it smaller for as long as the same rule is broken."""
+        given = sum(step.who == "given" for step in program)
+        shorter = program[:-1][: given + difference.index + 1] + program[-1:]
+        if shorter != program and (found := self.difference(shorter, door)) and found.rule == difference.rule:
+            program, difference = shorter, found
         size = len(program) // 2
         while size:
             for start in reversed(range(0, len(program) - 1, size)):
