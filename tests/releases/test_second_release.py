@@ -37,8 +37,9 @@ RESTARTED = """
     import h5py
 
     open("log", "a").close()
-    assert open("updated").read() == "new\\n"
-    with h5py.File("model.h5") as model:
+    with open("updated", "r+") as updated:
+        assert updated.read() == "new\\n"
+    with h5py.File("model.h5", "a") as model:
         assert model["step"][()] == 2
     assert sqlite3.connect("db").execute("SELECT count(*) FROM t").fetchall() == [(3,)]
 """
@@ -63,7 +64,7 @@ def test_work_that_waited_for_its_keeper(mount, jobs, releases, how):
     jobs.kill_everything(job)
     assert len(copies_in(jobs.scratch)) >= 3 and databases.rows(m.backing / "db") != [0, 1, 2]
 
-    jobs.run(RESTARTED, cwd=m.path) if how == "restarted job" else jobs.cli("recover", m.path)
+    jobs.run(RESTARTED, cwd=m.path) if how == "restarted job" else jobs.cli("recover")
     databases.rows(m.backing / "db", wait_for=[0, 1, 2])
     assert eventually(lambda: not copies_in(jobs.scratch))
     assert datasets(m.backing / "model.h5") == {"step": 2}
@@ -74,8 +75,16 @@ def test_work_that_waited_for_its_keeper(mount, jobs, releases, how):
 def test_copies_of_its_supervisor(mount, jobs, releases, how):
     m = mount("sequential")
     (m.backing / "log").write_text("old\n")
-    script = "exec 3>>log 4>new; echo ready; read line; echo row >&3; echo row >&4; echo written; read line"
-    job = supervised.start(jobs, "sh", "-c", script, cwd=m.path, env=releases("second"))
+    code = """
+        files = open("log", "ab", 0), open("new", "wb", 0)
+        print("ready")
+        input()
+        for file in files:
+            file.write(b"row\\n")
+        print("written")
+        input()
+    """
+    job = supervised.start(jobs, *supervised.UNPATCHED, jobs.script(code), cwd=m.path, env=releases("second"))
     job.expect("ready")
     with m.fail(errno.ENOSPC, kinds="write", repeat=True):
         job.send()
@@ -84,7 +93,7 @@ def test_copies_of_its_supervisor(mount, jobs, releases, how):
     assert sorted(copy.read_text() for copy in copies_in(jobs.scratch)) == ["old\nrow\n", "row\n"]
 
     if how == "command":
-        jobs.cli("recover", m.path)
+        jobs.cli("recover")
     else:
         assert supervised.shell(jobs, ": >>log; : >>new; cat new log", cwd=m.path).stdout == "row\nold\nrow\n"
     assert eventually(lambda: not copies_in(jobs.scratch))
