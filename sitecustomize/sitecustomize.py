@@ -35,7 +35,7 @@ def _start_from_site():
     if release and release not in sys.path:
         # Last, so that a user's own fsshim wins. The folder holds nothing else.
         sys.path.append(release)
-        if _is_wanted():
+        if _is_wanted() and "fsshim" not in sys.modules:  # or its own .pth file has decided already
             import fsshim
 
             fsshim._start("sitecustomize")
