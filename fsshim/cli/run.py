@@ -6,7 +6,7 @@ import os
 import sys
 
 from .. import activation
-from ..base import report
+from ..base import report, settings
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace | Arguments) -> int:
     from . import running
 
     status = running.to_the_end(command, environment, is_supervised)
-    if _has_leftovers():
+    if not settings.only_reports() and _has_leftovers():
         status = _publish_leftovers(status)
     return status if status >= 0 else _SIGNALLED - status
 

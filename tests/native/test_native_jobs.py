@@ -57,6 +57,22 @@ def test_libraries(mount, jobs):
     assert failures(jobs.python(LIBRARIES, "check", *[m.backing for m in mounts], shim=False, python="native")) == {}
 
 
+@pytest.mark.parametrize("python", [["python"], supervised.UNPATCHED])
+def test_lmdb_where_shared_mappings_are_refused(python, mount, jobs):
+    code = """
+        import lmdb
+        for key in (b"a", b"b"):
+            with lmdb.open("db") as store, store.begin(write=True) as transaction:
+                transaction.put(key, key)
+        for options in ({"readonly": True, "lock": False}, {"readonly": True}, {}):
+            with lmdb.open("db", **options) as store, store.begin() as transaction:
+                print(len(list(transaction.cursor())))
+    """
+    for profile in ("databricks", "direct-io"):
+        done = supervised.run(jobs, *python, jobs.script(code), cwd=mount(profile).path, python="native")
+        assert done.stdout == "2\n2\n2\n"
+
+
 def test_libraries_fail_without_the_supervisor(mount, jobs):
     done = jobs.python(LIBRARIES, "write", mount("s3").path, python="native", env={"FSSHIM_LINKS": "copy"})
     assert len(failures(done)) == 6

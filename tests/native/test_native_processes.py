@@ -63,6 +63,39 @@ def test_a_terminated_command_is_served_to_its_end(to_group, mount, jobs):
     assert contents(m.backing)["log"] == b"first\nlast\n"
 
 
+COUNTING = """
+    import signal, sys, time
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    print("ready")
+    for _ in sys.stdin:
+        signal.sigwait({signal.SIGTERM})
+        print("again" if signal.sigtimedwait({signal.SIGTERM}, 0.7) else "once")
+"""
+
+
+@pytest.mark.parametrize("door", [["-m", "fsshim", "run", "--"], supervised.SUPERVISE])
+def test_a_signal_arrives_once(door, jobs):
+    def to_each_process(number):
+        family = [job.pid]
+        for process in family:
+            family += map(int, Path(f"/proc/{process}/task/{process}/children").read_text().split())
+        for process in family:
+            os.kill(process, number)
+
+    job = jobs.start_python(*door, "python", jobs.script(COUNTING), shim=False, env=supervised.NEEDED)
+    job.expect("ready")
+    for send in (job.signal_group, job.send_signal, to_each_process, job.signal_group):
+        job.send(), send(signal.SIGTERM)
+        assert job.expect() == "once", send
+    job.finish()
+
+
+def test_no_supervisor_starts_where_no_mount_is_served(jobs):
+    script = "grep '^Seccomp_filters' /proc/self/status; echo $FSSHIM $FSSHIM_NATIVE"
+    wanted = subprocess.run(["sh", "-c", script], env={"FSSHIM": "1"}, capture_output=True, text=True).stdout
+    assert supervised.shell(jobs, script, env={"FSSHIM_SKIP_MOUNTS": "/"}).stdout == wanted
+
+
 def test_job_control_at_a_terminal(jobs):
     script = jobs.script("""
         import os, signal

@@ -1,11 +1,13 @@
 """Running commands under `fsshim run --native`."""
 
 import ast
+import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
-from support import Unavailable
+from support import Unavailable, enter_container
 
 PROGRAMS = Path(__file__).resolve().parents[1] / "programs"
 SUPERVISE = ["-m", "fsshim", "run", "--native", "--"]
@@ -33,11 +35,21 @@ def require(*programs):
             raise Unavailable(f"{program} is not installed")
 
 
+def under_runc(user):
+    """A prefix."""
+    require("runc")
+    if os.geteuid() or not enter_container.PROFILE.exists():
+        raise Unavailable("it needs root, and the profile in golang-github-containers-common")
+    return [sys.executable, "-I", enter_container.__file__, user]
+
+
 def start(jobs, *command, on_disks=False, **options):
     from fsshim.native.availability import obstacle
 
     if reason := obstacle():
         raise Unavailable(reason)
+    if os.environ.get("NATIVE_UNDER_RUNC"):
+        options.setdefault("prefix", under_runc(0))  # the owner of the tests' folders, but with no capability
     env = NEEDED if on_disks else {}
     return jobs.start_python(*SUPERVISE, *command, shim=False, env={**env, **options.pop("env", {})}, **options)
 
