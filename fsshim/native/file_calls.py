@@ -13,7 +13,7 @@ from ..calls import looking, metadata, opening
 from ..copies import attaching, entries, takeover, writeback, writing
 from ..copies.copy import Copy
 from ..copies.ledger import STREAM
-from ..filesystem import mounts, probe
+from ..filesystem import mounts, probe, scratch
 from ..publish import recovery
 from . import closing, duplicates, locking, seccomp, stream_calls, streams, subjects
 from .caller import Call, LeftToKernel, Reopened, as_int
@@ -122,10 +122,23 @@ def map_shared(call: Call, number: int) -> None:
     if copy and call.can_write(number):
         attaching.mapping(copy)
     elif target and not copy and not call.can_write(number) and _refuses_mapping(call, number):
-        with streams.lending(call, target), attaching.attach(target, os.O_WRONLY, STREAM) as (copy, ledger):
+        with Reopened(_copy_for_reader(call, number, target)) as newer:
+            call.continue_on(number, newer)
+
+
+def _copy_for_reader(call: Call, number: int, target: str) -> int:
+    """The shared one, which shows later writes. Of a file that nobody here can write, a nameless one."""
+    with ignoring(errno.EROFS, errno.EACCES, errno.EPERM), streams.lending(call, target):
+        with attaching.attach(target, os.O_WRONLY, STREAM) as (copy, ledger):
             writing.register_with_keeper(copy, ledger)
-            with Reopened(copy.open(ledger, os.O_RDONLY)) as newer:
-                call.continue_on(number, newer)
+            return copy.open(ledger, os.O_RDONLY)
+    with call.reopened(number, os.O_RDONLY) as source:
+        entries.require_room(system.fstat(source).st_size, target)
+        with Reopened(system.open(scratch.root(), os.O_TMPFILE | os.O_WRONLY, 0o600)) as snapshot:
+            while data := system.read(source, 1 << 20):
+                while data:
+                    data = data[system.write(snapshot, data) :]
+            return system.open(f"/proc/self/fd/{snapshot}", os.O_RDONLY)
 
 
 def _refuses_mapping(call: Call, number: int) -> bool:

@@ -69,8 +69,11 @@ def test_lmdb_where_shared_mappings_are_refused(python, mount, jobs):
                 print(len(list(transaction.cursor())))
     """
     for profile in ("databricks", "direct-io"):
-        done = supervised.run(jobs, *python, jobs.script(code), cwd=mount(profile).path, python="native")
-        assert done.stdout == "2\n2\n2\n"
+        m = mount(profile)
+        assert supervised.run(jobs, *python, jobs.script(code), cwd=m.path, python="native").stdout == "2\n2\n2\n"
+    reading = "import lmdb; print(lmdb.open('db', readonly=True, lock=False).stat()['entries'])"
+    data_set = mount("databricks", backing=m.backing, read_only=True)
+    assert supervised.run(jobs, *python, "-c", reading, cwd=data_set.path, python="native").stdout == "2\n"
 
 
 def test_libraries_fail_without_the_supervisor(mount, jobs):

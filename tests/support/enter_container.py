@@ -1,6 +1,7 @@
 """Runs a command under runc as a pod would: the first process, with no capability and a default seccomp profile.
 
-Usage: enter_container.py USER COMMAND...   It sees this machine's folders, and keeps the environment and working folder.
+Usage: enter_container.py USER COMMAND...
+It sees this machine's folders, and keeps the environment and the working folder.
 """
 
 import json
@@ -36,11 +37,15 @@ def main(user, *command):
         subprocess.run(["runc", "spec", "--bundle", bundle], check=True)
         config = json.loads(Path(bundle, "config.json").read_text())
         config["mounts"] = [each for each in config["mounts"] if each["type"] != "cgroup"]
+        folders = []
         for entry in Path("/").iterdir():
             if entry.is_symlink():
                 (root / entry.name).symlink_to(os.readlink(entry))
-            elif entry.is_dir() and entry.name not in ("proc", "sys", "dev", "run"):
-                config["mounts"].append({"destination": str(entry), "source": str(entry), "options": ["rbind"]})
+            elif entry.is_dir() and entry.name not in ("proc", "sys", "dev", "run", "root"):
+                folders.append(entry)
+        # Other users cannot enter root's home, so only what they need of it is there.
+        folders += [each for each in {Path(sys.base_prefix), Path(__file__).parents[2]} if each.parts[1] == "root"]
+        config["mounts"] += [{"destination": str(at), "source": str(at), "options": ["rbind"]} for at in folders]
         config["linux"]["seccomp"] = seccomp()
         config["process"].update(
             args=command,
