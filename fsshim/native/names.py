@@ -11,8 +11,9 @@ from typing import Any, Callable
 
 from ..base import system
 from ..base.errors import attempt, ignoring
+from ..base.pathnames import dirname
 from ..calls import links, looking, metadata, removing, renaming
-from ..filesystem import host, mounts, probe
+from ..filesystem import host, late_names, mounts, probe
 from ..publish import recovery
 from . import locking, seccomp, streams, subjects
 from .caller import Call, LeftToKernel, as_int
@@ -42,6 +43,7 @@ def rename(call: Call, folder: int, old: int, new_folder: int, new: int, flags: 
                 renaming.rename(source, target, replace=False)
         else:
             renaming.rename(source, target)
+    late_names.keep_folder(dirname(source))
     return 0
 
 
@@ -75,6 +77,7 @@ def remove(call: Call, folder: int, address: int, flags: int, *_: int) -> int | 
     else:
         with streams.lending(call, target):
             removing.unlink(target, lambda: system.unlink(target))
+    late_names.keep_folder(dirname(target))
     return 0
 
 

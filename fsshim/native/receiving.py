@@ -10,13 +10,17 @@ from ..base.errors import attempt
 from ..base.system import now
 from .caller import CONTINUE, IOVEC, RESPONSE, SEND, Buffer, Call, read_memory
 
-_RECEIVE, _SET_FLAGS = 0xC0502100, 0x40082104
+RECEIVE, _SET_FLAGS = 0xC0502100, 0x40082104
 _NOTIFICATION = struct.Struct("QI4xi12x6q")
 _NOTHING_YET = bytes(_NOTIFICATION.size)
 _GO_AHEAD = RESPONSE.pack(0, 0, 0, CONTINUE)[8:]
 _WAKE_ON_THIS_CORE, _ALONE_AFTER = 1, 16
 _ONE = ctypes.c_ulong(1)
 _read_link = ctypes.PyDLL(None).readlink
+
+
+def wake_on_callers_core(listener: int, is_wanted: bool) -> None:
+    attempt(fcntl.ioctl, listener, _SET_FLAGS, _WAKE_ON_THIS_CORE if is_wanted else 0)
 
 
 class Receiver:
@@ -38,7 +42,7 @@ class Receiver:
         ioctl, unpack, memory, iovec = fcntl.ioctl, _NOTIFICATION.unpack, buffer.memory, buffer.iovec
         listener, paths, local_until = self._listener, self._paths, self._local_until
         while True:
-            notification = ioctl(listener, _RECEIVE, _NOTHING_YET)
+            notification = ioctl(listener, RECEIVE, _NOTHING_YET)
             fields = unpack(notification)
             self.taken += 1
             if fields[1] != self._last_caller or self.taken == self._alone_from:
@@ -56,8 +60,8 @@ class Receiver:
     def _choose_core(self, caller: int) -> None:
         """From Linux 6.6 we can share one with the caller, which is much the quicker for one, but queues up several."""
         if caller == self._last_caller:
-            attempt(fcntl.ioctl, self._listener, _SET_FLAGS, _WAKE_ON_THIS_CORE)
+            wake_on_callers_core(self._listener, True)
         else:
             if self.taken > self._alone_from:
-                attempt(fcntl.ioctl, self._listener, _SET_FLAGS, 0)
+                wake_on_callers_core(self._listener, False)
             self._last_caller, self._alone_from = caller, self.taken + _ALONE_AFTER
