@@ -7,6 +7,7 @@ import sys
 
 from .. import activation
 from ..base import report, settings
+from ..base.errors import attempt
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def run(arguments: argparse.Namespace | Arguments) -> int:
     from . import running
 
     status = running.to_the_end(command, environment, is_supervised)
-    if not settings.only_reports() and _has_leftovers():
+    if not settings.only_reports() and _may_have_leftovers(status):
         status = _publish_leftovers(status)
     return status if status >= 0 else _SIGNALLED - status
 
@@ -63,10 +64,11 @@ def _needs_supervisor() -> bool:
     return True
 
 
-def _has_leftovers() -> bool:
-    from ..filesystem import scratch
+def _may_have_leftovers(status: int) -> bool:
+    """Finding out for sure takes as long as several starts. A command that succeeds leaves nothing but copies."""
+    from ..filesystem import scratch_roots
 
-    return bool(scratch.existing_roots())
+    return any(status or attempt(os.listdir, f"{root}/copies") for root in scratch_roots.existing_roots())
 
 
 def _publish_leftovers(status: int) -> int:

@@ -13,7 +13,8 @@ from functools import partial
 from operator import methodcaller
 
 from ..base import system
-from ..base.errors import ignoring
+from ..base.errors import attempt, ignoring
+from . import mounts
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
 
 # No descriptor has this number. The supervisor answers an fsync of it, and the kernel refuses.
 GREETING = 0x7F55_5348
-# A flag that open(2) ignores. The filter lets a call that has it pass.
+# The filter lets a call pass that has this where the kernel ignores it: among the flags of an open, or as the folder of
+# a stat whose path is absolute.
 UNTRAPPED = 1 << 30
 _MARK, _NEIGHBOURS = 61, (60, 62)
 
@@ -63,6 +65,22 @@ def own_work() -> Any:
     block.close = partial([].extend, map(methodcaller("__call__"), ending))
     mark(ending)
     return block
+
+
+def untrapped_on_disks(stat: Callable[..., Any], follows: bool = True) -> Callable[..., Any]:
+    """Wrap stat or lstat. Importing torch makes thousands of these calls."""
+
+    def untrapped(path: Any, **options: Any) -> Any:
+        if type(path) is str and path[:1] == "/" and not options:
+            found = attempt(stat, path, dir_fd=UNTRAPPED)
+            if found and mounts.ordinary_until.get(found.st_dev, 0.0) > system.now():
+                return found
+            if found and not mounts.locate_by_folder(path, None, follows):
+                mounts.locate(path, None, follows)  # which renews what is known of the device
+                return found
+        return stat(path, **options)
+
+    return untrapped
 
 
 def open_untrapped(path: Any, flags: int) -> int:

@@ -166,7 +166,8 @@ def _program(sees_every_open: bool, sees_redirections: bool) -> list[Instruction
     conditions = {
         "open": _unless(1, passing),
         "openat": _unless(2, passing),
-        "newfstatat": _only_if(3, AT_EMPTY_PATH, on_a_stream),  # which is how glibc spells fstat
+        "newfstatat": [_argument(0), (_IF_EQUAL, 0, 1, UNTRAPPED), _ALLOW]
+        + _only_if(3, AT_EMPTY_PATH, on_a_stream),  # which is how glibc spells fstat
         "statx": _only_if(2, AT_EMPTY_PATH, on_a_stream),
         "close": _on(0, range(WATCHED.start, STREAMED.stop)),
         "fcntl": [_argument(1), *_one_of(*_LOCK_COMMANDS, otherwise=[*saving, _NOTIFY])],

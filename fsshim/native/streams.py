@@ -16,7 +16,7 @@ from typing import Callable, Iterable, Iterator
 from ..base import report, runtime, system
 from ..base.errors import attempt, ignoring
 from ..base.pathnames import is_within
-from ..calls import opening
+from ..calls import closing as own_closing
 from ..copies import attaching, entries, takeover
 from ..filesystem import descriptors, probe
 from . import closing, descriptions, duplicates, processes, seccomp
@@ -117,7 +117,7 @@ class Stream:
                     return system.close(ours)  # `closing` is watching the copy
                 # rclone answers the close of a file that was never written with an error.
                 with contextlib.nullcontext() if was_written else ignoring():
-                    opening.close(ours, lambda: system.close(ours))
+                    own_closing.close(ours, lambda: system.close(ours))
             finally:
                 with _mutex:
                     _open.remove(self)
