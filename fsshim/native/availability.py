@@ -56,7 +56,7 @@ def start(body: Callable[[], NoReturn]) -> tuple[int, int]:
     """Fork a child under the filter that this host needs. Return its id and the listener."""
     from . import seccomp
 
-    return seccomp.start_child(body, has_cluster_without_locks(), _has_mount_that_any_close_ends())
+    return seccomp.start_child(body, has_cluster_without_locks())
 
 
 def explanation(error: OSError) -> str:
@@ -87,8 +87,3 @@ def has_cluster_without_locks() -> bool:
         return False
     reaches = {reach for kind in map(kinds.kind_of, clusters) for reach in (kind.flock, kind.fcntl)}
     return reaches != {kinds.CLUSTER} or settings.current().locks != "auto"
-
-
-def _has_mount_that_any_close_ends() -> bool:
-    """Telling which do would take as long as the rest of the start, so this is whether any might."""
-    return any(name in f"{m.type} {m.source}" for m in mounts.table().values() for name in ("rclone", "mountpoint-s3"))

@@ -166,9 +166,6 @@ class Call:
     def can_write(self, descriptor: int) -> bool:
         return bool(self.flags_of(descriptor) & os.O_ACCMODE)
 
-    def borrowed(self, descriptor: int) -> Reopened:
-        return Reopened(seccomp.duplicate(self.process, descriptor))
-
     def reopened(self, descriptor: int, flags: int) -> Reopened:
         """A new description of the same file, for a `with` block."""
         return Reopened(system.open(self.link_to(descriptor), flags))

@@ -1,26 +1,22 @@
-"""Opening, closing, looking and syncing. A function returns None to leave its call to the kernel."""
+"""Opening, closing, mapping and syncing. A function returns None to leave its call to the kernel."""
 
 from __future__ import annotations
 
-import ctypes
 import errno
 import os
 import struct
 
 from ..base import system
 from ..base.errors import attempt, ignoring
-from ..calls import looking, metadata, opening
+from ..calls import metadata, opening
 from ..copies import attaching, entries, takeover, writeback, writing
 from ..copies.copy import Copy
 from ..copies.ledger import STREAM
 from ..filesystem import mounts, probe, scratch
-from ..publish import recovery
-from . import closing, duplicates, locking, seccomp, stream_calls, streams, subjects
-from .caller import Call, LeftToKernel, Reopened, as_int
-from .seccomp import AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW
+from . import closing, locking, seccomp, stream_calls, streams, subjects
+from .caller import Call, Reopened, as_int
+from .seccomp import AT_FDCWD
 
-_STAT_SIZE, _STATX_SIZE = 144 if system.uname().machine == "x86_64" else 128, 256
-_SIZE_IN_STAT, _SIZE_IN_STATX = 48, 40
 # How long an open waits for another process to finish a file that the mount lets only one have, as `echo >>` soon does.
 _TURN_SECONDS = 2.0
 
@@ -45,6 +41,8 @@ def open_at(call: Call, folder: int, address: int, flags: int, permissions: int,
         copy = opening.copy_behind(ours) if flags & os.O_ACCMODE else None
         if copy:
             return closing.hand_over(call, copy, ours, flags)
+        if not flags & os.O_ACCMODE and streams.identity_of(mounts.descriptor_path(ours)):
+            return call.install_among(ours, seccomp.WATCHED, flags) or call.install(ours, None, flags)
         if not flags & os.O_ACCMODE or not probe.missing(target, *_needs(flags)):
             return call.install(ours, None, flags)
         number, is_kept = streams.hand_over(call, ours, target, flags), True
@@ -145,87 +143,6 @@ def _refuses_mapping(call: Call, number: int) -> bool:
     with ignoring(), call.reopened(number, os.O_RDONLY) as ours:
         return seccomp.mapping_error(ours) == errno.ENODEV
     return False
-
-
-# Looking
-
-
-def look(call: Call, name: str, folder: int, address: int | None, flags: int, *rest: int) -> int | None:
-    """A file that has a copy is described by that. One that is being streamed has the size that was written."""
-    if address is None or (flags & AT_EMPTY_PATH and not (address and call.text(address))):
-        stream = streams.at(call, folder)
-        path, streamed, flags = stream and call.link_to(folder), [stream] if stream else [], 0
-    else:
-        target = subjects.path(call, folder, address, follow=not flags & AT_SYMLINK_NOFOLLOW)
-        if streams.of(target):
-            streams.catch_up()
-        attempt(recovery.settle, target)
-        path = attempt(looking.present, target)
-        streamed = [] if path else [stream for stream in streams.of(target) if stream.name == target]
-        path = target if any(not stream.is_in_place for stream in streamed) else path
-    found = ctypes.create_string_buffer(_STATX_SIZE if name == "statx" else _STAT_SIZE)
-    arguments = (flags, rest[0], found) if name == "statx" else (found, flags)
-    if not path or attempt(seccomp.syscall, name, AT_FDCWD, os.fsencode(path), *arguments) is None:
-        return None  # it may just have been published
-    if streamed:
-        size = max(attempt(stream.end) or 0 for stream in streamed)
-        struct.pack_into("q", found, _SIZE_IN_STATX if name == "statx" else _SIZE_IN_STAT, size)
-    call.write(rest[-1], found.raw)
-    return 0
-
-
-def list_folder(call: Call, number: int, address: int, size: int, *_: int) -> int | None:
-    folder, _copy = subjects.descriptor(call, number)
-    memory = ctypes.create_string_buffer(min(size % 2**32, 1 << 20))
-    batch: dict[bytes, bytes] = {}
-
-    def read_batch() -> list[bytes]:
-        batch.clear()
-        if system.lseek(ours, 0, os.SEEK_CUR) != start:
-            system.lseek(ours, start, os.SEEK_SET)
-        length = seccomp.syscall("getdents64", ours, memory, len(memory))
-        data, at = ctypes.string_at(memory, length), 0
-        while at < length:
-            entry = data[at : at + int.from_bytes(data[at + 16 : at + 18], "little")]
-            batch[entry[19:].partition(b"\0")[0]] = entry
-            at += len(entry)
-        return list(batch)
-
-    position = call.position_of(number)
-    if not position:
-        streams.catch_up()
-    if "lock" in call.about(number):  # which would end with the description that is replaced
-        return None
-    with Reopened(_share_position(call, number, position)) as ours:
-        while True:
-            start = system.lseek(ours, 0, os.SEEK_CUR)
-            visible = b"".join(batch[name] for name in looking.listdir(str(folder), read_batch) if name in batch)
-            if visible or not batch:
-                break
-        try:
-            call.write(address, visible)
-        except OSError:
-            system.lseek(ours, start, os.SEEK_SET)
-            raise
-        if visible:
-            duplicates.keep(call.process, number, system.dup(ours))
-    return len(visible)
-
-
-def _share_position(call: Call, number: int, position: int) -> int:
-    """A descriptor of ours on the caller's folder, and of the same description. A listing starts by replacing that."""
-    ours = duplicates.take(call.process, number)
-    if ours is not None:
-        is_same = system.readlink(f"/proc/self/fd/{ours}") == system.readlink(call.link_to(number))
-        if is_same and 0 != position == system.lseek(ours, 0, os.SEEK_CUR):
-            return ours
-        system.close(ours)
-    ours = attempt(system.open, call.link_to(number), os.O_RDONLY | os.O_DIRECTORY)
-    if ours is None:
-        raise LeftToKernel
-    with Reopened(ours):
-        call.continue_on(number, ours)
-        return system.dup(ours)
 
 
 # Size and durability

@@ -53,7 +53,7 @@ def publish(description: Description, call: Call | None = None) -> None:
     stream = streams.behind(description)
     if stream and call:
         with stream.lock:
-            if stream.ours >= 0 and stream.moved_at is None:
+            if stream.is_on_mount():
                 if stream.is_in_place:
                     attempt(system.fsync, stream.ours)
                 else:  # whoever shares it takes the lock too, and follows then

@@ -41,10 +41,10 @@ _OPEN_FLAGS = {"open": 1, "openat": 2}
 # The argument that holds the descriptor: of calls that matter on a mount, and of those that matter on a copy too.
 _ON_MOUNTS = {
     **dict.fromkeys("lseek read readv pread64 preadv preadv2 pwrite64 pwritev pwritev2 copy_file_range".split(), 0),
-    **{"fstat": 0, "dup": 0, "dup2": 0, "dup3": 0, "sendfile": 1, "getdents64": 0, "fgetxattr": 0, "flistxattr": 0},
+    **{"dup": 0, "dup2": 0, "dup3": 0, "sendfile": 1, "getdents64": 0, "fgetxattr": 0, "flistxattr": 0},
 }
 _ON_COPIES = {
-    **dict.fromkeys("close fcntl flock ftruncate fallocate fchmod fchown fsync fdatasync".split(), 0),
+    **dict.fromkeys("close fstat fcntl flock ftruncate fallocate fchmod fchown fsync fdatasync".split(), 0),
     "mmap": 4,
 }
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT

@@ -30,14 +30,14 @@ linkat:265:37 symlink:88: symlinkat:266:36 truncate:76:45 ftruncate:77:46 falloc
 fchmodat:268:53 fchmodat2:452:452 chown:92: lchown:94: fchown:93:55 fchownat:260:54 utime:132: utimes:235:
 futimesat:261: utimensat:280:88 setxattr:188:5 lsetxattr:189:6 fsetxattr:190:7 removexattr:197:14
 lremovexattr:198:15 fremovexattr:199:16 fsync:74:82 fdatasync:75:83 msync:26:227 sync:162:81 syncfs:306:267
-flock:73:32 execve:59:221 seccomp:317:277 kcmp:312:272 pidfd_open:434:434 pidfd_getfd:438:438
+flock:73:32 execve:59:221 seccomp:317:277
 fgetxattr:193:10 flistxattr:196:13 futex:202:98 process_vm_readv:310:270
 """
 # machine -> its column above, and the AUDIT_ARCH value by which the kernel names it
 MACHINES = {"x86_64": (1, 0xC000003E), "aarch64": (2, 0xC00000B7)}
 _COLUMN, _ARCHITECTURE = MACHINES.get(system.uname().machine, (1, 0))
 NUMBER = {row[0]: int(row[_COLUMN]) for row in (word.split(":") for word in _NUMBERS.split()) if row[_COLUMN]}
-_NOT_TRAPPED = ("seccomp", "kcmp", "pidfd_open", "pidfd_getfd", "futex", "process_vm_readv")
+_NOT_TRAPPED = ("seccomp", "futex", "process_vm_readv")
 
 AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_REMOVEDIR, AT_SYMLINK_FOLLOW, AT_EMPTY_PATH = -100, 0x100, 0x200, 0x400, 0x1000
 F_GETLK, F_SETLK, F_SETLKW, F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW = _LOCK_COMMANDS = 5, 6, 7, 36, 37, 38
@@ -45,7 +45,7 @@ F_DUPFD, F_DUPFD_CLOEXEC = DUPLICATING = 0, 1030
 NOT_A_FILE = os.O_DIRECTORY | getattr(os, "O_PATH", 0)
 _PROT_READ, _MAP_SHARED, _MAP_ANONYMOUS, _MS_SYNC = 1, 1, 0x20, 4
 # The filter sees only numbers, so a writer on a mount gets one of these, which are below select's limit.
-# Of the first only the close is trapped. Of the second, so is every call that could go back in the file.
+# Of the first close and fstat are trapped. Of the second, so is every call that could go back in the file.
 WATCHED, STREAMED = range(768, 896), range(896, 1024)
 
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _AND, _RETURN = 0x20, 0x15, 0x45, 0x54, 0x06
@@ -79,24 +79,6 @@ def prctl(option: int, value: int) -> None:
     checked(libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
 
 
-def duplicate(process: int, descriptor: int) -> int:
-    """Our own descriptor for another process's open file description."""
-    handle = syscall("pidfd_open", process, 0)
-    try:
-        return syscall("pidfd_getfd", handle, descriptor, 0)
-    finally:
-        system.close(handle)
-
-
-def is_duplicate(ours: int, process: int, theirs: int) -> bool:
-    try:
-        return syscall("kcmp", system.getpid(), process, 0, ours, theirs) == 0
-    except OSError as error:
-        if error.errno not in (errno.EBADF, errno.ESRCH, errno.EPERM):
-            raise
-        return False
-
-
 def mapping_error(descriptor: int) -> int | None:
     """Why the file cannot be mapped shared, if it cannot. Python's mmap would not try one that is empty."""
     try:
@@ -114,13 +96,13 @@ def signals_interrupt_serving() -> bool:
     return ctypes.get_errno() == errno.EINVAL
 
 
-def start_child(body: Callable[[], NoReturn], sees_every_open: bool, sees_redirections: bool) -> tuple[int, int]:
+def start_child(body: Callable[[], NoReturn], sees_every_open: bool) -> tuple[int, int]:
     """Fork a child that runs `body` under the filter. Return its id and the listener for its trapped calls."""
     ours, theirs = _socket.socketpair()
     child = system.fork()
     if not child:
         try:
-            listener = struct.pack("i", _install_filter(_program(sees_every_open, sees_redirections)))
+            listener = struct.pack("i", _install_filter(_program(sees_every_open)))
             theirs.sendmsg([b"0"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, listener)])
             body()
         except OSError as error:
@@ -157,26 +139,30 @@ def _install_filter(program: list[Instruction]) -> int:
     return syscall("seccomp", _SET_MODE_FILTER, flags, header)
 
 
-def _program(sees_every_open: bool, sees_redirections: bool) -> list[Instruction]:
+def _program(sees_every_open: bool) -> list[Instruction]:
     """Each condition lets a call pass, or goes on to the next. A call that comes to the end of them is trapped."""
     passing = NOT_A_FILE if sees_every_open else NOT_A_FILE | UNTRAPPED
     # A shell's redirection puts a stream at 1 or 2.
     on_a_stream, on_any_stream = _on(0, STREAMED), _on(0, STREAMED, 1, 2)
-    saving = [_argument(1), *_one_of(*DUPLICATING), *(on_any_stream if sees_redirections else on_a_stream)]
+    saving = [_argument(1), *_one_of(*DUPLICATING), *on_a_stream]
+    on_a_writer = _on(0, range(WATCHED.start, STREAMED.stop))
     conditions = {
         "open": _unless(1, passing),
         "openat": _unless(2, passing),
-        "newfstatat": [_argument(0), (_IF_EQUAL, 0, 1, UNTRAPPED), _ALLOW]
-        + _only_if(3, AT_EMPTY_PATH, on_a_stream),  # which is how glibc spells fstat
-        "statx": _only_if(2, AT_EMPTY_PATH, on_a_stream),
-        "close": _on(0, range(WATCHED.start, STREAMED.stop)),
+        "newfstatat": [_argument(0), *_none_of(UNTRAPPED)]
+        + _only_if(3, AT_EMPTY_PATH, on_a_writer),  # which is how glibc spells fstat
+        "statx": _only_if(2, AT_EMPTY_PATH, on_a_writer),
+        "close": on_a_writer,
+        "fstat": on_a_writer,
         "fcntl": [_argument(1), *_one_of(*_LOCK_COMMANDS, otherwise=[*saving, _NOTIFY])],
         "mmap": _unless(3, _MAP_ANONYMOUS) + _only_with(3, _MAP_SHARED),
         "msync": _only_with(2, _MS_SYNC),
         "lseek": on_any_stream + _unless_equal((2, os.SEEK_CUR), (1, 0)),
         "sendfile": _on(1, STREAMED),
         **dict.fromkeys(("pwrite64", "pwritev", "pwritev2"), on_any_stream),
-        **dict.fromkeys("fstat read readv pread64 preadv preadv2 copy_file_range dup dup2 dup3".split(), on_a_stream),
+        **dict.fromkeys("read readv pread64 preadv preadv2 copy_file_range dup".split(), on_a_stream),
+        # dash fails if a child's end interrupts a redirection, so that of a standard stream is never trapped.
+        **dict.fromkeys(("dup2", "dup3"), [_argument(1), *_none_of(1, 2), *on_a_stream]),
     }
     program = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, _ARCHITECTURE), _ALLOW, (_LOAD, 0, 0, 0)]
     for name, number in NUMBER.items():
@@ -217,6 +203,10 @@ def _unless_equal(first: tuple[int, int], second: tuple[int, int]) -> list[Instr
 def _one_of(*values: int, otherwise: list[Instruction] | None = None) -> list[Instruction]:
     rest = otherwise or [_ALLOW]
     return [*((_IF_EQUAL, len(values) - 1 - at + len(rest), 0, value) for at, value in enumerate(values)), *rest]
+
+
+def _none_of(*values: int) -> list[Instruction]:
+    return [step for value in values for step in ((_IF_EQUAL, 0, 1, value), _ALLOW)]
 
 
 def _on(index: int, numbers: range, *others: int) -> list[Instruction]:

@@ -12,7 +12,19 @@ from ..calls import opening
 from ..copies import entries
 from ..filesystem import mounts, probe
 from ..publish import records
-from . import closing, descriptions, file_calls, holding, locking, names, seccomp, stream_calls, streams, subjects
+from . import (
+    closing,
+    descriptions,
+    file_calls,
+    holding,
+    locking,
+    look_calls,
+    names,
+    seccomp,
+    stream_calls,
+    streams,
+    subjects,
+)
 from .caller import Call, as_int
 from .seccomp import AT_FDCWD, AT_REMOVEDIR, AT_SYMLINK_NOFOLLOW
 
@@ -82,14 +94,14 @@ _CALLS: dict[str, Callable[..., int | None]] = {
     "openat2": file_calls.open_how,
     "close": file_calls.close,
     "mmap": lambda call, *rest: file_calls.map_shared(call, rest[4]),
-    "stat": lambda call, path, out, *_: file_calls.look(call, "newfstatat", _HERE, path, 0, out),
-    "lstat": lambda call, path, out, *_: file_calls.look(call, "newfstatat", _HERE, path, _NO_FOLLOW, out),
-    "newfstatat": lambda call, folder, path, out, flags, *_: file_calls.look(
+    "stat": lambda call, path, out, *_: look_calls.look(call, "newfstatat", _HERE, path, 0, out),
+    "lstat": lambda call, path, out, *_: look_calls.look(call, "newfstatat", _HERE, path, _NO_FOLLOW, out),
+    "newfstatat": lambda call, folder, path, out, flags, *_: look_calls.look(
         call, "newfstatat", folder, path, flags, out
     ),
-    "fstat": lambda call, number, out, *_: file_calls.look(call, "newfstatat", number, None, 0, out),
-    "statx": lambda call, *rest: file_calls.look(call, "statx", *rest[:5]),
-    "getdents64": file_calls.list_folder,
+    "fstat": lambda call, number, out, *_: look_calls.look(call, "newfstatat", number, None, 0, out),
+    "statx": lambda call, *rest: look_calls.look(call, "statx", *rest[:5]),
+    "getdents64": look_calls.list_folder,
     "rename": lambda call, old, new, *_: names.rename(call, _HERE, old, _HERE, new, 0),
     "renameat": lambda call, *rest: names.rename(call, *rest[:4], 0),
     "renameat2": names.rename,

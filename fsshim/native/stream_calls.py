@@ -5,12 +5,14 @@ A function returns None to leave its call to the kernel, which then finds the ca
 
 from __future__ import annotations
 
+import errno
 import os
 
 from ..base import system
 from ..base.errors import attempt, ignoring
 from ..calls import metadata
 from ..filesystem import descriptors, kinds, mounts, probe
+from ..filesystem.kinds import Quirk
 from . import processes, seccomp, streams
 from .caller import Call, as_int
 from .streams import Stream
@@ -105,6 +107,8 @@ def sync(call: Call, stream: Stream) -> int:
 def close(call: Call, stream: Stream, number: int) -> None:
     """If it is the last, ours goes first, and hears what the mount has to say."""
     this = [(call.process, number)]
+    if ends_at_any_close(stream) and stream.find([call.process]) != this and stream.holders() == {call.process}:
+        return _move_log(call, stream)
     try:
         stream.close(lambda: stream.find([call.process]) == this == stream.find(processes.descendants()))
     except OSError:
@@ -113,25 +117,19 @@ def close(call: Call, stream: Stream, number: int) -> None:
 
 
 def duplicate(call: Call, number: int, lowest: int = 0, flags: int = 0) -> int | None:
-    """dup and F_DUPFD. A shell uses the second to put a standard stream aside, and then closes that."""
+    """dup and F_DUPFD give a number that is followed too."""
     stream = streams.at(call, number)
-    if not stream or stream.is_in_place:
+    if not stream or as_int(lowest) > seccomp.STREAMED.start:
         return None
     with stream.lock:
-        if as_int(number) not in seccomp.STREAMED:
-            _move_before_a_close(call, stream)
-        elif ends_at_any_close(stream) and stream.can_move_for(call):
-            attempt(stream.move, call)
-        elif stream.moved_at is None and as_int(lowest) <= seccomp.STREAMED.start:
-            return call.install_among(stream.ours, seccomp.STREAMED, flags)
-    return None
+        return call.install_among(stream.ours, seccomp.STREAMED, flags) if stream.is_on_mount() else None
 
 
 def duplicate_to(call: Call, number: int, new: int, *_: int) -> None:
-    """dup2 and dup3. At any number but a standard stream's, the calls that would go back are not trapped."""
+    """dup2 and dup3. Reads are trapped at our numbers only, and a shell closes a duplicate at each use of `>&4`."""
     stream = streams.at(call, number)
-    if stream and not stream.is_in_place and as_int(new) not in (1, 2, *seccomp.STREAMED):
-        if (stream.access == os.O_RDWR or ends_at_any_close(stream)) and stream.can_move_for(call):
+    if stream and as_int(new) not in seccomp.STREAMED and stream.can_move_for(call):
+        if stream.access == os.O_RDWR or kinds.has(stream.name, Quirk.CHILD_CLOSE_ENDS_UPLOAD):
             attempt(stream.move, call)
 
 
@@ -144,14 +142,6 @@ def wait(call: Call, child: int, _status: int, options: int, *_: int) -> None:
             _sharing_with_child(call)
 
 
-def _sharing_with_child(call: Call) -> None:
-    """The caller waits for a child or is becoming one, and a child closes all that it has inherited."""
-    for stream in streams.of("/"):
-        if not stream.is_in_place and ends_at_any_close(stream):
-            with stream.lock:
-                _move_before_a_close(call, stream)
-
-
 def starting_program(call: Call) -> None:
     """A process that replaces itself keeps its descriptors, so only one that shares them with its parent counts."""
     parent = processes.parent(call.process)
@@ -159,12 +149,28 @@ def starting_program(call: Call) -> None:
         _sharing_with_child(call)
 
 
-def _move_before_a_close(call: Call, stream: Stream) -> None:
-    """Where any close ends the upload. The mount does not count one that comes before the first write."""
-    if stream.ours >= 0 and stream.moved_at is None and ends_at_any_close(stream):
-        with ignoring():
-            if 0 < stream.end() <= _LARGEST_LOG and stream.can_move_for(call):
-                stream.move(call)
+def _sharing_with_child(call: Call) -> None:
+    """A child closes all that it has inherited. If that ends the upload, a write that follows needs a copy."""
+    for stream in streams.of("/"):
+        with stream.lock:
+            if stream.is_on_mount() and ends_at_any_close(stream) and stream.is_held_by(call):
+                if kinds.has(stream.name, Quirk.CHILD_CLOSE_ENDS_UPLOAD) or not _is_uploading(stream):
+                    _move_log(call, stream)
+
+
+def _is_uploading(stream: Stream) -> bool:
+    """This changes nothing, and Mountpoint accepts it only during an upload."""
+    with ignoring(errno.EPERM):
+        system.fchown(stream.ours, -1, -1)
+        return True
+    return False
+
+
+def _move_log(call: Call, stream: Stream) -> None:
+    """The mount does not count a close that comes before the first write."""
+    with stream.lock, ignoring():
+        if stream.is_on_mount() and 0 < stream.end() <= _LARGEST_LOG:
+            stream.move(call)
 
 
 def _move(call: Call, stream: Stream) -> None:
@@ -174,4 +180,4 @@ def _move(call: Call, stream: Stream) -> None:
 
 
 def ends_at_any_close(stream: Stream) -> bool:
-    return kinds.child_may_end_upload(mounts.mount_of(stream.name))
+    return not stream.is_in_place and kinds.child_may_end_upload(mounts.mount_of(stream.name))

@@ -27,6 +27,8 @@ _open: list[Stream] = []
 # The threads that are closing a stream whose last holder went unseen, and whether any such close has failed.
 _closers: list[threading.Thread] = []
 _failed: list[str] = []
+# By the folder of a copy that was a stream.
+_identities: dict[str, tuple[int, int]] = {}
 # The calls of processes that are waiting for a child.
 _waiting: set[Call] = set()
 
@@ -45,11 +47,18 @@ class Stream:
         self.pwritten = 0
         # Once `ours` is on a copy: where the description on the mount stood.
         self.moved_at: int | None = None
+        # What stat shows as its device and inode. SQLite and HDF5 rely on these to stay the same after a move.
+        self.identity: tuple[int, int] | None = None
+        if self.access == os.O_RDWR and not is_in_place:
+            self.identity = system.fstat(ours).st_dev, 1 << 62 | int.from_bytes(system.urandom(6), "big")
         self._size_at_open = self.end()
 
     @property
     def name(self) -> str:
         return self.descriptions[-1].name
+
+    def is_on_mount(self) -> bool:
+        return self.ours >= 0 and self.moved_at is None
 
     def places(self) -> list[tuple[int, int]]:
         """Every process and number at which it has been seen."""
@@ -70,6 +79,9 @@ class Stream:
         """A process that has lowered its limit cannot be given a descriptor above that."""
         limit = resource.prlimit(call.process, resource.RLIMIT_NOFILE)[0]
         return all(number < limit for process, number in self.places() if process == call.process)
+
+    def is_held_by(self, call: Call) -> bool:
+        return any(process == call.process for process, _ in self.find(processes.lineage(call.process)))
 
     def can_move_for(self, call: Call) -> bool:
         """The caller's ancestors are taken to be waiting for it. Any other holder may be writing."""
@@ -139,6 +151,7 @@ class _Lender(threading.local):
                 copy = attaching.copy_behind(descriptor)
                 if copy:
                     closing.watch(copy, descriptor)
+                    _keep_identity(stream, copy.folder)
                 reachable = {call.process: call for call in (*list(_waiting), self.call)}
                 for process, number in stream.places():
                     if process in reachable:
@@ -152,7 +165,7 @@ class _Lender(threading.local):
         with contextlib.ExitStack() as stack:
             for stream in lent:
                 stack.enter_context(stream.lock)
-            lent = [each for each in lent if each.ours >= 0 and each.moved_at is None and each.is_within_limit(call)]
+            lent = [each for each in lent if each.is_on_mount() and each.is_within_limit(call)]
             for stream in lent:
                 stream.find(processes.lineage(call.process))
                 if stream.pwritten:  # the layers below take the position for the end of the data
@@ -187,7 +200,7 @@ def join(call: Call, target: str, flags: int) -> int | None:
     """Let a second appender write through the first one's descriptor, which is all that the mount would allow."""
     for stream in of(target) if flags & os.O_APPEND and not flags & (os.O_TRUNC | os.O_EXCL) else ():
         with stream.lock:
-            if stream.ours >= 0 and stream.moved_at is None and stream.name == target and not stream.is_in_place:
+            if stream.is_on_mount() and stream.name == target and not stream.is_in_place:
                 if descriptors.appends(stream.ours) and stream.access == flags & os.O_ACCMODE:
                     number = call.install_among(stream.ours, seccomp.STREAMED, flags)
                     number = call.install(stream.ours, None, flags) if number is None else number
@@ -197,6 +210,11 @@ def join(call: Call, target: str, flags: int) -> int | None:
                     ]
                     return number
     return None
+
+
+def identity_of(local: str) -> tuple[int, int] | None:
+    """That of the stream which became this copy."""
+    return _identities.get(entries.folder_holding(local) or "") if _identities else None
 
 
 def are_any() -> bool:
@@ -278,6 +296,14 @@ def _close(stream: Stream) -> None:
     finally:
         with _mutex:
             _closers.remove(threading.current_thread())
+
+
+def _keep_identity(stream: Stream, folder: str) -> None:
+    with _mutex:
+        for gone in [each for each in _identities if not system.access(each, os.F_OK)]:
+            del _identities[gone]
+        if stream.identity:
+            _identities[folder] = stream.identity
 
 
 def _fail(text: str) -> None:

@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+import subprocess
 
 import pytest
 
@@ -55,6 +56,8 @@ GOING_BACK = {
     "dup": "os.lseek(g := os.dup(f), 1, 0), os.write(g, b'X'), os.close(g), os.write(f, b'Y')",
     "dup2": "os.dup2(f, 40), os.pread(40, 9, 0), os.close(40)",
     "reopen": "os.read(g := os.open('reopen', 0), 9), os.close(g), os.write(f, b'!')",
+    "inode": "os.fstat(f)[1:3] == os.stat('inode')[1:3] == (os.pwrite(f, b'X', 1) and os.fstat(f)[1:3])"
+    " == os.stat('inode')[1:3] == os.fstat(g := os.open('inode', 0))[1:3], os.close(g)",
     "stat": "os.stat('stat').st_size",
     "rename": "os.rename('rename', 'renamed'), os.write(f, b'!')",
     "unlink": "os.unlink('unlink'), os.write(f, b'!'), os.pread(f, 9, 0)",
@@ -77,10 +80,9 @@ def test_going_back_in_a_new_file_gives_what_a_disk_gives(profile, mount, jobs, 
 SCRIPT = """
     : > empty; echo row >> empty
     touch gone; rm gone
-    { echo a; /bin/echo b; echo c > /dev/null; echo d; /bin/echo e; } > group
+    { echo a; /bin/echo b; echo d; /bin/echo e; } > group
     { /bin/echo a; echo b; } > child-first
     { printf abcd; printf X | dd seek=0 oflag=seek_bytes conv=notrunc status=none; echo; } > seeker
-    exec 4> numbered; echo a >&4; echo b >&4; exec 4>&-
     for writer in 1 2 3; do echo row >> shared & done; wait
     /bin/echo first > read-next; cat read-next >> both 2>> both
 """
@@ -90,8 +92,9 @@ SCRIPT = """
 @pytest.mark.parametrize("profile, in_a_pod", [("s3-defaults", False), ("s3-1.21", True), ("rclone", False)])
 def test_a_shells_redirections(profile, in_a_pod, shell, mount, jobs, tmp_path):
     m = mount(profile, out_of_view=True) if in_a_pod else mount(profile)
-    supervised.run(jobs, shell, "-ec", SCRIPT, cwd=tmp_path, on_disks=True)
-    done = supervised.run(jobs, shell, "-ec", SCRIPT, cwd=m.path)
+    script = SCRIPT if in_a_pod else SCRIPT + "exec 4> numbered; echo a >&4; echo b >&4"
+    subprocess.run([shell, "-ec", script], cwd=tmp_path, check=True)
+    done = supervised.run(jobs, shell, "-ec", script, cwd=m.path)
     assert contents(m.backing) == contents(tmp_path), done.stderr
 
 

@@ -1,0 +1,103 @@
+"""stat and listings. A function returns None to leave its call to the kernel."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import struct
+
+from ..base import system
+from ..base.errors import attempt
+from ..calls import looking
+from ..publish import recovery
+from . import duplicates, seccomp, streams, subjects
+from .caller import Call, LeftToKernel, Reopened
+from .seccomp import AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW
+
+_STAT_SIZE, _STATX_SIZE = 144 if system.uname().machine == "x86_64" else 128, 256
+# Where the fields are. In a stat, the device and the inode come first.
+_SIZE_IN_STAT, _SIZE_IN_STATX, _INODE_IN_STATX, _DEVICE_IN_STATX = 48, 40, 32, 136
+
+
+def look(call: Call, name: str, folder: int, address: int | None, flags: int, *rest: int) -> int | None:
+    """A file that has a copy is described by that. One that is being streamed has the size that was written."""
+    if address is None or (flags & AT_EMPTY_PATH and not (address and call.text(address))):
+        stream, identity = streams.at(call, folder), streams.identity_of(call.name_of(folder))
+        streamed = [stream] if stream and not stream.is_in_place else []
+        path, flags = call.link_to(folder) if streamed or identity else None, 0
+    else:
+        target = subjects.path(call, folder, address, follow=not flags & AT_SYMLINK_NOFOLLOW)
+        if streams.of(target):
+            streams.catch_up()
+        attempt(recovery.settle, target)
+        path = attempt(looking.present, target)
+        streamed = [each for each in streams.of(target) if each.name == target and not each.is_in_place and not path]
+        identity, path = streams.identity_of(path) if path else None, target if streamed else path
+    found = ctypes.create_string_buffer(_STATX_SIZE if name == "statx" else _STAT_SIZE)
+    arguments = (flags, rest[0], found) if name == "statx" else (found, flags)
+    if not path or attempt(seccomp.syscall, name, AT_FDCWD, os.fsencode(path), *arguments) is None:
+        return None  # it may just have been published
+    if streamed:
+        size, identity = max(attempt(stream.end) or 0 for stream in streamed), streamed[0].identity
+        struct.pack_into("q", found, _SIZE_IN_STATX if name == "statx" else _SIZE_IN_STAT, size)
+    if identity and name == "statx":
+        struct.pack_into("II", found, _DEVICE_IN_STATX, os.major(identity[0]), os.minor(identity[0]))
+        struct.pack_into("Q", found, _INODE_IN_STATX, identity[1])
+    elif identity:
+        struct.pack_into("QQ", found, 0, *identity)
+    call.write(rest[-1], found.raw)
+    return 0
+
+
+def list_folder(call: Call, number: int, address: int, size: int, *_: int) -> int | None:
+    folder, _copy = subjects.descriptor(call, number)
+    memory = ctypes.create_string_buffer(min(size % 2**32, 1 << 20))
+    batch: dict[bytes, bytes] = {}
+
+    def read_batch() -> list[bytes]:
+        batch.clear()
+        if system.lseek(ours, 0, os.SEEK_CUR) != start:
+            system.lseek(ours, start, os.SEEK_SET)
+        length = seccomp.syscall("getdents64", ours, memory, len(memory))
+        data, at = ctypes.string_at(memory, length), 0
+        while at < length:
+            entry = data[at : at + int.from_bytes(data[at + 16 : at + 18], "little")]
+            batch[entry[19:].partition(b"\0")[0]] = entry
+            at += len(entry)
+        return list(batch)
+
+    position = call.position_of(number)
+    if not position:
+        streams.catch_up()
+    if "lock" in call.about(number):  # which would end with the description that is replaced
+        return None
+    with Reopened(_share_position(call, number, position)) as ours:
+        while True:
+            start = system.lseek(ours, 0, os.SEEK_CUR)
+            visible = b"".join(batch[name] for name in looking.listdir(str(folder), read_batch) if name in batch)
+            if visible or not batch:
+                break
+        try:
+            call.write(address, visible)
+        except OSError:
+            system.lseek(ours, start, os.SEEK_SET)
+            raise
+        if visible:
+            duplicates.keep(call.process, number, system.dup(ours))
+    return len(visible)
+
+
+def _share_position(call: Call, number: int, position: int) -> int:
+    """A descriptor of ours on the caller's folder, and of the same description. A listing starts by replacing that."""
+    ours = duplicates.take(call.process, number)
+    if ours is not None:
+        is_same = system.readlink(f"/proc/self/fd/{ours}") == system.readlink(call.link_to(number))
+        if is_same and 0 != position == system.lseek(ours, 0, os.SEEK_CUR):
+            return ours
+        system.close(ours)
+    ours = attempt(system.open, call.link_to(number), os.O_RDONLY | os.O_DIRECTORY)
+    if ours is None:
+        raise LeftToKernel
+    with Reopened(ours):
+        call.continue_on(number, ours)
+        return system.dup(ours)
