@@ -142,7 +142,8 @@ class Call:
         start = attempt(system.readlink, path[: -len(given) - 1])
         if not start or start[0] != "/":
             raise LeftToKernel
-        return f"{start.rstrip('/')}/{given}"
+        # On a bucket a folder goes with its last file, and can still be used.
+        return f"{_undeleted(start).rstrip('/')}/{given}"
 
     def link_to(self, descriptor: int) -> str:
         return f"/proc/{self.thread}/fd/{as_int(descriptor)}"
@@ -152,7 +153,7 @@ class Call:
         name = attempt(system.readlink, self.link_to(descriptor)) or ""
         if name[:1] != "/":
             raise LeftToKernel
-        return name[: -len(mounts.DELETED)] if name.endswith(mounts.DELETED) else name
+        return _undeleted(name)
 
     def about(self, descriptor: int) -> dict[str, list[str]]:
         return _fields(f"/proc/{self.thread}/fdinfo/{as_int(descriptor)}")
@@ -259,6 +260,10 @@ class Call:
 def as_int(argument: int) -> int:
     """The upper half of a register that holds a C int may be anything."""
     return (argument + 2**31) % 2**32 - 2**31
+
+
+def _undeleted(link: str) -> str:
+    return link[: -len(mounts.DELETED)] if link.endswith(mounts.DELETED) else link
 
 
 def _fields(path: str) -> dict[str, list[str]]:

@@ -33,9 +33,11 @@ has_streams = streams.are_any
 
 
 def serve(name: str, call: Call) -> int | None:
-    if streams.are_any():
-        streams.follow(call)
-    return _CALLS[name](call, *call.arguments)
+    streams.follow(call)
+    try:
+        return _CALLS[name](call, *call.arguments)
+    finally:
+        streams.follow(call)  # another process may have moved one meanwhile
 
 
 def is_undisturbed(target: str) -> bool:

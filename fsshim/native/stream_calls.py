@@ -53,14 +53,14 @@ def write_at(call: Call, number: int, address: int, size: int, offset: int, *_: 
                 if stream.pwritten < offset + start + len(data):
                     return stream.pwritten - offset
             return size
-        _move(call, stream)
+        stream.move(call)
     return None
 
 
 def write_pieces_at(call: Call, number: int, _pieces: int, _count: int, offset: int, *_: int) -> None:
     stream = streams.at(call, number)
     if stream and not stream.is_in_place and offset >= 0 and not descriptors.appends(stream.ours):
-        _move(call, stream)
+        stream.move(call)
 
 
 def read(call: Call, number: int, offset: int = -1) -> int | None:
@@ -72,7 +72,7 @@ def read(call: Call, number: int, offset: int = -1) -> int | None:
         if stream.moved_at is None:
             if (system.lseek(stream.ours, 0, os.SEEK_CUR) if offset == -1 else offset) >= stream.end():
                 return 0
-        _move(call, stream)
+        stream.move(call)
     return None
 
 
@@ -83,14 +83,14 @@ def resize(call: Call, stream: Stream, name: str, length_or_mode: int) -> int | 
     with stream.lock:
         if stream.moved_at is None and name == "ftruncate" and length_or_mode == stream.end():
             return 0
-        _move(call, stream)
+        stream.move(call)
     return None
 
 
 def map_shared(call: Call, stream: Stream) -> None:
     if stream.access == os.O_RDWR:
         if not stream.is_in_place or probe.missing(stream.name, "mmap"):
-            _move(call, stream)
+            stream.move(call)
         stream.is_mapped = True
 
 
@@ -129,7 +129,7 @@ def duplicate_to(call: Call, number: int, new: int, *_: int) -> None:
     """dup2 and dup3. Reads are trapped at our numbers only, and a shell closes a duplicate at each use of `>&4`."""
     stream = streams.at(call, number)
     if stream and as_int(new) not in seccomp.STREAMED and stream.can_move_for(call):
-        if stream.access == os.O_RDWR or kinds.has(stream.name, Quirk.CHILD_CLOSE_ENDS_UPLOAD):
+        if stream.access == os.O_RDWR or (as_int(new) and kinds.has(stream.name, Quirk.CHILD_CLOSE_ENDS_UPLOAD)):
             attempt(stream.move, call)
 
 
@@ -171,12 +171,6 @@ def _move_log(call: Call, stream: Stream) -> None:
     with stream.lock, ignoring():
         if stream.is_on_mount() and 0 < stream.end() <= _LARGEST_LOG:
             stream.move(call)
-
-
-def _move(call: Call, stream: Stream) -> None:
-    """For a call that the mount would refuse in any case. Another thread may have got here first."""
-    stream.move(call)
-    streams.follow(call)
 
 
 def ends_at_any_close(stream: Stream) -> bool:

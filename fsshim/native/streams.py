@@ -18,7 +18,7 @@ from ..base.errors import attempt, ignoring
 from ..base.pathnames import is_within
 from ..calls import closing as own_closing
 from ..copies import attaching, entries, takeover
-from ..filesystem import descriptors, probe
+from ..filesystem import descriptors, probe, unfinished
 from . import closing, descriptions, duplicates, processes, seccomp
 from .caller import Call, LeftToKernel
 
@@ -114,7 +114,9 @@ class Stream:
         """Whether no process has it on the mount any more."""
         if self.moved_at is None:
             return not any(description.is_open() for description in self.descriptions)
-        return not any(_is_on_mount(*place) and descriptions.is_known(*place) for place in self.places())
+        if any(_is_on_mount(*place) and descriptions.is_known(*place) for place in self.places()):
+            return False
+        return not any(_is_on_mount(*place) for place in self.find(processes.descendants()))
 
     def close(self, is_last: Callable[[], bool]) -> None:
         """Mountpoint completes an upload, and tells of a failure, only when the process that opened it closes it."""
@@ -122,11 +124,14 @@ class Stream:
             ours = self.ours
             if ours < 0 or not is_last():  # another process may just have joined
                 return
-            was_written = self.is_in_place or attempt(self.end) != self._size_at_open
+            end = attempt(self.end)
+            was_written = self.is_in_place or end != self._size_at_open
             self.ours = -1
             try:
                 if self.moved_at is not None:
                     return system.close(ours)  # `closing` is watching the copy
+                if end == 0:
+                    attempt(unfinished.finish, ours, self.name)
                 # rclone answers the close of a file that was never written with an error.
                 with contextlib.nullcontext() if was_written else ignoring():
                     own_closing.close(ours, lambda: system.close(ours))
@@ -167,7 +172,7 @@ class _Lender(threading.local):
                 stack.enter_context(stream.lock)
             lent = [each for each in lent if each.is_on_mount() and each.is_within_limit(call)]
             for stream in lent:
-                stream.find(processes.lineage(call.process))
+                stream.find(processes.descendants())
                 if stream.pwritten:  # the layers below take the position for the end of the data
                     stack.callback(_move_back, stream, stream.end() - system.lseek(stream.ours, 0, os.SEEK_CUR))
                     system.lseek(stream.ours, stream.end(), os.SEEK_SET)
@@ -252,7 +257,6 @@ def waiting(call: Call) -> Iterator[None]:
         yield
     finally:
         _waiting.discard(call)
-    follow(call)
 
 
 def follow(call: Call) -> None:

@@ -80,6 +80,7 @@ def test_going_back_in_a_new_file_gives_what_a_disk_gives(profile, mount, jobs, 
 SCRIPT = """
     : > empty; echo row >> empty
     touch gone; rm gone
+    : > nothing; cat nothing
     { echo a; /bin/echo b; echo d; /bin/echo e; } > group
     { /bin/echo a; echo b; } > child-first
     { printf abcd; printf X | dd seek=0 oflag=seek_bytes conv=notrunc status=none; echo; } > seeker
