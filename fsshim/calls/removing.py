@@ -124,6 +124,8 @@ def _rmdir(folder: str, native: Callable[[], None]) -> None:
     try:
         return native()
     except OSError as error:
+        if not is_failed_call(error):
+            raise
         refusal = error
     if refusal.errno == errno.ENOENT and late_names.was_emptied(folder) and "fuse" in mounts.mount_of(folder).type:
         return None  # in a bucket, it went with its last object

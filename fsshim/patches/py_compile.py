@@ -5,6 +5,7 @@ An import does the same, and is left alone: it gives up in silence, which costs 
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 
@@ -28,7 +29,7 @@ def apply(py_compile: Any, patcher: Patcher) -> None:
         temporary = f"{path}.{id(path)}"
         descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & 0o666)
         try:
-            with open(descriptor, "wb") as file:
+            with io.open(descriptor, "wb") as file:  # noqa: UP020 - the builtin is gone at shutdown
                 file.write(data)
             os.replace(temporary, path)
         except BaseException:

@@ -155,7 +155,11 @@ class Mountpoint(MountpointNames):
         inode = handle.inode
         with self._lock:
             if handle.stored is None:
-                os.fchown(handle.fd, inode.shown.get("st_uid", -1), inode.shown.get("st_gid", -1))
+                old = self.bucket.head(inode.key)  # Mountpoint shows one owner, so an overwrite changes none
+                owner = (
+                    (old.st_uid, old.st_gid) if old else (inode.shown.get("st_uid", -1), inode.shown.get("st_gid", -1))
+                )
+                os.fchown(handle.fd, *owner)
                 inode.etag = self.bucket.put(inode.key, handle.fd)
                 # The object is that very file now, and later writes must stay out of sight.
                 fresh = self.bucket.start_upload()
