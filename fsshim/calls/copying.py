@@ -25,8 +25,7 @@ def seek(descriptor: int, offset: int, whence: int, native: Callable[[int, int, 
     """The write that follows may go unseen, so a descriptor that streams moves to a copy now if it leaves the end."""
     file = _positioned_stream(descriptor, offset) if (offset, whence) != (0, os.SEEK_CUR) else None
     if file and whence in (0, 1, 2):
-        here = system.lseek(descriptor, 0, os.SEEK_CUR)
-        position = offset + (0, here, max(streaming.size_of(file), here))[whence]
+        position = offset + (0, system.lseek(descriptor, 0, os.SEEK_CUR), streaming.end_of(file))[whence]
         if position >= 0:
             streaming.before_write_at(file, position)
             file.end = None
@@ -40,7 +39,7 @@ def write_at(descriptor: int, offset: int, native: Callable[[], int]) -> int:
     if not file or offset < 0:
         return native()
     streaming.before_write_at(file, offset)
-    size = max(streaming.size_of(file), system.lseek(descriptor, 0, os.SEEK_CUR))
+    size = streaming.end_of(file)
     written = native()
     streaming.note_seek(file, max(size, offset + written))
     return written

@@ -21,8 +21,6 @@ from ..filesystem.kinds import Quirk
 from ..filesystem.open_files import ON_COPIES, OpenFile, State
 from . import closing, streaming
 
-after_fsync = streaming.before_fsync
-
 
 class Layers(Enum):
     """What is above the handle."""
@@ -101,7 +99,9 @@ class Handle(_io.FileIO):
         try:
             closing.close(super().fileno(), super().close)
         except OSError as error:
-            if self._is_dropped and is_failed_call(error) and error.filename:
+            is_upload = self._file.end and probe.known(self._file.target, "random-write") is False
+            if self._is_dropped and is_failed_call(error) and (error.filename or is_upload):
+                error.filename = error.filename or self._file.target
                 writing.fail(str(error.filename), error)
             raise
 

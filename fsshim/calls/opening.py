@@ -27,6 +27,7 @@ from .closing import close as close
 from .reading import is_busy as is_busy
 
 _SPECIAL = os.O_DIRECTORY | getattr(os, "O_PATH", 0)  # O_TMPFILE includes O_DIRECTORY
+_FOR_TWO_WRITERS = ("append", "read-while-writing", "write-after-fsync")
 
 
 class _Request(NamedTuple):
@@ -55,6 +56,8 @@ def open_descriptor(
         for descriptor in request.opened:  # on Mountpoint, one that is lost would keep everybody else from the file
             streams.forget(descriptor)
             attempt(system.close, descriptor)
+        if is_failed_call(error, errno.EMFILE) and not is_busy(target):
+            return None  # the job's own open needs only one descriptor
         # A signal handler has interrupted our own work on this file. Reading and appending need no lock.
         needs_no_lock = not flags & os.O_ACCMODE or (flags & os.O_APPEND and not flags & (os.O_TRUNC | os.O_EXCL))
         folder = entries.indexed_folder(target) if needs_no_lock and is_failed_call(error, errno.EDEADLK) else None
@@ -133,13 +136,19 @@ def _open_writer(place: Place, request: _Request) -> int | None:
     if not found and not starts_empty and not is_busy(target):
         recovery.settle(target, fresh=True)  # another host may be replacing it
         system.lstat(target)  # raises; some mounts would hide the reason behind their refusal to update
+    if found and flags & os.O_CREAT and flags & os.O_EXCL:
+        raise OSError(errno.EEXIST, os.strerror(errno.EEXIST), target)
     if flags & os.O_APPEND and starts_empty and can_move and not needs:
         descriptor = _open_new_log(target, request, exists=found is not None)
         if descriptor is not None:
             return descriptor
-    with reservations.handed_over(target):
-        needed = dict.fromkeys((*needs, *_needs_of(target, flags, starts_empty, can_move)))
-        if probe.missing(target, *needed) or _has_copy(target):
+    others = streams.of(target)
+    if others and not kinds.has(target, Quirk.KEEPS_PROBE_FILES):
+        probe.missing(target, *_FOR_TWO_WRITERS)  # so that they are known
+    lacks = probe.missing(target, *dict.fromkeys((*needs, *_needs_of(target, flags, starts_empty, can_move))))
+    is_upload_in_the_way = reservations.exists(target) and probe.missing(target, "read-while-writing")
+    with reservations.handed_over(target) if lacks or is_upload_in_the_way else contextlib.nullcontext():
+        if lacks or _has_copy(target):
             if found and found.st_size and flags & os.O_RDWR and not starts_empty and not _can_be_updated(target):
                 return None  # the mount may still open it for reading
             may_return = starts_empty or not kinds.has(target, Quirk.UPLOAD_BLOCKS_NAME)  # where the mount would do it
@@ -153,7 +162,10 @@ def _open_writer(place: Place, request: _Request) -> int | None:
             transfer.clear_the_way(target)
         if flags & os.O_APPEND and flags & os.O_RDWR and can_move and probe.missing(target, *probe.IN_PLACE):
             flags = flags & ~os.O_ACCMODE | os.O_WRONLY  # HDFS would open it for reading only
-        return open_stream(target, flags, request.permissions, request.opened)
+        descriptor = open_stream(target, flags, request.permissions, request.opened)
+    if others and probe.known_to_work(target, *_FOR_TWO_WRITERS):
+        streams.note_shared([*others, descriptor])
+    return descriptor
 
 
 def _open_if_known_to_work(place: Place, request: _Request) -> int | None:
@@ -214,8 +226,9 @@ def _needs_of(target: str, flags: int, starts_empty: bool, can_move: bool) -> tu
     """What the mount must be able to do to take this open. Every mount takes a new file from start to end."""
     others = streams.of(target)
     both_append = flags & os.O_APPEND and not flags & os.O_TRUNC and all(map(descriptors.appends, others))
-    if others and not both_append:
-        return probe.LIKE_A_DISK  # two writers with a position each
+    # Two writers with a position each can stay on a mount that shows where the file ends, while they write there.
+    if others and not both_append and not probe.known_to_work(target, *_FOR_TWO_WRITERS):
+        return probe.LIKE_A_DISK
     unseen = probe.IN_PLACE if flags & os.O_RDWR and not can_move else ()
     return ("append", *unseen) if flags & os.O_APPEND else unseen if starts_empty else probe.IN_PLACE
 

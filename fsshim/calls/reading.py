@@ -63,7 +63,7 @@ def open_reader(place: Place, flags: int, opened: list[int]) -> int | None:
         target = place.exact(follow=not flags & os.O_NOFOLLOW)
         if not target:
             return None
-        if streams.of(target) or reservations.exists(target):
+        if streams.of(target) or (reservations.exists(target) and probe.missing(target, "read-while-writing")):
             takeover.finish_uploads(target)
         with attaching.existing(target) as found:
             if found:

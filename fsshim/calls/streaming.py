@@ -7,9 +7,12 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import re
+from typing import Sequence
 
 from ..base import report, runtime, system
 from ..base.errors import attempt, ignoring, is_failed_call, to_the_end
+from ..base.pathnames import basename
 from ..copies import attaching, entries, takeover, writing
 from ..copies.copy import Copy
 from ..copies.ledger import STREAM, UPDATE, Ledger
@@ -20,6 +23,8 @@ from ..filesystem.kinds import Quirk
 from ..filesystem.open_files import STREAMING, Fate, OpenFile, State
 from ..publish import recovery, transfer
 from . import opening
+
+_SHELL_PUNCTUATION = re.compile(r"""[\s"'<>|;&()=]""")
 
 
 def find(descriptor: object, writing: bool = False) -> OpenFile | None:
@@ -44,6 +49,11 @@ def size_of(file: OpenFile) -> int:
     return streams.written_size(file.descriptor)
 
 
+def end_of(file: OpenFile) -> int:
+    """For a bare descriptor, which may have been written from C since its size was noted."""
+    return size_of(file) if file.state is State.SHARED else max(size_of(file), _position(file))
+
+
 def move_to_copy(file: OpenFile, access: str = STREAM) -> None:
     takeover.take_over(mounts.descriptor_path(file.descriptor), access, file.is_expendable)
     if is_streaming(file):
@@ -55,18 +65,21 @@ def before_write(file: OpenFile) -> None:
         return_to_mount(file)
     if is_streaming(file) and (runtime.process.children_started or file.process != runtime.process.id):
         _follow_relatives(file)
-    if file.state is State.SEEKED:
+    if file.state in (State.SEEKED, State.SHARED):
         is_at_end = descriptors.appends(file.descriptor) or _position(file) == size_of(file)
         if not is_at_end and probe.missing(file.target, "random-write"):
             return move_to_copy(file, UPDATE)
-        file.state, file.end = State.SEQUENTIAL, None
+        with file.lock:
+            file.end = None
+            if file.state is State.SEEKED:
+                file.state = State.SEQUENTIAL
     elif file.state is State.SEALED or (file.state is State.SYNCED and probe.missing(file.target, "write-after-fsync")):
         move_to_copy(file)
 
 
 def before_write_at(file: OpenFile, offset: int) -> None:
     """Also for a seek, where the write that follows may go unseen."""
-    size = max(size_of(file), _position(file))
+    size = end_of(file)
     if offset != size and probe.missing(file.target, "random-write"):
         file.end = size
         move_to_copy(file, STREAM if descriptors.appends(file.descriptor) else UPDATE)
@@ -135,6 +148,16 @@ def before_child() -> None:
     for target in reservations.own():
         if kinds.has(target, Quirk.CHILD_CLOSE_ENDS_UPLOAD) and any(map(streams.written_size, streams.of(target))):
             takeover.try_to_take_over(target)
+
+
+def before_program(command: Sequence[object]) -> None:
+    """A program that is told the name of a log, as `tail` is, cannot ask for it, and could not read an upload."""
+    if reservations.own():
+        texts = [os.fsdecode(part) for part in command if isinstance(part, (str, bytes, os.PathLike))]
+        names = {basename(word) for text in texts for word in (text, *_SHELL_PUNCTUATION.split(text))}
+        for target in reservations.own():
+            if basename(target) in names and probe.missing(target, "read-while-writing"):
+                takeover.try_to_take_over(target)
 
 
 def return_to_mount(file: OpenFile) -> None:
@@ -253,7 +276,7 @@ def _is_uploading(file: OpenFile) -> bool:
 
 def _change_state(file: OpenFile, state: State) -> None:
     with file.lock:
-        if file.state in STREAMING and file.state is not State.SEALED:
+        if file.state in STREAMING and file.state not in (State.SEALED, State.SHARED):
             file.state = state
 
 

@@ -30,7 +30,7 @@ def writers(copy: Copy, ledger: Ledger) -> bool:
         if not found:
             return False
         _require_no_other_writer(target, found)
-        size = _size_written(target, found)
+        size = max(_size_seen_by(writer, target) for writer in found)
         entries.require_room(size, target)
         system.truncate(copy.local(ledger), size)
         if not all(map(descriptors.appends, found)) and ledger.kind is Kind.LOG:
@@ -84,11 +84,11 @@ def readers(copy: Copy, ledger: Ledger) -> None:
             _redirect(copy, ledger, [reader], os.O_RDONLY, system.lseek(reader, 0, os.SEEK_CUR))
 
 
-def _size_written(target: str, found: list[int]) -> int:
-    """An appender's position is too far on once somebody has truncated the file, so it counts only as a last resort."""
-    if all(map(descriptors.appends, found)) and not probe.missing(target, "read-while-writing"):
-        return system.fstat(found[0]).st_size
-    return max(map(streams.written_size, found))
+def _size_seen_by(writer: int, target: str) -> int:
+    """An appender's position is too far on once somebody has truncated the file, so it is only a last resort."""
+    if descriptors.appends(writer) and not probe.missing(target, "read-while-writing"):
+        return system.fstat(writer).st_size
+    return streams.written_size(writer)
 
 
 def _require_no_other_writer(target: str, found: list[int]) -> None:

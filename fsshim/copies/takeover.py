@@ -80,7 +80,8 @@ def take_over_readers(path: str, always: bool = False) -> None:
 
 def finish_uploads(path: str) -> None:
     """Take over where a file exists only once it is closed. Until then it can be neither read nor moved."""
-    from_other_processes(path)
+    if reservations.exists(path) and (probe.missing(path, "read-while-writing") or probe.missing(path, "rename")):
+        from_other_processes(path)
     if not probe.known(path, "read-while-writing") and descriptors.own_users(path):
         if probe.missing(path, "read-while-writing"):
             with ignoring(errno.EBUSY):  # a child writes it too, so the mount has its say

@@ -39,6 +39,13 @@ def drop(file: OpenFile) -> None:
     forget(file.descriptor)
 
 
+def note_shared(writers: list[int]) -> None:
+    for file in map(open_files.entry_for, writers):
+        with file.lock:
+            if file.state in STREAMING:
+                file.state, file.end = State.SHARED, None
+
+
 def are_any() -> bool:
     return bool(open_files.in_states(STREAMING))
 
@@ -70,9 +77,10 @@ def follow(source: str, target: str | None) -> None:
 def written_size(descriptor: int) -> int:
     """HDFS says 0 until the file is closed."""
     size = system.fstat(descriptor).st_size
-    if probe.known(mounts.descriptor_path(descriptor), "random-write"):
+    file = open_files.table.get(descriptor)
+    if (file and file.state is State.SHARED) or probe.known(mounts.descriptor_path(descriptor), "random-write"):
         return size
-    end = open_files.table[descriptor].end if has(descriptor) else None
+    end = file.end if file and file.state in STREAMING else None
     return max(size, system.lseek(descriptor, 0, os.SEEK_CUR) if end is None else end)
 
 

@@ -1,8 +1,8 @@
 """What this process knows about each of its descriptors on a mount or on a copy.
 
-    SEQUENTIAL <--> SEEKED, SYNCED, SEALED --the mount cannot take the next call--> ON_COPY
-        ^                                                                             ^
-        +------------ first write ------------ ON_EMPTY_COPY ---- or it is shared ----+
+    SEQUENTIAL --> SEEKED, SHARED, SYNCED, SEALED --the mount cannot take the next call--> ON_COPY
+        ^                                                                                    ^
+        +--first write-- ON_EMPTY_COPY --first write, if another has it open too-------------+
 
 A close from C goes unseen and the number is reused, so an entry is checked against the kernel before it counts.
 """
@@ -25,6 +25,8 @@ class State(Enum):
     SEQUENTIAL = auto()
     # Its position may have left the end.
     SEEKED = auto()
+    # Another descriptor writes the file too, so the end may have left its position.
+    SHARED = auto()
     # Some mounts take no write after an fsync.
     SYNCED = auto()
     # The mount has ended the upload, and takes no more writes.
@@ -39,7 +41,7 @@ class State(Enum):
     CLOSED = auto()
 
 
-STREAMING = (State.SEQUENTIAL, State.SEEKED, State.SYNCED, State.SEALED)
+STREAMING = (State.SEQUENTIAL, State.SEEKED, State.SHARED, State.SYNCED, State.SEALED)
 ON_COPIES = (State.ON_EMPTY_COPY, State.ON_COPY)
 
 

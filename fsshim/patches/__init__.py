@@ -20,10 +20,10 @@ else:
     supervision = late.Module("fsshim.filesystem.supervision")
 
 
-def load_calls() -> Any:
+def load_calls() -> bool:
     """Return whether `calls` can be used. If not, the call has to stay native."""
     try:
-        return late.load(calls) and calls
+        return late.load(calls)
     except (ImportError, OSError) as error:
         if isinstance(error, OSError) and error.errno is None:
             raise
@@ -31,16 +31,16 @@ def load_calls() -> Any:
         return False
 
 
-def load_calls_to_read() -> Any:
+def load_calls_to_read() -> bool:
     """Likewise for a call that only looks. A supervisor serves those, except for what this process is streaming."""
     if late.load(supervision) and supervision.is_supervised():
-        return calls_in_use() and calls.opening.has_streams() and calls
+        return calls_in_use() and calls.opening.has_streams()
     return load_calls()
 
 
-def calls_in_use() -> Any:
+def calls_in_use() -> bool:
     """Likewise, but only if this process may have a descriptor that `calls` follows."""
-    return calls if late.is_loaded(calls) else "fsshim.copies.attaching" in sys.modules and load_calls()
+    return late.is_loaded(calls) or ("fsshim.copies.attaching" in sys.modules and load_calls())
 
 
 def is_staged(descriptor: int) -> bool:

@@ -122,7 +122,7 @@ def _open(original: Function) -> Function:
             target, is_ours = None, False
         else:
             target = _locate_file(file, None, True, not is_reading)
-            is_ours = target and (load_calls_to_read() if is_reading else load_calls())
+            is_ours = target is not None and (load_calls_to_read() if is_reading else load_calls())
         if not is_ours and (opener is None or is_reading):
             native = on_disk if native is original and not target else native
             return native(file, mode, buffering, encoding, errors, newline, closefd, opener)

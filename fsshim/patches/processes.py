@@ -5,6 +5,7 @@ from __future__ import annotations
 from ..base import late, runtime, settings, system
 from ..base.errors import attempt
 from ..base.patcher import as_called_from
+from . import calls, calls_in_use
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,10 +30,17 @@ def apply(module: Any, patcher: Patcher) -> None:
 
 def _spawn(original: Function) -> Function:
     def spawn(*args: Any, **options: Any) -> Any:
+        _note_command(args)
         runtime.starting_child()
         return original(*args, **options)
 
     return spawn
+
+
+def _note_command(args: tuple[Any, ...]) -> None:
+    """It is one string, or a list among the first two arguments."""
+    if args and calls_in_use():
+        calls.streaming.before_program(next((part for part in args[:2] if isinstance(part, (list, tuple))), args[:1]))
 
 
 def _fork(original: Function) -> Function:

@@ -1,5 +1,6 @@
 """A new file that is written in order is an upload, which the kernel completes however the job ends."""
 
+import errno
 import os
 
 import pytest
@@ -119,6 +120,8 @@ INTERRUPTIONS = {
     "another process appends": "python(f'open({name!r}, \"a\").close()')",
     "another process renames": 'python(f\'import os; os.rename({name!r}, "t"); os.rename("t", {name!r})\')',
     "a fork syncs": "os.wait() if os.fork() else (os.fsync(log), os._exit(0))",
+    "cat": "assert subprocess.check_output(['cat', name]) == b'first\\n'",
+    "shell": "assert os.system('grep -q first <./shell') == 0",
     "a program runs": "subprocess.run(['true'], stdout=log)",
 }
 
@@ -285,3 +288,48 @@ def test_a_file_that_cannot_be_updated_can_still_be_read_through_a_read_write_op
     (m.backing / "file").write_text("old")
     code = "for mode in 'r+', 'a+': file = open('file', mode); file.seek(0); print(file.read())"
     assert jobs.run(code, cwd=m.path).stdout == jobs.run(code, cwd=m.path, shim=False).stdout == "old\nold\n"
+
+
+def test_a_log_stays_an_upload_through_other_processes_calls_that_the_mount_answers(mount, jobs):
+    m = mount("databricks")
+    code = """
+        import subprocess, sys
+
+        with open("log", "a") as log:
+            for call in "open('log', 'x')", "open('log').read()", "import os; os.rename('log', 'moved')":
+                print("row", file=log, flush=True)
+                subprocess.run([sys.executable, "-c", call])
+            print("row", file=log)
+    """
+    done = jobs.run(code, cwd=m.path)
+    assert "FileExistsError" in done.stderr and "written locally" not in done.stderr
+    assert stored(m) == {"moved": b"row\n" * 4}
+
+
+def test_two_writers_stay_on_a_mount_that_takes_their_writes(mount, jobs):
+    m = mount("hdfs")
+    (m.backing / "log").write_text("old")
+    code = "log = open('log', 'ab', 0); open('log', 'wb', 0).write(b'one'); log.write(b'two')"
+    assert "written locally" not in jobs.run(code, cwd=m.path).stderr
+    assert stored(m) == {"log": b"onetwo"}
+
+
+def test_a_writer_needs_no_spare_descriptor(mount, jobs):
+    m = mount("hdfs")
+    code = """
+        import os, resource
+
+        open("file", "w").close()
+        os.close(lowest := os.dup(0))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (lowest + 1, lowest + 1))
+        os.write(os.open("file", os.O_WRONLY), b"row")
+    """
+    jobs.run(code, cwd=m.path)
+    assert stored(m) == {"file": b"row"}
+
+
+def test_a_failed_upload_of_a_file_that_was_never_closed_is_said(mount, jobs):
+    m = mount("s3")
+    with m.fail(errno.EIO, kinds="flush", path="file"):
+        done = jobs.run("file = open('file', 'w'); file.write('row')", cwd=m.path, check=False)
+    assert f"Input/output error: '{m.path}/file'" in done.stderr and stored(m) == {}
