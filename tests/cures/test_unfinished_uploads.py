@@ -37,6 +37,7 @@ IMPORTS = "import os, shutil, subprocess, tempfile; from pathlib import Path\n"
         ("s3", {}, False),
         ("s3", {}, True),
         ("s3-1.21", {}, False),
+        ("s3-1.21", {}, True),
         ("s3-express", {}, False),
         ("s3", {"out_of_view": True}, False),
     ],

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import os
 
-from ...base import system
-from ...base.errors import attempt
 from ...base.system import now
 from ...filesystem.mounts import EVERY_DEVICE, locate_by_folder, ordinary_until
 from .. import calls, load_calls, load_calls_to_read
@@ -20,7 +18,11 @@ if TYPE_CHECKING:
 def stat(original: Function) -> Function:
     follows = original.__name__ == "stat"
     known = {"dir_fd", "follow_symlinks"} if follows else {"dir_fd"}
-    on_disk = _past_the_supervisor(original, follows) if os.environ.get("FSSHIM_NATIVE") else original
+    on_disk = original
+    if os.environ.get("FSSHIM_NATIVE"):
+        from ...filesystem.supervision import untrapped_on_disks
+
+        on_disk = untrapped_on_disks(original, follows)
 
     def stat(path: Any, **options: Any) -> os.stat_result:
         if ordinary_until[EVERY_DEVICE] > now() or type(path) is int or (options and options.keys() - known):
@@ -41,26 +43,6 @@ def stat(original: Function) -> Function:
             return original(path, **options)
         target.given = path, dir_fd
         return calls.looking.stat(target, follow)
-
-    return stat
-
-
-def _past_the_supervisor(original: Function, follows: bool) -> Function:
-    """Importing torch makes 16,000 of these calls. Three that are not trapped are much quicker than one that is."""
-    flags = os.O_PATH | (0 if follows else os.O_NOFOLLOW)
-
-    def stat(path: Any, **options: Any) -> os.stat_result:
-        descriptor = (
-            attempt(system.open, path, flags) if type(path) is str and not options and "\0" not in path else None
-        )
-        if descriptor is not None:
-            try:
-                found = system.fstat(descriptor)
-            finally:
-                system.close(descriptor)
-            if ordinary_until.get(found.st_dev, 0.0) > now():
-                return found
-        return original(path, **options)
 
     return stat
 

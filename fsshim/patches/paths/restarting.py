@@ -10,6 +10,7 @@ import os
 import sys
 
 from ...base import system
+from ...filesystem import supervision
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ def apply(module: Any, patcher: Patcher) -> None:
         for owner in (system, importer_os):
             setattr(owner, name, make(getattr(owner, name)))
         patcher.replace(module, name, make)
+    vars(importer_os)["stat"] = supervision.untrapped_on_disks(importer_os.stat)
     patcher.replace(module, "close", _restarting)
     patcher.set(importer, "_os", importer_os)
 
