@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from support.trees import DEFICIENT, contents, copies_in
+from support.trees import DEFICIENT, contents, copies_in, files_in
 
 PROGRAM = Path(__file__).parents[1] / "programs" / "random_operations.py"
 # For a longer hunt than CI has time for.
@@ -17,5 +17,6 @@ def test_a_mount_behaves_like_a_disk(profile, mount, jobs, tmp_path):
     m = mount(profile)
     jobs.python(PROGRAM, tmp_path, m.path, SEED, EXAMPLES, timeout=280)
     assert any(contents(tmp_path).values())
-    assert contents(m.backing) == contents(tmp_path)
+    assert contents(m.path) == contents(tmp_path)
+    assert files_in(m.backing) == files_in(tmp_path)
     assert copies_in(jobs.scratch) == []

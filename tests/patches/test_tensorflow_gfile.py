@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from support.tensorflow_jobs import VERSIONS, results
-from support.trees import DEFICIENT, contents
+from support.trees import DEFICIENT, contents, files_in
 
 CALLS = """
 import glob, pathlib, subprocess
@@ -73,6 +73,17 @@ def append():
     return seen, gfile.glob("*") == gfile.glob("[cr]*"), gfile.exists("log")
 
 @case
+def ops_read_appended_rows():
+    put("log", "head\\n")
+    with gfile.GFile("log", "a") as file:
+        file.write("first\\n")
+        file.flush()
+        whole = tf.io.read_file("log").numpy().decode()
+        file.write("second\\n")
+        file.flush()
+        return whole, [line.numpy().decode() for line in tf.data.TextLineDataset(tf.constant(["log"]))]
+
+@case
 def replace_pending():
     put("source", "short")
     for name in ["copied", "written", "deleted", "tree/deleted"]:
@@ -134,7 +145,8 @@ def test_every_mount_behaves_as_a_plain_disk(jobs, mount, tmp_path, python):
     shimmed, stderr = results(jobs, CALLS, {name: each.path for name, each in mounts.items()}, python=python)
     assert shimmed == dict.fromkeys(mounts, native["disk"])
     for profile, each in mounts.items():
-        assert contents(each.backing) == contents(tmp_path), profile
+        assert contents(each.path) == contents(tmp_path), profile
+        assert files_in(each.backing) == files_in(tmp_path), profile
     assert str(mounts["healthy"].path) not in stderr
 
 

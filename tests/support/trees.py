@@ -19,6 +19,11 @@ def contents(folder):
     return found
 
 
+def files_in(folder):
+    """Likewise without the folders, since a bucket has no empty ones."""
+    return {name: data for name, data in contents(folder).items() if data is not None}
+
+
 def copies_in(scratch):
     """The local copies that fsshim still has in a scratch folder."""
     # Unlike Path.glob, this passes over a folder that the keeper removes meanwhile.

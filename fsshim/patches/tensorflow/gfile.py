@@ -15,7 +15,7 @@ from ...base.patcher import Patcher
 from ...calls import file_objects, looking, opening, removing, renaming
 from ...copies import attaching, entries, takeover
 from ...copies.trees import FolderTransaction
-from ...filesystem import hidden, mounts, probe, versions
+from ...filesystem import hidden, late_names, mounts, probe, versions
 from ...publish import recovery, transfer
 from .conventions import errors_about, locate, locate_nearest, plain_path
 
@@ -176,8 +176,19 @@ def _delete_tree(wrapped: Any, _: Any, args: Any, kwargs: Any) -> None:
     target = locate(args[0], follow=False)
     if not target:
         return wrapped(*args, **kwargs)
+
+    def delete() -> None:
+        existed = system.access(target, os.F_OK)
+        try:
+            wrapped(*args, **kwargs)
+        except Exception as error:
+            # In a bucket a folder goes with its last object, before TensorFlow comes to delete it.
+            if type(error).__name__ != "NotFoundError" or not existed or hidden.names_in(target):
+                raise
+
     with errors_about(args[0]):
-        removing.remove_tree(target, lambda: wrapped(*args, **kwargs))
+        removing.remove_tree(target, delete)
+    late_names.keep_folder(os.path.dirname(target))
 
 
 def _exists(target: str) -> bool:

@@ -6,6 +6,7 @@ import functools
 import os
 from typing import Any
 
+from tensorflow.python.data.ops import readers
 from tensorflow.python.eager import context
 from tensorflow.python.framework import ops, tensor_util
 from tensorflow.python.lib.io import tf_record
@@ -13,8 +14,8 @@ from tensorflow.python.ops import control_flow_ops, gen_io_ops
 from tensorflow.python.training import py_checkpoint_reader
 
 from ...base.patcher import Patcher, rebind_copies
-from ...copies import takeover
-from ...filesystem import versions
+from ...copies import entries, takeover
+from ...filesystem import mounts, versions
 from ...publish import recovery
 from . import tasks
 from .conventions import errors_about, locate, plain_path
@@ -25,7 +26,22 @@ def apply(_: Any, patcher: Patcher) -> None:
     patcher.wrap(gen_io_ops, "restore_v2", _restore)
     patcher.wrap(tf_record._pywrap_record_io, "RecordIterator", _open_records)
     patcher.wrap(py_checkpoint_reader, "NewCheckpointReader", _open_checkpoint)
+    patcher.wrap(gen_io_ops, "read_file", _read_by_name)
+    patcher.wrap(readers, "_create_or_validate_filenames_dataset", _read_by_name)
     rebind_copies([patcher])
+
+
+def _read_by_name(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """Publish the rows that wait in a copy. A name that only the running graph knows is out of reach."""
+    names = args[0] if args else kwargs.get("filename")
+    names = names.numpy() if isinstance(names, ops.EagerTensor) else names
+    for name in names if isinstance(names, (list, tuple)) else getattr(names, "flat", [names]):
+        path = plain_path(name)
+        target = path and mounts.locate_by_folder(path)
+        if target and entries.indexed_folder(target):
+            with errors_about(name):
+                takeover.bring_mount_up_to_date(target)
+    return wrapped(*args, **kwargs)
 
 
 def _open_checkpoint(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ from support.generated.judge import RULES, Debts, Outcome, judge
 from support.generated.programs import Step
 from support.generated.running import HUNG, Run
 from support.mounts import mounted
-from support.trees import contents
+from support.trees import contents, files_in
 from support.waiting import eventually
 
 # The release that completes an upload reaches a mount after its process has gone.
@@ -21,11 +21,10 @@ def is_ours(name):
     return any(part.startswith(".fsshim") for part in name.split("/"))
 
 
-def files_in(folder):
-    """Empty folders are left out, since an object store has none."""
+def jobs_files(folder):
     while True:
         try:
-            return {name: data for name, data in contents(folder).items() if data is not None and not is_ours(name)}
+            return {name: data for name, data in files_in(folder).items() if not is_ours(name)}
         except FileNotFoundError:  # a release changed the folder during the walk
             continue
 
@@ -103,10 +102,10 @@ class Bench:
 
     def _on_disk(self, program, steps):
         with self._folder(self._disk, program) as folder, Run(dict.fromkeys("ab", folder)) as run, ExitStack() as held:
-            answers, debts = [], [Debts(files_in(folder), owes_rows) for owes_rows in (False, True)]
+            answers, debts = [], [Debts(jobs_files(folder), owes_rows) for owes_rows in (False, True)]
             for step in steps:
                 answers.append(run.perform(step))
-                store = files_in(folder)
+                store = jobs_files(folder)
                 # Held open, so that no later file gets the same number.
                 inodes = {name: os.fstat(held.enter_context(open(folder / name)).fileno()).st_ino for name in store}
                 for each in debts:
@@ -125,8 +124,8 @@ class Bench:
             for mount in self._mounts.values():
                 assert mount.backing  # which waits for uploads that end at a release
             if answers == disk.answers:
-                eventually(lambda: files_in(folder) == disk.store, RELEASE_SECONDS)
-            store = files_in(folder)
+                eventually(lambda: jobs_files(folder) == disk.store, RELEASE_SECONDS)
+            store = jobs_files(folder)
             return Outcome(answers, store, stderr, self._leftovers(steps, folder, views, door))
 
     def _leftovers(self, steps, folder, views, door):
