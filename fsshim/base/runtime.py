@@ -221,7 +221,7 @@ def _tick() -> float | None:
             try:
                 timer.tick()
             except Exception as error:
-                report.fallback("background work", repr(error), f"failed, and is tried again: {error!r}")
+                report.notice("background work", repr(error), f"failed, and is tried again: {error!r}")
             timer.due_at, timer.awake_until = system.now() + timer.seconds, system.now() + timer.seconds + 1
     awake = [timer for timer in _timers if timer.awake_until > system.now() or timer.wanted()]
     return min((left if (left := timer.due_at - system.now()) > 0 else timer.seconds for timer in awake), default=None)

@@ -12,7 +12,7 @@ from ..base.errors import attempt, ignoring, is_failed_call
 from ..base.pathnames import dirname
 from ..copies import attaching, entries, takeover, writing
 from ..files import reservations, streams
-from ..filesystem import answers, late_names, mounts, open_files, probe, supervision, unfinished
+from ..filesystem import answers, late_names, mounts, open_files, probe, standbys, supervision, unfinished
 from ..filesystem.mounts import Place
 from ..publish import records, recovery
 
@@ -105,7 +105,7 @@ def _open_if_undisturbed(target: Place, flags: int, opened: list[int]) -> int | 
     try:
         descriptor = open_as_given(target, flags, 0, opened)
     except (FileNotFoundError, PermissionError):  # Mountpoint refuses a file that is being copied into place
-        if records.may_be_hiding(target):
+        if records.may_be_hiding(target) or standbys.exists(target):
             return None
         raise
     real = mounts.descriptor_path(descriptor)  # which tells where a link led, for no request

@@ -42,9 +42,10 @@ def main(queue: str, home: str, *folders: str) -> None:
 def _keep(queue: str, home: str, folders: tuple[str, ...], is_urgent: bool) -> None:
     if "fsshim" not in sys.modules:
         sys.path += [home, *folders]
+        from fsshim import activation
         from fsshim.base import settings
 
-        settings.use(settings.read({}, lambda complaint: None))
+        activation.use_settings(settings.read({}, lambda complaint: None), is_job=False)
     from fsshim.sessions import orphans
 
     orphans.keep(queue, is_urgent)

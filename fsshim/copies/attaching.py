@@ -9,11 +9,11 @@ import os
 import stat
 from typing import Iterator
 
-from ..base import report, system
+from ..base import report, runtime, system
 from ..base.errors import attempt
 from ..base.pathnames import dirname, is_within
 from ..files import streams
-from ..filesystem import deleting, descriptors, host, mounts, probe, scratch, unfinished, versions
+from ..filesystem import deleting, descriptors, host, mounts, probe, scratch, standbys, unfinished, versions
 from ..publish import recovery, transfer, uploads
 from . import diverting, entries, merging, standby, sweeping, writeback, writing
 from .copy import Copy
@@ -53,6 +53,7 @@ def existing(target: str, raise_failure: bool = True, only_adds: bool = False) -
             if ledger and ledger.target == target and _is_usable(copy, ledger, only_adds):
                 yield copy, ledger
                 return
+    standbys.ask_to_end(target, runtime.PATIENCE_SECONDS)  # another user's
     yield None
 
 
@@ -101,6 +102,8 @@ def all_of(*paths: str, below: bool = True) -> Iterator[list[tuple[Copy, Ledger]
         found = [(copy, ledger) for copy, ledger in locked if ledger and is_wanted(ledger)]
         for copy, ledger in found:
             standby.end(copy, ledger)
+        for path in () if found else paths:
+            standbys.ask_to_end(path, runtime.PATIENCE_SECONDS)
         yield found
 
 

@@ -31,7 +31,7 @@ _KEEPERS_PATIENCE_SECONDS = 0.5
 class Copy(Inspector):
     def is_current(self, ledger: Ledger, thorough: bool = False) -> bool:
         """Whether the mount still has what the copy started from."""
-        if not thorough and standby.is_open(self):  # which hides the store's version
+        if not thorough and standby.is_open(self, ledger):  # which hides the store's version
             return True
         standby.end(self, ledger)
         return merging.is_current(ledger, thorough)
@@ -111,7 +111,7 @@ class Copy(Inspector):
         if action in (Action.PUBLISH, Action.PUBLISH_FLUSH) and event is Event.TICK:
             if locks.is_lost_on_this_host(str(ledger.target)):  # the file is the next holder's now
                 return Action.DEFER
-            if not standby.ends_within(self, _KEEPERS_PATIENCE_SECONDS):  # its rows are safe meanwhile
+            if not standby.ends_within(self, ledger, _KEEPERS_PATIENCE_SECONDS):  # its rows are safe meanwhile
                 return Action.DEFER
         if action is Action.PUBLISH:
             if event is Event.RECOVER:

@@ -11,8 +11,7 @@ import os
 
 from ..base import runtime, system
 from ..base.errors import attempt, ignoring
-from ..base.pathnames import join
-from ..filesystem import host, kinds, mounts, open_files, probe
+from ..filesystem import host, kinds, mounts, open_files, probe, standbys
 from ..publish import recovery, transfer, uploads
 from . import merging
 from .entries import Entry
@@ -21,8 +20,8 @@ from .state import Kind
 
 # Beginning one sends the log twice, and the job waits for that.
 _LARGEST_LOG = 64 << 20
-# Notes: how long it took to begin, for as long as it may reach the store; and that another process needs the file.
-_BEGUN, _WANTED = "standby", "standby-wanted"
+# A note: how long it took to begin, for as long as it may reach the store.
+_BEGUN = "standby"
 
 
 class _Upload:
@@ -31,7 +30,7 @@ class _Upload:
         self.descriptor: int | None = None
         self.sent = 0
         self.mutex = system.new_rlock()
-        self.pin = host.HostLock(entry.table)
+        self.pin = host.HostLock()
 
     def open(self) -> None:
         try:
@@ -104,7 +103,7 @@ def begin(entry: Entry, ledger: Ledger) -> None:
         if ledger.is_mounted() and merging.is_current(ledger, thorough=True):
             upload = _uploads[entry.folder] = _Upload(entry, ledger)
             try:
-                upload.pin.acquire(_name(entry))
+                standbys.hold(target, upload.pin)
                 entry.set_note(_BEGUN, 0.0)
                 whole = uploads.Upload([transfer.whole(local)], target)
                 uploads.behind_a_spare(whole, upload.open) if ledger.synced_size else upload.open()
@@ -120,8 +119,8 @@ def seconds_taken(entry: Entry) -> float | None:
     return attempt(entry.note, _BEGUN)
 
 
-def is_open(entry: Entry) -> bool:
-    return host.is_held(_name(entry), entry.table)
+def is_open(entry: Entry, ledger: Ledger) -> bool:
+    return seconds_taken(entry) is not None and standbys.exists(str(ledger.target))
 
 
 def discard_own(entry: Entry) -> None:
@@ -129,21 +128,15 @@ def discard_own(entry: Entry) -> None:
         upload.discard()
 
 
-def ends_within(entry: Entry, seconds: float) -> bool:
+def ends_within(entry: Entry, ledger: Ledger, seconds: float) -> bool:
     """The caller holds the entry's lock. Only the process that has the upload can throw it away."""
     discard_own(entry)
-    if is_open(entry):
-        try:
-            system.close(system.open(join(entry.folder, _WANTED), os.O_WRONLY | os.O_CREAT, 0o600))
-            return system.wait_until(lambda: not is_open(entry), seconds, longest_pause=0.01)
-        finally:
-            entry.set_note(_WANTED, None)
-    return True
+    return seconds_taken(entry) is None or standbys.ask_to_end(str(ledger.target), seconds)
 
 
 def end(entry: Entry, ledger: Ledger) -> None:
     """Before anything else touches the file on the mount."""
-    ends_within(entry, system.FOREVER)
+    ends_within(entry, ledger, system.FOREVER)
     if seconds_taken(entry) is not None:  # some of the rows may be there, as after an append that was interrupted
         if ledger.base and not ledger.appending:
             mounts.refresh(str(ledger.target))
@@ -153,16 +146,12 @@ def end(entry: Entry, ledger: Ledger) -> None:
         entry.set_note(_BEGUN, None)
 
 
-def _name(entry: Entry) -> str:
-    return f"standby of {entry.folder}"
-
-
 def _tick() -> None:
     """It also takes in what was written from C."""
     for upload in list(_uploads.values()):
         if upload.mutex.acquire(blocking=False):
             try:
-                if system.access(join(upload.entry.folder, _WANTED), os.F_OK):
+                if standbys.is_asked_to_end(upload.target):
                     upload.discard()
                 elif upload.descriptor is not None:
                     catch_up(upload.entry)

@@ -9,10 +9,10 @@ import os
 from typing import Iterator, NamedTuple
 
 from .. import locks
-from ..base import report, system
+from ..base import report, runtime, system
 from ..base.errors import ignoring
 from ..base.pathnames import join, split
-from ..filesystem import deleting, hidden, host, mounts, supervision, unfinished, versions
+from ..filesystem import deleting, hidden, host, mounts, standbys, supervision, unfinished, versions
 from . import records, steps
 from .records import FILE, FOLDER, WRITE, Record, Step
 
@@ -35,6 +35,8 @@ def publish_lock(*paths: str) -> Iterator[None]:
     """Keep other writers away from `paths`, with no half-done work on them."""
     while True:
         with supervision.own_work(), locks.holding(paths):
+            for path in paths:
+                standbys.ask_to_end(path, runtime.PATIENCE_SECONDS)
             if not any(records.touching(path, fresh=records.may_touch(path)) for path in paths):
                 yield
                 return

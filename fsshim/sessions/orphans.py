@@ -13,7 +13,7 @@ from ..copies.copy import Copy
 from ..copies.ledger import Ledger
 from ..copies.merging import Conflict
 from ..copies.state import Action, Content, Event, Kind, Users, decide
-from ..filesystem import hidden, scratch
+from ..filesystem import hidden, mounts, scratch
 from ..publish import recovery
 from ..publish.recovery import Outcome
 
@@ -136,4 +136,9 @@ def _in_turn(root: str) -> list[Copy]:
         ledger = copy.read()
         return sweeping.modified(copy.folder) * (1 if ledger and ledger.kind is Kind.LOG else -1)
 
-    return sorted(map(Copy, entries.all_folders(root)), key=turn)
+    def is_served(copy: Copy) -> bool:
+        """A mount that the site leaves alone would pass for a disk."""
+        ledger = copy.read()
+        return not ledger or not ledger.target or mounts.mount_of(ledger.target).served
+
+    return sorted(filter(is_served, map(Copy, entries.all_folders(root))), key=turn)

@@ -71,6 +71,7 @@ def test_processes_that_share_a_log_lose_no_rows(profile, own_scratch, mount, jo
 @pytest.mark.parametrize("cached", [0, 60])
 def test_two_hosts_merge_their_rows(cached, mount, jobs):
     first, second = two_hosts(mount, "s3", attr_timeout=cached, entry_timeout=min(cached, 1))
+    (first.backing / "log").write_text("old\n")
     code = """
     with open("log", "a") as log:
         for row in range(20):
@@ -80,7 +81,7 @@ def test_two_hosts_merge_their_rows(cached, mount, jobs):
     """
     for job in [jobs.start(APPEND + code, m.path, host, host=host) for m, host in ((first, "a"), (second, "b"))]:
         job.finish()
-    assert sorted(rows(first)) == sorted(f"{host}{row}" for host in "ab" for row in range(20))
+    assert sorted(rows(first)) == sorted(["old", *(f"{host}{row}" for host in "ab" for row in range(20))])
 
 
 def test_rows_arrive_by_timer_fsync_and_child(mount, jobs):
@@ -115,9 +116,9 @@ def test_pool_workers_that_are_terminated_lose_no_rows(method, mount, jobs):
     assert sorted(map(int, rows(m))) == list(range(40))
 
 
-@pytest.mark.parametrize("mode", ["w+", "a", "w"])
-def test_a_log_handed_to_a_child_gets_its_output(mode, mount, jobs):
-    m = mount("s3")
+@pytest.mark.parametrize("profile, mode", [("s3", "w+"), ("s3", "a"), ("sequential", "a"), ("sequential", "w")])
+def test_a_log_handed_to_a_child_gets_its_output(profile, mode, mount, jobs):
+    m = mount(profile)
     code = f"""
     import subprocess
     with open("log", {mode!r}) as log:

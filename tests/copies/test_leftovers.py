@@ -19,7 +19,7 @@ KILLED = WITHOUT_KEEPER + (
 
 
 def test_closed_logs_give_up_their_room(mount, jobs):
-    m = mount("s3-defaults")
+    m = mount("s3")
     for number in range(12):
         (m.backing / str(number)).write_bytes(b"old")
     code = """
@@ -33,7 +33,7 @@ def test_closed_logs_give_up_their_room(mount, jobs):
 
 @pytest.mark.parametrize("mode", ["a", "r+"])
 def test_publishing_needs_no_room_in_scratch(mode, mount, jobs):
-    m = mount("s3-defaults")
+    m = mount("s3")
     (m.backing / "log").write_text("old\n")
     code = f"""
     import contextlib, os
@@ -80,21 +80,21 @@ def test_rows_follow_a_log_that_another_program_rotates(mount, jobs):
 @pytest.mark.parametrize("there", [{}, {"log": b""}, {"log": b"another job's rows\n"}])
 def test_rows_never_go_into_another_store_at_the_same_path(there, jobs, tmp_path):
     own, other, point = tmp_path / "own", tmp_path / "other", tmp_path / "mount"
-    with mounted("s3-defaults", own, point) as m:
+    with mounted("s3", own, point) as m:
         (own / "log").write_text("old\n")
         jobs.run(KILLED, point, check=False)
-    with mounted("s3-defaults", other, point) as m:
+    with mounted("s3", other, point) as m:
         for name, data in there.items():
             (other / name).write_bytes(data)
         assert jobs.cli("recover", check=False).returncode
         assert contents(m.backing) == there
-    with mounted("s3-defaults", own, point) as m:
+    with mounted("s3", own, point) as m:
         jobs.cli("recover")
         assert rows(m) == ["old", "1", "2"]
 
 
 def test_a_late_recovery_puts_rows_before_those_of_the_requeued_job(mount, jobs):
-    first, second = two_hosts(mount, "s3-defaults")
+    first, second = two_hosts(mount, "s3")
     (first.backing / "log").write_text("old\n")
     jobs.run(KILLED, first.path, host="a", check=False)
     code = """

@@ -153,13 +153,13 @@ def test_a_publish_that_fails_in_the_background_is_said_while_the_job_runs(mount
             log.write("row\\n")
             log.flush()
     """
+    (m.backing / "log").write_text("old\n")
     job = jobs.start(code, cwd=m.path)
     job.expect("ready")
     with m.fail(errno.ENOSPC, kinds="write", repeat=True) as fault:
         job.send()
         fault.wait()
-        assert eventually(lambda: "No space left on device" in job.stderr)
-    assert str(m.path / "log") in job.stderr
+        assert eventually(lambda: f"No space left on device (fsshim: {m.path / 'log'} was not" in job.stderr)
 
 
 def test_rows_that_cannot_be_published_for_a_dead_job_wait_for_recovery(mount, jobs):

@@ -34,7 +34,7 @@ def numbers(*arguments):
 
 @pytest.mark.parametrize("out_of_view", [False, True])
 def test_every_flushed_row_outlives_the_job_and_its_scratch(out_of_view, mount, jobs):
-    m = with_log(mount("s3-defaults", out_of_view=out_of_view))
+    m = with_log(mount("s3", out_of_view=out_of_view))
     code = """
     import subprocess
     add(*range(50))
@@ -54,7 +54,7 @@ def test_every_flushed_row_outlives_the_job_and_its_scratch(out_of_view, mount, 
 
 
 def test_so_does_every_row_of_a_loop_whose_closes_are_put_off(mount, jobs):
-    m = with_log(mount("s3-defaults"))
+    m = with_log(mount("s3"))
     job = jobs.start(SPENT + APPEND + "    for row in range(50): append(row)\n    print('ready'); input()", m.path)
     job.expect("ready")
     jobs.end_like_a_scheduler(job)
@@ -62,7 +62,7 @@ def test_so_does_every_row_of_a_loop_whose_closes_are_put_off(mount, jobs):
 
 
 def test_rows_arrive_once_if_the_keeper_outlives_the_job(mount, jobs):
-    m = with_log(mount("s3-defaults"))
+    m = with_log(mount("s3"))
     jobs.run(
         LOGGER + "    add(1, 2); log.write('3\\n'); os.write(log.fileno(), b'4\\n'); os.abort()", m.path, check=False
     )
@@ -72,7 +72,7 @@ def test_rows_arrive_once_if_the_keeper_outlives_the_job(mount, jobs):
 
 @pytest.mark.parametrize("kinds, at", [("write", 1), ("open", 1)])
 def test_a_kill_while_the_upload_is_begun_costs_no_old_row(kinds, at, mount, jobs):
-    m = with_log(mount("s3-defaults"))
+    m = with_log(mount("s3"))
     arm = lambda job: m.kill(job, at, kinds=kinds, path="log", after=kinds == "open")  # noqa: E731
     job = jobs.start(WITHOUT_KEEPER + "if True:" + LOGGER + "    add(1)", m.path, on_start=arm)
     assert job.wait() == -signal.SIGKILL
@@ -81,7 +81,7 @@ def test_a_kill_while_the_upload_is_begun_costs_no_old_row(kinds, at, mount, job
 
 
 def test_another_hosts_rows_are_merged(mount, jobs):
-    first, second = two_hosts(mount, "s3-defaults")
+    first, second = two_hosts(mount, "s3")
     with_log(first)
     job = jobs.start(LOGGER + "    add(1); print('ready'); input(); add(3)", first.path, host="a")
     job.expect("ready")
@@ -103,7 +103,7 @@ def test_another_hosts_rows_are_merged(mount, jobs):
 )
 @pytest.mark.parametrize("is_own", [True, False])
 def test_the_open_upload_is_in_nobodys_way(other, wanted, is_own, mount, jobs):
-    m = with_log(mount("s3-defaults"))
+    m = with_log(mount("s3"))
     job = jobs.start(LOGGER + f"    add(1); print('ready'); input(); {other if is_own else 0}; add(3)", m.path)
     job.expect("ready")
     if not is_own:
@@ -113,8 +113,24 @@ def test_the_open_upload_is_in_nobodys_way(other, wanted, is_own, mount, jobs):
     assert contents(m.backing) == wanted
 
 
+def test_nor_in_the_way_of_a_job_with_another_scratch(mount, jobs):
+    m = with_log(mount("s3"))
+    job = jobs.start(
+        LOGGER + "    add(1); print('ready'); input(); os.fsync(log); add(3); print('on'); input()", m.path
+    )
+    other = {"FSSHIM_SCRATCH": jobs.scratch_of("other")}
+    job.expect("ready")
+    assert jobs.run("print(open('log').readline())", cwd=m.path, env=other).stdout.split() == ["old"]
+    job.send()
+    job.expect("on")
+    jobs.run(APPEND + "    append(2)", m.path, env=other)
+    job.send()
+    job.finish()
+    assert sorted(rows(m)) == ["1", "2", "3", "old"]
+
+
 def test_rows_show_in_the_store_while_the_job_runs(mount, jobs):
-    m = with_log(mount("s3-defaults"))
+    m = with_log(mount("s3"))
     jobs.start(LOGGER + "    add(1, 2); input()", m.path)
     assert eventually(lambda: rows(m) == ["old", "1", "2"], 60)
 
@@ -162,7 +178,7 @@ def test_a_failure_that_a_later_close_puts_right_is_forgotten(mount, jobs):
 
 
 def test_locked_rewrites_are_all_published_while_others_look(mount, jobs):
-    m = mount("s3-defaults")
+    m = mount("s3")
     (m.backing / "log").write_text("00\n")
     jobs.start("import os\nwhile True: os.path.exists('log')", cwd=m.path)
     code = """
@@ -180,7 +196,7 @@ def test_locked_rewrites_are_all_published_while_others_look(mount, jobs):
     assert rows(m) == ["20"]
 
 
-@pytest.mark.parametrize("profile", ["s3-defaults", "databricks"])
+@pytest.mark.parametrize("profile", ["s3", "databricks"])
 @pytest.mark.parametrize("ending", ["pass", "os._exit(0)"])
 def test_a_job_that_ends_with_no_descriptor_left_loses_no_row(profile, ending, mount, jobs):
     m = with_log(mount(profile))
