@@ -132,6 +132,7 @@ def test_a_log_handed_to_a_child_gets_its_output(profile, mode, mount, jobs):
 
 def test_a_deferred_failure_is_raised_by_the_next_operation(mount, jobs):
     m = mount("s3")
+    (m.backing / "log").write_text("0\n")
     code = """
     append("1"); append("2")
     print("ready"); input()
@@ -149,7 +150,7 @@ def test_a_deferred_failure_is_raised_by_the_next_operation(mount, jobs):
         assert "No space" in job.expect("raised")
     job.send()
     job.finish()
-    assert rows(m) == ["1", "2"]
+    assert rows(m) == ["0", "1", "2"]
 
 
 def test_a_failure_at_exit_sets_the_status(mount, jobs):

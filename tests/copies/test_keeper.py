@@ -39,6 +39,7 @@ def test_a_mapping_that_changes_during_an_upload_is_no_conflict(mount, jobs):
 
 def test_a_file_that_shrinks_during_an_upload_is_no_failure(mount, jobs):
     m = mount("s3")
+    (m.backing / "log").write_text("old")
     code = """
     import posix
     descriptor = os.open("log", os.O_RDWR | os.O_CREAT)
@@ -72,6 +73,8 @@ def test_a_failure_that_the_keeper_has_put_right_does_not_fail_the_job(mount, jo
 
 def test_one_damaged_copy_does_not_strand_the_others(mount, jobs):
     m = mount("s3")
+    for name in ["log", *(f"other{n}" for n in range(6))]:
+        (m.backing / name).write_text("0\n")
     code = """
     files = [open(f"other{n}", "a") for n in range(6)]
     print("open"); input()
@@ -85,7 +88,7 @@ def test_one_damaged_copy_does_not_strand_the_others(mount, jobs):
             ledger.write_text(json.dumps({**json.loads(ledger.read_text()), "writers": 0}))
     assert eventually(lambda: len(list(jobs.scratch.glob("*/keepers/*/*"))) == 1)
     job.send()
-    assert eventually(lambda: rows(m) == ["1"] and not jobs.keepers())
+    assert eventually(lambda: rows(m) == ["0", "1"] and not jobs.keepers())
 
 
 def test_rows_arrive_while_the_job_runs_if_no_keeper_can(mount, jobs, tmp_path):
@@ -106,6 +109,7 @@ def test_rows_arrive_while_the_job_runs_if_no_keeper_can(mount, jobs, tmp_path):
 
 def test_rows_go_on_arriving_once_each_after_scratch_is_cleaned(mount, jobs):
     m = mount("s3")
+    (m.backing / "log").write_text("0\n")
     code = """
     with open("log", "a") as log:
         for row in b"1\\n", b"2\\n":
@@ -113,13 +117,13 @@ def test_rows_go_on_arriving_once_each_after_scratch_is_cleaned(mount, jobs):
             input()
     """
     job = jobs.start(logs.APPEND + code, m.path)
-    assert eventually(lambda: rows(m) == ["1"] and not (m.backing / ".fsshim").exists())
+    assert eventually(lambda: rows(m) == ["0", "1"] and not (m.backing / ".fsshim").exists())
     shutil.rmtree(jobs.scratch, ignore_errors=True)
     job.send()
     assert eventually(lambda: "2" in rows(m))
     job.send()
     job.finish()
-    assert contents(m.backing) == {"log": b"1\n2\n"}
+    assert contents(m.backing) == {"log": b"0\n1\n2\n"}
 
 
 def test_a_forked_child_that_alone_holds_a_cleaned_copy_publishes_it(mount, jobs):
