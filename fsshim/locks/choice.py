@@ -109,9 +109,10 @@ def has_sound_protocol(mount: mounts.Mount, missing: Callable[..., list[str]], p
 
 def renews_listing_by_merging(path: str) -> bool:
     """rclone can read back only with a write cache, which would hold back a claim, like the data, for seconds."""
-    if not kinds.has(path, kinds.Quirk.NAMES_COME_FROM_LISTING) or not probe.missing(path, "read-back"):
+    if not kinds.has(path, kinds.Quirk.NAMES_COME_FROM_LISTING) or mounts.mount_of(path).read_only:
         return False
-    return probe.ask(path, ["merge-directory"])["merge-directory"].works is True
+    # A host that could not test it must not take a weaker lock than the others.
+    return not probe.ask(path, ["read-back"])["read-back"].works and not probe.missing(path, "merge-directory")
 
 
 def _lacks_any(path: str, missing: Callable[..., list[str]], first: str, *others: str) -> bool:

@@ -312,3 +312,17 @@ def test_a_close_while_the_watcher_is_ending_another_lock(mount, jobs):
 def test_a_holder_of_the_whole_file_can_still_use_the_kernels_byte_ranges(mount, jobs):
     locker = Locker(jobs, mount("gcsfuse", subtype="gcsfuse").path / "f", "lockf")
     locker.do("lock(file, EX); lock(file, UN, 10, 5); lock(file, EX, 10, 5); lock(file, UN)")
+
+
+@pytest.mark.parametrize("profile, family", [("nolocks-37", "flock"), ("gcsfuse-defaults", "lockf"), ("hdfs", "flock")])
+def test_a_lock_goes_with_its_file_when_that_is_renamed(mount, jobs, profile, family):
+    folder = mount(profile)
+    (folder.backing / "log").write_text("old")
+    holder = Locker(jobs, folder.path / "log", family, mode="r+")
+    holder.do("lock(file, EX); os.rename(path, path + '.1'); new = open(path, 'w'); lock(new, EX | NB)")
+    rival = Locker(jobs, folder.path / "log.1", family, mode="r")
+    assert not rival.can_lock("SH")
+    holder.do("lock(file, UN); new.close()")
+    assert rival.can_lock("SH")
+    holder.job.finish()
+    assert names_in(folder.backing) == ["log", "log.1"]

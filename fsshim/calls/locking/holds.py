@@ -13,11 +13,13 @@ from typing import Any
 from ... import locks
 from ...base import runtime, system
 from ...base.errors import attempt, ignoring
-from ...filesystem import descriptors, host, mounts
+from ...filesystem import descriptors, hidden, host, mounts
 from ...locks import FCNTL, FLOCK
-from ...locks.mode import EXCLUSIVE, FREE, LOST
+from ...locks.mode import EXCLUSIVE, FREE, LOST, SHARED
 from . import staged, table
 from .kernel import MET, KernelLock, Native
+
+_FORMER_NAME_SECONDS = 1.0
 
 _tags = itertools.cycle(range(1, MET))
 
@@ -34,6 +36,9 @@ class Hold(table.Entry):
         self.is_inherited = False
         # It is to end. If that is interrupted, the next sweep finishes it.
         self.is_over = False
+        # After a rename, the lock on the name before, to which the file may soon return.
+        self._former: locks.Lock | None = None
+        self._former_until = 0.0
         self._tag = 0
         self._name = mounts.descriptor_path(descriptor)
 
@@ -50,6 +55,7 @@ class Hold(table.Entry):
                     self.leave()
         if not self.is_over:
             self.follow()
+            self._follow_rename(wanted_path)
 
     def attach(self, descriptor: int) -> None:
         """Only once it is granted, since forked relatives that are still waiting share the description."""
@@ -94,6 +100,37 @@ class Hold(table.Entry):
                 attempt(self.lock.follow, name)
                 self._name, self.copy = name, copy
 
+    def _follow_rename(self, wanted_path: str | None) -> None:
+        path = attempt(staged.target_of, self.descriptor) if self.copy else self._name
+        path = path if path and not _is_set_aside(path) else self.path
+        former = self._former
+        is_wanted = wanted_path in (self.lock.path, former.path if former else self.path)
+        if path != self.path or former:
+            with ignoring(), self.turn(runtime.PATIENCE_SECONDS if is_wanted else 0):
+                if path != self.path:
+                    self._move_to(path)
+                if is_wanted or system.now() > self._former_until:
+                    self._leave_former_name()
+
+    def _move_to(self, path: str) -> None:
+        """The job has renamed the file. The lock takes the new name too, unless somebody has that one."""
+        if not self.is_through(self.descriptor) or self.lock.mode not in (SHARED, EXCLUSIVE):
+            return
+        old = self.lock
+        if self._former and self._former.path != path:
+            self._leave_former_name()
+        self._former = self._former or locks.Lock(path, self.family, old.plan, inheritable=self.family == FLOCK)
+        if self._former.acquire(old.mode is SHARED, wait=False):
+            self.lock, self._former = self._former, old
+        if self.kernel:
+            self.kernel.path = path
+        self.path, self._former_until = path, system.now() + _FORMER_NAME_SECONDS
+
+    def _leave_former_name(self) -> None:
+        if self._former:
+            self._former.leave()
+        self._former = None
+
     def publish(self) -> None:
         if self.lock.mode in (EXCLUSIVE, LOST):
             staged.publish(self.copy, for_other_hosts=self.lock.plan.backend is not None)
@@ -111,6 +148,7 @@ class Hold(table.Entry):
 
     def drop(self, descriptor: int) -> None:
         self.is_over = True
+        self._leave_former_name()
         self.lock.release()
         if self.kernel:
             self.kernel.unlock(descriptor)
@@ -122,6 +160,7 @@ class Hold(table.Entry):
         failure = self._publish_for_the_last_time()
         if failure:
             staged.keep_failure(self.path, failure)
+        self._leave_former_name()
         self.lock.leave()
         if self.kernel:
             self.kernel.leave()
@@ -136,6 +175,11 @@ class Hold(table.Entry):
                 raise
             return error
         return None
+
+
+def _is_set_aside(path: str) -> bool:
+    """By fsshim or the mount's client, or onto a copy that is still being made. To the job that is no rename."""
+    return any(map(hidden.is_hidden, path.split("/"))) or staged.is_in_scratch(path)
 
 
 def find(family: str, descriptor: int, path: str | None) -> Hold | None:

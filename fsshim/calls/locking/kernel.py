@@ -24,7 +24,7 @@ _BEYOND_THE_DATA = 1 << 62
 
 class KernelLock:
     def __init__(self, path: str, family: str, native: Native) -> None:
-        self._path, self._family, self._native = path, family, native
+        self.path, self._family, self._native = path, family, native
         self.is_mandatory = probe.known(path, "advisory-locks") is False
         # Another description of the file, where the kernel cannot lock the caller's own.
         self._stand_ins: list[int] = []
@@ -38,7 +38,7 @@ class KernelLock:
                 raise
             # In a folder that cannot be probed, an open descriptor and EBADF from flock leave no other reading.
             if not self.is_mandatory:
-                if probe.ask(self._path, ["flock-any-mode"])["flock-any-mode"].works:
+                if probe.ask(self.path, ["flock-any-mode"])["flock-any-mode"].works:
                     raise
                 self._announce("flock open mode", "ties flock to the open mode; locking through a second descriptor")
             return False
@@ -48,7 +48,7 @@ class KernelLock:
         self._unlock_stand_in()
         if is_copy:
             # lockf would need a descriptor that can write.
-            if self._family == FLOCK and not kinds.has(self._path, kinds.Quirk.READER_BLOCKS_OVERWRITE):
+            if self._family == FLOCK and not kinds.has(self.path, kinds.Quirk.READER_BLOCKS_OVERWRITE):
                 with ignoring(errno.ENOENT, errno.EBADF):
                     self._lock_stand_in(os.O_RDONLY, operation)
         elif not self.tries(descriptor, operation):
@@ -87,7 +87,7 @@ class KernelLock:
         raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
 
     def _lock_stand_in(self, mode: int, operation: int) -> None:
-        self._stand_ins.append(system.open(self._path, mode))
+        self._stand_ins.append(system.open(self.path, mode))
         descriptors.set_tag(self._stand_ins[0], MET)
         self._call(self._stand_ins[0], operation)
 
@@ -101,4 +101,4 @@ class KernelLock:
         return any(attempt(descriptors.tag_of, stand_in) for stand_in in self._stand_ins)
 
     def _announce(self, kind: str, remark: str) -> None:
-        report.fallback(mounts.label(self._path), kind, remark)
+        report.fallback(mounts.label(self.path), kind, remark)

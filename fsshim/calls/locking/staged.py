@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 
-from ...copies import attaching, writeback, writing
+from ...copies import attaching, entries, writeback, writing
 from ...copies.copy import Copy as Copy
 from ...filesystem import mounts
 from .. import opening
@@ -17,6 +17,10 @@ def copy_behind(descriptor: int) -> Copy | None:
 def target_of(descriptor: int) -> str | None:
     found = attaching.target_of(mounts.descriptor_path(descriptor))
     return found[1] if found else None
+
+
+def is_in_scratch(path: str) -> bool:
+    return bool(entries.folder_holding(path))
 
 
 def catch_up(descriptor: int, path: str) -> None:
