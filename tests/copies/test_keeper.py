@@ -39,10 +39,10 @@ def test_a_mapping_that_changes_during_an_upload_is_no_conflict(mount, jobs):
 
 def test_a_file_that_shrinks_during_an_upload_is_no_failure(mount, jobs):
     m = mount("s3")
-    (m.backing / "log").write_text("old")
     code = """
     import posix
     descriptor = os.open("log", os.O_RDWR | os.O_CREAT)
+    os.ftruncate(descriptor, 4)  # which the mount cannot take, so the file stays on its copy
     os.write(descriptor, b"long")
     input()
     posix.ftruncate(descriptor, 2)  # as C code does
