@@ -21,6 +21,7 @@ EXIT_FLUSH = (
 )
 EXIT_SAVE = (
     "sessions.base:finish_all",
+    "calls.closing:close_pending",
     "copies.writeback:publish_at_exit",
 )
 # The job's own data is safe by now, so a system call that fails here does not change its status.
@@ -42,6 +43,7 @@ BEFORE_CHILD = (
     "filesystem.late_names:await_all",
     "patches.tensorflow.summaries:before_child",
     "sessions.base:before_child",
+    "calls.closing:close_pending",
     "calls.streaming:before_child",
     "copies.writeback:before_child",
     "calls.locking.table:sweep",

@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 from typing import Callable
 
+from ..base import runtime, system
+from ..base.errors import attempt, is_failed_call
 from ..copies import attaching, takeover, writeback, writing
 from ..files import reservations, streams
-from ..filesystem import descriptors, kinds, open_files
-from ..filesystem.open_files import State
+from ..filesystem import descriptors, kinds, mounts, open_files
+from ..filesystem.open_files import OpenFile, State
 
 
 def is_followed(descriptor: int) -> bool:
@@ -19,7 +21,11 @@ def is_followed(descriptor: int) -> bool:
     return bool(writing.watches or reservations.own())
 
 
-def close(descriptor: int, native: Callable[[], None]) -> None:
+def close(descriptor: int, native: Callable[[], None], can_wait: bool = False) -> None:
+    """With `can_wait`, `native` may be called later."""
+    if can_wait and _would_cut_off_a_program(open_files.entry_for(descriptor)):
+        open_files.table[descriptor].pending_close = native
+        return _timer.start()
     reserved = _spare_duplicates(descriptor) if reservations.own() else None
     file = open_files.entry_for(descriptor)
     with file.lock:
@@ -42,6 +48,43 @@ def close(descriptor: int, native: Callable[[], None]) -> None:
         _run(file.close_hooks)
 
 
+def close_pending() -> None:
+    for file in _pending():
+        if not _would_cut_off_a_program(file):
+            with file.lock:
+                native, file.pending_close = file.pending_close, None
+            # A daemon closes every descriptor, and the number may be another file's by now.
+            is_same = attempt(mounts.descriptor_path, file.descriptor) == file.target
+            if native and (is_same or attaching.copy_behind(file.descriptor)):
+                _close_unattended(file, native)
+
+
+def _pending() -> list[OpenFile]:
+    files = list(open_files.table.values())
+    return [file for file in files if file.pending_close and file.process == runtime.process.id]
+
+
+def _close_unattended(file: OpenFile, native: Callable[[], None]) -> None:
+    try:
+        close(file.descriptor, native)
+    except OSError as error:
+        if not is_failed_call(error):
+            raise
+        error.filename = error.filename or file.target
+        writing.fail(file.target, error)
+
+
+def _would_cut_off_a_program(file: OpenFile) -> bool:
+    """As when a job writes a heading to a log, gives the log to a child, and closes it."""
+    if not runtime.process.children_started or file.process != runtime.process.id or file.close_hooks:
+        return False
+    if not streams.is_cut_off_by_close(file.descriptor):
+        return False
+    this_process = system.readlink("/proc/self")
+    others = (flags for process, _, _, flags in descriptors.users(file.target) if process != this_process)
+    return any(flags & os.O_ACCMODE and not flags & os.O_CLOEXEC for flags in others)
+
+
 def _spare_duplicates(descriptor: int) -> str | None:
     """On some mounts its close would end their upload. Return the reserved file whose last descriptor it is."""
     target = descriptors.file_used_by(descriptor)
@@ -60,3 +103,6 @@ def _run(hooks: set[Callable[[], None]]) -> None:
             hooks.pop()()
         finally:
             _run(hooks)
+
+
+_timer = runtime.Timer(1.0, close_pending, _pending)

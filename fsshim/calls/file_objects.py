@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _io
 import contextlib
+import errno
 import functools
 import io
 import os
@@ -15,11 +16,12 @@ from ..base import report, runtime, system
 from ..base.errors import is_failed_call, to_the_end
 from ..copies import attaching, writing
 from ..files import reservations, streams
-from ..filesystem import descriptors, mounts, open_files, probe, supervision
+from ..filesystem import descriptors, kinds, mounts, open_files, probe, supervision
 from ..filesystem.open_files import ON_COPIES, OpenFile, State
 from . import closing, opening, reading
 from .handles import Handle, Layers
 
+_PLAIN = State.PLAIN  # looking it up in the enum is a Python call
 _outer_files: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -89,7 +91,7 @@ def open_file(native: Callable[..., Any], target: str | None, file: Any, mode: s
     model = native("", mode, buffering, encoding, errors, newline, closefd or isinstance(file, int), _null)
     model.close()  # the job may count on getting the lowest number that is free
     raw_mode = "".join(letter for letter in mode if letter in "rwxa+")
-    raw = Handle(file if isinstance(file, int) else os.fspath(file), raw_mode, closefd, opener)
+    raw = _make_handle(target, file if isinstance(file, int) else os.fspath(file), raw_mode, closefd, opener)
     try:
         is_fresh = not set(mode).isdisjoint("wx")
         raw._file = _entry_of(_io.FileIO.fileno(raw), is_fresh, is_own_open)
@@ -109,6 +111,16 @@ def descriptor_of(file: Any) -> Any:
     raw = file.buffer if type(file) in (_io.TextIOWrapper, TextIOWrapper) else file
     raw = raw.raw if isinstance(raw, _Flushing) else raw
     return _io.FileIO.fileno(raw) if isinstance(raw, Handle) else file.fileno()
+
+
+def _make_handle(target: str | None, file: Any, mode: str, closefd: bool, opener: Any) -> Handle:
+    if not (target and closefd and kinds.has(target, kinds.Quirk.OWN_CLOSE_ENDS_UPLOAD)) or mode in "wx":
+        return Handle(file, mode, closefd, opener)
+    # The descriptor may have to stay open for a child once the job has closed the file, so another object owns it.
+    owner = _io.FileIO(file, mode, closefd, opener)
+    raw = Handle(owner.fileno(), mode, closefd=False)
+    raw.name, raw._owner = owner.name, owner
+    return raw
 
 
 def _entry_of(descriptor: int, is_fresh: bool, is_own_open: bool) -> OpenFile:
@@ -141,11 +153,27 @@ def _layers(raw: Handle, model: Any, buffering: int, newline: str | None) -> Any
     return outer
 
 
-def open_to_read(name: str, flags: int) -> int:
-    """The opener for a name in one of `reading.quiet_folders`."""
-    descriptor = reading.open_in_quiet_folder(name, flags)
-    if descriptor is not None:
-        return descriptor
+def open_in_quiet_folder(name: str, flags: int) -> int:
+    """A data loader's opener. It runs with cold caches, where each Python call adds a percent to the epoch."""
+    start = name.rfind("/") + 1
+    folder = reading.quiet_folders.get(name[:start])
+    opened: list[int] = []
+    try:
+        if folder:
+            opened.extend(map(system.open, [name], [flags | os.O_NOFOLLOW]))  # a link may lead anywhere
+            _, _, path, stamp = folder
+            if reading.stamp_of(path) == stamp if stamp else not system.access(path, os.F_OK):
+                file = open_files.table.get(opened[0])
+                (file if file and file.state is _PLAIN else open_files.add(opened[0])).reader = system.thread_id()
+                return opened[0]
+            system.close(opened.pop())
+    except BaseException as error:
+        if opened:
+            system.close(opened.pop())
+        is_missing = is_failed_call(error, errno.ENOENT)
+        if not is_failed_call(error) or (folder and is_missing and reading.stays_missing(folder.real + name[start:])):
+            raise
+    reading.quiet_folders.pop(name[:start], None)
     target = mounts.locate_by_folder(name)
     return _opener(target, False)(name, flags) if target else system.open(name, flags)
 

@@ -61,9 +61,16 @@ class Handle(_io.FileIO):
     # It is being closed because it was dropped, so nobody is there to catch an error.
     _is_dropped = False
 
+    # What closes the descriptor, if this object does not.
+    _owner: _io.FileIO | None = None
+
     write: Any = _Prepared(lambda self: self._prepare_write())
     seek: Any = _Prepared(lambda self: self._seek)
     read, readall, readinto = _reading(b""), _reading(b""), _reading(0)
+
+    @property
+    def closefd(self) -> bool:
+        return self._owner is not None or super().closefd
 
     def fileno(self) -> int:
         if self._layers is not Layers.UNFINISHED and not self._is_lent and not self.closed:
@@ -97,7 +104,12 @@ class Handle(_io.FileIO):
         if self.closed or not self.closefd:
             return super().close()
         try:
-            closing.close(super().fileno(), super().close)
+            descriptor = super().fileno()
+            try:
+                closing.close(descriptor, self._owner.close if self._owner else super().close, bool(self._owner))
+            finally:
+                if self._owner:
+                    super().close()
         except OSError as error:
             is_upload = self._file.end and probe.known(self._file.target, "random-write") is False
             if self._is_dropped and is_failed_call(error) and (error.filename or is_upload):

@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ..base import settings, system
-from ..base.errors import attempt, ignoring, is_failed_call
+from ..base.errors import attempt, ignoring
 from ..base.pathnames import dirname
 from ..copies import attaching, entries, takeover, writing
 from ..files import reservations, streams
@@ -76,30 +76,6 @@ def open_reader(place: Place, flags: int, opened: list[int]) -> int | None:
     return descriptor
 
 
-def open_in_quiet_folder(name: str, flags: int) -> int | None:
-    """A data loader's open, in a handful of calls. None if it has to be made with all the checks."""
-    start = name.rfind("/") + 1
-    folder = quiet_folders.get(name[:start])
-    opened: list[int] = []
-    if not folder:
-        return None
-    try:
-        opened.extend(map(system.open, [name], [flags]))
-        is_no_link = system.readlink(f"/proc/self/fd/{opened[0]}") == folder.real + name[start:]
-        if is_no_link and _stamp(folder.answers_path) == folder.answers_stamp:
-            open_files.add(opened[0]).reader = system.thread_id()
-            return opened[0]
-    except BaseException as error:
-        if opened:
-            system.close(opened.pop())
-        if not is_failed_call(error) or (is_failed_call(error, errno.ENOENT) and _stays_missing(folder, name[start:])):
-            raise
-    if opened:
-        system.close(opened.pop())
-    quiet_folders.pop(name[:start], None)
-    return None
-
-
 def _open_if_undisturbed(target: Place, flags: int, opened: list[int]) -> int | None:
     """The records are read after the open, so that a move which starts in between is seen too."""
     try:
@@ -126,7 +102,7 @@ def _note_if_quiet(target: Place) -> None:
     if any(probe.known(target, capability) is False for capability in _REASONS_FOR_WORK):
         return
     path = attempt(answers.path_of, target.mount)
-    stamp = _stamp(path) if path else None
+    stamp = stamp_of(path) if path else None
     # What this process knows may be a second behind what is stored.
     if not path or (stamp is not None and abs(system.wall_time_ns() - stamp) < 2e9 * _QUIET_SECONDS):
         return
@@ -138,10 +114,9 @@ def _note_if_quiet(target: Place) -> None:
     quiet_folders[name[: name.rfind("/") + 1]] = folder
 
 
-def _stays_missing(folder: QuietFolder, leaf: str) -> bool:
-    target = folder.real + leaf
+def stays_missing(target: str) -> bool:
     return not (is_busy(target) or records.may_be_hiding(target) or late_names.has_appeared(target))
 
 
-def _stamp(path: str) -> int | None:
+def stamp_of(path: str) -> int | None:
     return system.stat(path).st_mtime_ns if system.access(path, os.F_OK) else None

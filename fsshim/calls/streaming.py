@@ -160,6 +160,12 @@ def before_program(command: Sequence[object]) -> None:
                 takeover.try_to_take_over(target)
 
 
+def before_daemon(given: Sequence[int]) -> None:
+    """A child that is to outlive this process could not go on with an upload, which ends when this process does."""
+    for descriptor in filter(streams.is_cut_off_by_close, given):
+        takeover.try_to_take_over(open_files.table[descriptor].target)
+
+
 def return_to_mount(file: OpenFile) -> None:
     """The first write is about to be made. If the file is still empty and nobody shares it, it needs no copy."""
     copy = attaching.copy_behind(file.descriptor)

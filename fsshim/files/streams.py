@@ -10,7 +10,7 @@ from typing import Any, Iterator
 from ..base import report, runtime, system
 from ..base.errors import attempt
 from ..base.pathnames import is_within
-from ..filesystem import descriptors, mounts, open_files, probe, versions
+from ..filesystem import descriptors, kinds, mounts, open_files, probe, versions
 from ..filesystem.open_files import STREAMING, Fate, OpenFile, State
 from . import reservations
 
@@ -59,6 +59,14 @@ def of(target: str) -> list[int]:
     """Quick enough for every open, unlike a search through all descriptors."""
     found = [file.descriptor for file in list(open_files.table.values()) if file.target == target]
     return [descriptor for descriptor in found if has(descriptor) and descriptors.file_used_by(descriptor) == target]
+
+
+def is_cut_off_by_close(descriptor: int) -> bool:
+    """Whether it is a log, or may be one, whose close would end the upload for whoever shares it."""
+    file = open_files.table.get(descriptor)
+    if not file or descriptor not in of(file.target) or not (file.is_readable or descriptors.appends(descriptor)):
+        return False
+    return kinds.has(file.target, kinds.Quirk.OWN_CLOSE_ENDS_UPLOAD) and bool(written_size(descriptor))
 
 
 def follow(source: str, target: str | None) -> None:

@@ -64,6 +64,8 @@ class OpenFile:
     is_expendable = False
     # The thread that opened it, if it only reads.
     reader: int | None = None
+    # The job has closed it, but a child still needs the upload that this would end.
+    pending_close: Callable[[], None] | None = None
     # Memory that forked relatives share, which holds its fate.
     shared_byte: mmap | None = None
 

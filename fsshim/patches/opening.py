@@ -110,7 +110,7 @@ def _open(original: Function) -> Function:
             quiet = calls.reading.quiet_folders.get(file[: file.rfind("/") + 1])
             if quiet and quiet.until > now():
                 return original(
-                    file, mode, buffering, encoding, errors, newline, closefd, calls.file_objects.open_to_read
+                    file, mode, buffering, encoding, errors, newline, closefd, calls.file_objects.open_in_quiet_folder
                 )
         native = original
         if buffering == 1 or _MAY_WARN or type(file) is bool or (not is_reading and "U" in str(mode)):
@@ -173,7 +173,7 @@ def _os_open(original: Function) -> Function:
 def _close(original: Function) -> Function:
     def close(fd: int) -> None:
         if calls_in_use() and type(fd) is int and calls.closing.is_followed(fd):
-            return calls.closing.close(fd, lambda: original(fd))
+            return calls.closing.close(fd, lambda: original(fd), can_wait=True)
         return original(fd)
 
     return close
@@ -185,6 +185,8 @@ def _change_folder(original: Function) -> Function:
             original(*args, **options)
         finally:
             local_until.clear()
+            if is_loaded(calls):
+                calls.reading.quiet_folders.clear()
 
     return chdir
 

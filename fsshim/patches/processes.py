@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from ..base import late, runtime, settings, system
 from ..base.errors import attempt
 from ..base.patcher import as_called_from
@@ -31,6 +33,8 @@ def apply(module: Any, patcher: Patcher) -> None:
 def _spawn(original: Function) -> Function:
     def spawn(*args: Any, **options: Any) -> Any:
         _note_command(args)
+        if original.__name__ == "fork_exec" and len(args) > 16 and _is_detached(args) and calls_in_use():
+            calls.streaming.before_daemon([args[9], args[11], *args[3]])  # stdout, stderr and pass_fds
         runtime.starting_child()
         return original(*args, **options)
 
@@ -41,6 +45,11 @@ def _note_command(args: tuple[Any, ...]) -> None:
     """It is one string, or a list among the first two arguments."""
     if args and calls_in_use():
         calls.streaming.before_program(next((part for part in args[:2] if isinstance(part, (list, tuple))), args[:1]))
+
+
+def _is_detached(args: tuple[Any, ...]) -> bool:
+    """Whether Popen was given start_new_session, process_group or preexec_fn."""
+    return bool(args[15]) or (sys.version_info >= (3, 11) and args[16] != -1) or any(map(callable, args[16:]))
 
 
 def _fork(original: Function) -> Function:

@@ -6,6 +6,7 @@ import os
 import pytest
 
 from support.trees import contents, copies_in
+from support.waiting import eventually
 
 # When its first process exits, the kernel kills the rest.
 CONTAINER = [
@@ -104,6 +105,28 @@ def test_a_program_that_logs_keeps_its_rows_when_the_job_ends(mount, jobs):
     """
     jobs.run(code, cwd=m.path, prefix=CONTAINER)
     assert stored(m) == {"log": b"parent\nchild\n"}
+
+
+def test_a_program_goes_on_writing_a_log_that_its_parent_has_closed(mount, jobs):
+    m = mount("s3")
+    code = """
+        import subprocess
+
+        for mode in "a", "a+", "w+":
+            with open(mode, mode) as log:
+                print("heading", file=log, flush=True)
+                child = subprocess.Popen("read _; echo child", shell=True, stdin=subprocess.PIPE, stdout=log)
+            assert log.closed
+            child.communicate()
+            assert child.returncode == 0
+        print(*open("a").read().split())
+        input()
+    """
+    job = jobs.start(code, cwd=m.path)
+    job.expect("heading child")
+    assert eventually(lambda: stored(m) == dict.fromkeys(["a", "a+", "w+"], b"heading\nchild\n"))
+    job.send()
+    job.finish()
 
 
 # What is done between two rows, none of which the mount takes.
