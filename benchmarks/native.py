@@ -13,7 +13,7 @@ from support import supervised
 FLOOR = """
     import fcntl, os, struct, sys, _thread
     from fsshim.native import caller, receiving, seccomp
-    child, listener = seccomp.start_child(lambda: os.execvp(sys.argv[1], sys.argv[1:]), False)
+    child, listener = seccomp.start_child(lambda: os.execvp(sys.argv[1], sys.argv[1:]), False, False)
     def answer(ioctl=fcntl.ioctl, nothing=bytes(80), go_ahead=struct.pack("qiI", 0, 0, caller.CONTINUE)):
         while True:
             try:

@@ -55,9 +55,10 @@ def run(arguments: argparse.Namespace | Arguments) -> int:
 def _needs_supervisor() -> bool:
     if sys.platform != "linux":
         raise ValueError("--native is not available: it needs Linux")
+    from ..filesystem import supervision
     from ..native import availability
 
-    if not availability.is_needed():
+    if not availability.is_needed() or supervision.is_supervised():
         return False
     if obstacle := availability.lack_of_support():
         raise ValueError(f"--native is not available: {obstacle}")

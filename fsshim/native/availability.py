@@ -56,7 +56,8 @@ def start(body: Callable[[], NoReturn]) -> tuple[int, int]:
     """Fork a child under the filter that this host needs. Return its id and the listener."""
     from . import seccomp
 
-    return seccomp.start_child(body, has_cluster_without_locks())
+    has_vanishing_folders = any("mountpoint-s3" in f"{mount.type} {mount.source}" for mount in mounts.table().values())
+    return seccomp.start_child(body, has_cluster_without_locks(), sees_getcwd=has_vanishing_folders)
 
 
 def explanation(error: OSError) -> str:

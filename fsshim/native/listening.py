@@ -128,6 +128,8 @@ class Listener:
             return self._is_ordinary_path(call, name, folder, address)
         if name == "fsync" and as_int(arguments[0]) == supervision.GREETING:
             return False
+        if name == "getcwd":
+            return not system.readlink(f"/proc/{call.thread}/cwd").endswith(mounts.DELETED)
         if name in _ON_MOUNTS:
             return not _is_on_mount(call.name_of(arguments[_ON_MOUNTS[name]]))
         if name in _ON_COPIES:

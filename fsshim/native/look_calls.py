@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import os
 import struct
 
 from ..base import system
 from ..base.errors import attempt
 from ..calls import looking
+from ..filesystem import kinds, mounts
 from ..publish import recovery
 from . import duplicates, seccomp, streams, subjects
 from .caller import Call, LeftToKernel, Reopened
@@ -47,6 +49,18 @@ def look(call: Call, name: str, folder: int, address: int | None, flags: int, *r
         struct.pack_into("QQ", found, 0, *identity)
     call.write(rest[-1], found.raw)
     return 0
+
+
+def working_folder(call: Call, address: int, size: int, *_: int) -> int | None:
+    """On a bucket it went with its last file. We made it again, but the caller is still in the old one."""
+    folder = system.readlink(f"/proc/{call.thread}/cwd")[: -len(mounts.DELETED)]
+    if not kinds.has(folder, kinds.Quirk.FOLDERS_VANISH) or not mounts.is_folder(folder) or not call.is_like_us():
+        return None
+    name = os.fsencode(folder) + b"\0"
+    if len(name) > size:
+        return -errno.ERANGE
+    call.write(address, name)
+    return len(name)
 
 
 def list_folder(call: Call, number: int, address: int, size: int, *_: int) -> int | None:

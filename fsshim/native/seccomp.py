@@ -25,6 +25,7 @@ read:0:63 lseek:8:62 close:3:57 pread64:17:67 pwrite64:18:68 newfstatat:262:79 o
 open:2: creat:85: openat2:437:437 stat:4: lstat:6: fstat:5:80
 statx:332:291 readv:19:65 preadv:295:69 preadv2:327:286
 pwritev:296:70 pwritev2:328:287 sendfile:40:71 copy_file_range:326:285 dup:32:23 dup2:33: dup3:292:24 wait4:61:260
+getcwd:79:17
 getdents64:217:61 rename:82: renameat:264:38 renameat2:316:276 unlink:87: unlinkat:263:35 rmdir:84: link:86:
 linkat:265:37 symlink:88: symlinkat:266:36 truncate:76:45 ftruncate:77:46 fallocate:285:47 chmod:90: fchmod:91:52
 fchmodat:268:53 fchmodat2:452:452 chown:92: lchown:94: fchown:93:55 fchownat:260:54 utime:132: utimes:235:
@@ -96,13 +97,13 @@ def signals_interrupt_serving() -> bool:
     return ctypes.get_errno() == errno.EINVAL
 
 
-def start_child(body: Callable[[], NoReturn], sees_every_open: bool) -> tuple[int, int]:
+def start_child(body: Callable[[], NoReturn], sees_every_open: bool, sees_getcwd: bool) -> tuple[int, int]:
     """Fork a child that runs `body` under the filter. Return its id and the listener for its trapped calls."""
     ours, theirs = _socket.socketpair()
     child = system.fork()
     if not child:
         try:
-            listener = struct.pack("i", _install_filter(_program(sees_every_open)))
+            listener = struct.pack("i", _install_filter(_program(sees_every_open, sees_getcwd)))
             theirs.sendmsg([b"0"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, listener)])
             body()
         except OSError as error:
@@ -139,7 +140,7 @@ def _install_filter(program: list[Instruction]) -> int:
     return syscall("seccomp", _SET_MODE_FILTER, flags, header)
 
 
-def _program(sees_every_open: bool) -> list[Instruction]:
+def _program(sees_every_open: bool, sees_getcwd: bool) -> list[Instruction]:
     """Each condition lets a call pass, or goes on to the next. A call that comes to the end of them is trapped."""
     passing = NOT_A_FILE if sees_every_open else NOT_A_FILE | UNTRAPPED
     # A shell's redirection puts a stream at 1 or 2.
@@ -166,7 +167,7 @@ def _program(sees_every_open: bool) -> list[Instruction]:
     }
     program = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, _ARCHITECTURE), _ALLOW, (_LOAD, 0, 0, 0)]
     for name, number in NUMBER.items():
-        if name not in _NOT_TRAPPED:
+        if name not in _NOT_TRAPPED and (sees_getcwd or name != "getcwd"):
             block = [*conditions.get(name, ()), _NOTIFY]
             program += [(_IF_EQUAL, 0, len(block), number), *block]
     return [*program, _ALLOW]

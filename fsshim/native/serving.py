@@ -103,6 +103,7 @@ _CALLS: dict[str, Callable[..., int | None]] = {
     ),
     "fstat": lambda call, number, out, *_: look_calls.look(call, "newfstatat", number, None, 0, out),
     "statx": lambda call, *rest: look_calls.look(call, "statx", *rest[:5]),
+    "getcwd": look_calls.working_folder,
     "getdents64": look_calls.list_folder,
     "rename": lambda call, old, new, *_: names.rename(call, _HERE, old, _HERE, new, 0),
     "renameat": lambda call, *rest: names.rename(call, *rest[:4], 0),

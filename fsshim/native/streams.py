@@ -18,7 +18,7 @@ from ..base.errors import attempt, ignoring
 from ..base.pathnames import is_within
 from ..calls import closing as own_closing
 from ..copies import attaching, entries, takeover
-from ..filesystem import descriptors, probe, unfinished
+from ..filesystem import descriptors, mounts, probe, unfinished
 from . import closing, descriptions, duplicates, processes, seccomp
 from .caller import Call, LeftToKernel
 
@@ -55,7 +55,8 @@ class Stream:
 
     @property
     def name(self) -> str:
-        return self.descriptions[-1].name
+        current = attempt(mounts.descriptor_path, self.ours)
+        return current if current and self.is_on_mount() else self.descriptions[-1].name
 
     def is_on_mount(self) -> bool:
         return self.ours >= 0 and self.moved_at is None
@@ -112,11 +113,10 @@ class Stream:
 
     def has_ended(self) -> bool:
         """Whether no process has it on the mount any more."""
-        if self.moved_at is None:
-            return not any(description.is_open() for description in self.descriptions)
         if any(_is_on_mount(*place) and descriptions.is_known(*place) for place in self.places()):
             return False
-        return not any(_is_on_mount(*place) for place in self.find(processes.descendants()))
+        searches = (self.find(processes.descendants()) for _ in range(2))  # a fork can slip past one
+        return not any(_is_on_mount(*place) for places in searches for place in places)
 
     def close(self, is_last: Callable[[], bool]) -> None:
         """Mountpoint completes an upload, and tells of a failure, only when the process that opened it closes it."""

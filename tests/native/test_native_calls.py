@@ -39,7 +39,16 @@ def test_random_operations_with_and_without_the_patches(profile, command, mount,
     m = mount(profile)
     supervised.run(jobs, *command, PROGRAMS / "random_operations.py", tmp_path, m.path, "1", "8")
     assert any(contents(tmp_path).values())
-    assert contents(m.backing) == contents(tmp_path)
+    assert contents(m.path) == contents(tmp_path)
+    # A bucket has no empty folders.
+    assert contents(m.backing).items() >= {item for item in contents(tmp_path).items() if item[1] is not None}
+
+
+def test_a_working_folder_outlasts_its_last_file(mount, jobs):
+    m = mount("s3")
+    done = supervised.shell(jobs, "mkdir d; cd d; echo a > a; rm a; /bin/pwd; echo b > b; ls", cwd=m.path)
+    assert done.stdout == f"{m.path}/d\nb\n"
+    assert contents(m.backing) == {"d": None, "d/b": b"b\n"}
 
 
 def test_reading_changes_nothing_on_the_mount(mount, jobs):

@@ -183,8 +183,20 @@ def test_the_status_waits_for_the_publish(mount, jobs):
     assert contents(m.backing) == {"log": b"old\nrow\n"}
 
 
-def test_it_refuses_under_another_listener(jobs):
-    done = supervised.run(jobs, "python", *supervised.SUPERVISE, "touch", "ran", check=False, on_disks=True)
+def test_one_supervisor_serves_a_job_that_asks_again(mount, jobs):
+    m = mount("s3")
+    supervised.run(jobs, "python", *supervised.SUPERVISE, "sh", "-ec", "echo row > a; mv a b", cwd=m.path)
+    assert contents(m.backing) == {"b": b"row\n"}
+
+
+def test_it_refuses_under_another_programs_listener(jobs):
+    code = """
+        import os, sys
+        from fsshim.native import seccomp
+        os.set_inheritable(seccomp._install_filter([(6, 0, 0, 0x7FFF0000)]), True)
+        os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
+    """
+    done = jobs.run(code, *supervised.SUPERVISE, "touch", "ran", shim=False, check=False, env=supervised.NEEDED)
     assert done.returncode == 2 and "already listens" in done.stderr
     assert os.listdir(jobs.cwd) == []
 
