@@ -18,6 +18,7 @@ STORM = """
         os.rename("tree/one", "tree/two")
         os.chmod("tree/two", 0o600)
         os.utime("tree/two")
+        os.getcwd()
         os.truncate("tree/two", 0)
         assert os.path.exists(b"tree/two") and sorted(os.listdir("tree")) == ["inner", "two"]
         assert sorted(entry.stat().st_size for entry in os.scandir("kept") if entry.is_file()) == [1, 1, 1]

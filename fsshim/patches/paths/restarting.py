@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _CALLS = (
     "stat lstat listdir rename replace unlink remove rmdir mkdir link symlink chmod fchmod chown fchown lchown utime "
-    "truncate setxattr getxattr listxattr removexattr execv execve"
+    "truncate setxattr getxattr listxattr removexattr execv execve getcwd getcwdb lseek"
 ).split()
 
 
@@ -35,7 +35,8 @@ def apply(module: Any, patcher: Patcher) -> None:
             setattr(owner, name, make(getattr(owner, name)))
         patcher.replace(module, name, make)
     vars(importer_os)["stat"] = supervision.untrapped_on_disks(importer_os.stat)
-    patcher.replace(module, "close", _restarting)
+    for name in ("close", "dup", "dup2"):  # fsshim counts on no Python code running around its own
+        patcher.replace(module, name, _restarting)
     patcher.set(importer, "_os", importer_os)
 
 
