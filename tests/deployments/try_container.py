@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import pytest
 import yaml
@@ -73,7 +74,7 @@ def image(machine):
 
 @pytest.fixture
 def pod(machine, image, request):
-    pod = Pod(machine, request.node.name.replace("_", "-")[5:45].strip("-"))
+    pod = Pod(machine, "-".join(re.findall("[a-z]+", request.node.name)[2:]))
     yield pod
     machine.run("runc", "delete", "--force", pod.id, check=False)
 
@@ -83,7 +84,9 @@ def holds_rows(pod, flushed):
     return pod.machine.stored(pod.name) in (numbered(flushed), numbered(flushed + 1))
 
 
-def test_a_job_that_ends_by_itself(pod):
+@pytest.mark.parametrize("options", [[], ["--native"]], ids=["patches", "native"])
+def test_a_job_that_ends(options, pod):
+    pod.recipe["containers"][0]["command"][2:2] = options
     assert pod.start("end").wait() == 0
     assert pod.machine.stored(pod.name) == numbered(1 + ROWS)
 
