@@ -1,6 +1,7 @@
-"""Imports run downward only, with no cycle."""
+"""Imports run downward only, with no cycle, and each kind of state has one owner."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,11 @@ LAYERS = [
     "auto __main__",
 ]
 HEIGHT = {part: height for height, layer in enumerate(LAYERS) for part in layer.split()}
+CORE = ("filesystem/", "locks/", "publish/", "files/", "copies/", "calls/")
+PATCHED = re.compile(
+    r"open|io\.open|mmap\.mmap|fcntl\.\w+|time\.(sleep|time|monotonic)(_ns)?|os\.path\.(is[dfl]\w+|l?exists|get\w+|realpath)"
+    r"|os\.(open|close|l?stat|access|listdir|scandir|rename|replace|unlink|remove|rmdir|mkdir|makedirs|read|write)"
+)
 LIBRARIES = {"h5py", "keras", "netCDF4", "numpy", "portalocker", "safetensors", "tables", "tensorflow", "torch"}
 
 
@@ -64,6 +70,33 @@ def test_every_step_of_exit_and_fork_exists():
     for module, _, function in (step.partition(":") for step in steps):
         tree = ast.parse(path_of(f"fsshim.{module}").read_text())
         assert function in [node.name for node in tree.body if isinstance(node, ast.FunctionDef)], module
+
+
+def nodes(kind, but=()):
+    """Each node of a kind in the package, with the name of its file."""
+    for path in sorted(PACKAGE.rglob("*.py")):
+        name = str(path.relative_to(PACKAGE))
+        if not name.startswith(tuple(but)):
+            yield from ((name, node) for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, kind))
+
+
+def test_one_file_assigns_to_a_ledger():
+    stores = [(name, node) for name, node in nodes(ast.Attribute) if isinstance(node.ctx, ast.Store)]
+    assert [f"{name}:{node.lineno}" for name, node in stores if ast.unparse(node.value).endswith("ledger")] == []
+
+
+def test_the_real_calls_come_from_one_store():
+    imports = [(name, alias.name) for name, node in nodes(ast.Import, but=["base/system.py"]) for alias in node.names]
+    imports += [(name, node.module) for name, node in nodes(ast.ImportFrom, but=["base/system.py"])]
+    assert [name for name, module in imports if module == "posix"] == []
+    # TensorFlow's sessions are wrapt's proxies.
+    attributes = nodes(ast.Attribute, but=["base/patcher.py", "patches/tensorflow/sessions.py"])
+    assert [f"{name}:{node.lineno}" for name, node in attributes if node.attr == "__wrapped__"] == []
+
+
+def test_the_core_calls_nothing_that_is_patched_or_frozen():
+    core = [(name, ast.unparse(node.func)) for name, node in nodes(ast.Call) if name.startswith(CORE)]
+    assert sorted({(name, call) for name, call in core if PATCHED.fullmatch(call)}) == []
 
 
 def path_of(module):

@@ -31,7 +31,7 @@ class Module:
 
 def load(module: Any) -> bool:
     """Import it with no fork in the middle. False during another load on this thread, or at interpreter shutdown."""
-    if not module._is_loaded and runtime.load(module._name):
+    if not module._is_loaded and runtime.import_safely(module._name):
         module.__dict__ = vars(sys.modules[module._name])
         module._is_loaded = True
     return module._is_loaded

@@ -25,7 +25,7 @@ _ALLOWANCE_SECONDS, _TIME_SHARE = 5.0, 0.1
 PATIENCE_SECONDS = 10.0
 
 _timers: list[Timer] = []
-_loaded: dict[str, Any] = {}
+_imported: set[str] = set()
 
 
 class Process:
@@ -157,23 +157,17 @@ def _after_fork_in_child() -> None:
 # Late imports
 
 
-def load(name: str) -> Any:
-    """Import a module with no fork in the middle. None during another load on this thread, or at shutdown."""
-    if name in _loaded or system.thread_id() in process.importers or sys.is_finalizing():
-        return _loaded.get(name)
-    try:
-        _wait_until(lambda: process.forkers <= {system.thread_id()})
-        process.importers.add(system.thread_id())
-        __import__(name)
-        _loaded[name] = sys.modules[name]
-    finally:
-        process.importers.discard(system.thread_id())
-    return _loaded[name]
-
-
-def loaded(name: str) -> Any:
-    """The module, if `load` has finished with it."""
-    return _loaded.get(name)
+def import_safely(name: str) -> bool:
+    """Import a module with no fork in the middle. False during another such import on this thread, or at shutdown."""
+    if name not in _imported and system.thread_id() not in process.importers and not sys.is_finalizing():
+        try:
+            _wait_until(lambda: process.forkers <= {system.thread_id()})
+            process.importers.add(system.thread_id())
+            __import__(name)
+            _imported.add(name)
+        finally:
+            process.importers.discard(system.thread_id())
+    return name in _imported
 
 
 # Timers

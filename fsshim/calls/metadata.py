@@ -10,6 +10,8 @@ from typing import Any, Callable, Sequence
 from ..base import report, system
 from ..base.errors import attempt, ignoring
 from ..copies import attaching, entries, takeover, writeback
+from ..copies.ledger import STREAM
+from ..copies.state import Kind
 from ..files import streams
 from ..filesystem import descriptors, late_names, mounts, probe, versions
 from ..publish import recovery
@@ -34,7 +36,7 @@ def change(
     """
     with attaching.all_of(target, below=False) as copies:
         if capability == "utime":  # publishing would undo it, which does not matter to a log that is only touched
-            attaching.publish_all([found for found in copies if not is_touch or found[1].access != entries.APPEND])
+            attaching.publish_all([found for found in copies if not is_touch or found[1].kind is not Kind.LOG])
         current = [copy.is_current(ledger) for copy, ledger in copies]
         unless_unsupported(capability, target, lambda: on(target if copies else None), what, follow)
         for (copy, ledger), was_current in zip(copies, current):
@@ -75,8 +77,8 @@ def truncate(file: int | None, target: str, length: int, native: Callable[[], No
     takeover.from_other_processes(target)
     if length < 0 or not versions.version_of(target) or not (opening.is_busy(target) or probe.missing(target, *needed)):
         return native()
-    with attaching.attach(target, os.O_WRONLY | (0 if length else os.O_TRUNC), entries.STREAM) as (copy, ledger):
-        copy.start_changing(ledger, entries.STREAM)
+    with attaching.attach(target, os.O_WRONLY | (0 if length else os.O_TRUNC), STREAM) as (copy, ledger):
+        copy.start_changing(ledger, STREAM)
         system.truncate(copy.local(ledger), length)
     writeback.closed(copy)
 

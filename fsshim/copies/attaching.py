@@ -161,10 +161,11 @@ def _is_usable(copy: Copy, ledger: Ledger, only_adds: bool) -> bool:
         return False
     if ledger.access != APPEND and copy.retire(ledger):
         return False
-    if copy.is_written_by_library() or copy.is_current(ledger):
+    users = copy.users(ledger)
+    if users is Users.LIBRARY or copy.is_current(ledger):
         return True
     if copy.is_dirty(ledger):
-        if ledger.access != APPEND and copy.is_written(ledger):
+        if ledger.access != APPEND and users is Users.WRITERS:
             return True  # its writer hears of the conflict when it publishes
         if only_adds and ledger.access == APPEND and _has_grown(ledger):
             return True  # or loops on two hosts would set each other off at every row

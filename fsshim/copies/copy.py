@@ -20,8 +20,6 @@ from .inspecting import DELETED, FAILURE, Inspector
 from .ledger import APPEND, STREAM, UPDATE, Ledger
 from .state import AMPLE, Action, Budget, Content, Event, Failure, Kind, Users, decide
 
-CLEAN = Content.CLEAN
-
 # These follow a write closely, and nobody waits for the result, so a failure is tried again.
 _UNATTENDED = (Event.TICK, Event.CHILD, Event.EXIT)
 # The keeper has other copies to look after.
@@ -88,7 +86,7 @@ class Copy(Inspector):
 
     def mark_whole(self, ledger: Ledger) -> None:
         """A writer has flushed or closed it. From now on it is, at any moment, what a disk would hold."""
-        if ledger.access == UPDATE and not ledger.state and not self.is_written_by_library():
+        if ledger.access == UPDATE and not ledger.state and not self._is_written_by_library():
             ledger.note_access(STREAM)
             self.save(ledger)
 
@@ -210,7 +208,7 @@ class Copy(Inspector):
         """Once the mount has an update, a log that is still open goes back to being only appended to."""
         if ledger.kind in (Kind.FILE, Kind.UPDATE) and ledger.synced and not ledger.state:
             may_change = self._has_user(ledger, pins.APPENDS if ledger.is_mapped else pins.UPDATES)
-            if not may_change and not self.is_written_by_library() and not self.is_dirty(ledger):
+            if not may_change and not self._is_written_by_library() and not self.is_dirty(ledger):
                 ledger.note_unmapping()
                 ledger.note_access(APPEND)
                 self.save(ledger)

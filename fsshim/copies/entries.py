@@ -18,12 +18,7 @@ from ..base.progress import Progress
 from ..filesystem import hidden, host, mounts, scratch
 from ..publish import transfer
 from . import liveness, origins
-from .ledger import APPEND as APPEND
-from .ledger import FORMAT, mount_line
-from .ledger import REPLICA as REPLICA
-from .ledger import STREAM as STREAM
-from .ledger import UPDATE as UPDATE
-from .ledger import Ledger as Ledger
+from .ledger import APPEND, FORMAT, Ledger, mount_line
 from .state import Content
 
 FOLDER = "copies"

@@ -41,9 +41,6 @@ class Inspector(Entry):
             seconds_waited=system.now() - ledger.published_at,
         )
 
-    def state(self, ledger: Ledger) -> Content:
-        return self.status(ledger).content
-
     def _content_of_file(self, ledger: Ledger, users: Users) -> Content:
         if ledger.set_aside_as:
             return ledger.set_aside_as
@@ -93,7 +90,7 @@ class Inspector(Entry):
     def users(self, ledger: Ledger) -> Users:
         if ledger.is_tree:
             return Users.LIBRARY if self.live_writers(ledger) and not ledger.state else Users.NONE
-        if self.is_written_by_library():
+        if self._is_written_by_library():
             return Users.LIBRARY
         if self._has_user(ledger, pins.APPENDS):
             return Users.WRITERS
@@ -101,15 +98,12 @@ class Inspector(Entry):
         is_read = self._has_user(ledger, pins.READS) or host.is_held(f"reading {self.folder}", self.table)
         return Users.READERS if is_read else Users.NONE
 
-    def is_written_by_library(self) -> bool:
+    def _is_written_by_library(self) -> bool:
         return host.is_held(f"writing {self.folder}", self.table)
-
-    def is_written(self, ledger: Ledger) -> bool:
-        return self.users(ledger) >= Users.WRITERS
 
     def is_shared(self, ledger: Ledger, descriptor: int) -> bool:
         has_duplicate = len(descriptors.own_on(self.local(ledger))) > 1
-        return has_duplicate or pins.has_other_user(self.local(ledger), descriptor) or self.is_written_by_library()
+        return has_duplicate or pins.has_other_user(self.local(ledger), descriptor) or self._is_written_by_library()
 
     def _has_user(self, ledger: Ledger, ability: int) -> bool:
         return pins.has_user(self.local(ledger), ability, ledger.is_mapped)

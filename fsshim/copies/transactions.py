@@ -11,8 +11,8 @@ from ..filesystem import deleting, host, mounts, probe
 from ..publish import records, recovery
 from . import attaching, entries, flushes, writeback, writing
 from .copy import Copy
-from .ledger import Ledger
-from .state import Action, Content, Event, decide
+from .ledger import UPDATE, Ledger
+from .state import Action, Content, Event, Kind, Users, decide
 from .trees import FolderTransaction as FolderTransaction
 
 _NEW_SECONDS = 1.0
@@ -34,7 +34,7 @@ class CopyReader:
         self._let_go()
         if self._process == runtime.process.id:
             with writing.locked_ledger(self._copy) as ledger:
-                if ledger and ledger.access != entries.APPEND:
+                if ledger and ledger.kind is not Kind.LOG:
                     self._copy.retire(ledger)
 
     def discard(self, keep: bool = True) -> None:
@@ -62,12 +62,12 @@ class FileTransaction(CopyReader):
         self._began_at, self._children = system.now(), runtime.process.children_started
         self._is_ended = False
         try:
-            with attaching.attach(target, flags, entries.UPDATE) as (copy, ledger):
+            with attaching.attach(target, flags, UPDATE) as (copy, ledger):
                 self._is_placeholder = ledger.base is not None and not ledger.base.size and bool(flags & os.O_CREAT)
-                self._is_shared = copy.is_written(ledger)
+                self._is_shared = copy.users(ledger) >= Users.WRITERS
                 super().__init__(target, copy, ledger)
-                if not copy.is_written_by_library():
-                    copy.start_changing(ledger, entries.UPDATE)
+                if copy.users(ledger) is not Users.LIBRARY:
+                    copy.start_changing(ledger, UPDATE)
                 self._had_data = copy.is_dirty(ledger) and system.stat(self.local).st_size > 0
                 self._take_pin()
         except BaseException:
@@ -149,7 +149,7 @@ class FileTransaction(CopyReader):
             return False
         with writing.locked_ledger(self._copy) as ledger:
             self._pin.close(unlock=False)
-            if not ledger or not ledger.target or not self._copy.is_written_by_library():
+            if not ledger or not ledger.target or self._copy.users(ledger) is not Users.LIBRARY:
                 self._take_pin()
                 return False
             self._copy.unshare(ledger.target)

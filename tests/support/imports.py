@@ -31,7 +31,7 @@ def imported_names(path, package):
         elif isinstance(node, ast.ImportFrom):
             module = resolve_name("." * node.level + (node.module or ""), package)
             yield from (f"{module}.{alias.name}" for alias in node.names)
-        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("runtime.load", "load") and node.args:
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) == "late.Module" and node.args:
             if isinstance(node.args[0], ast.Constant):
                 yield node.args[0].value
 
