@@ -131,6 +131,7 @@ def test_a_slow_publish_and_a_blocked_lock_hold_up_no_other_call(mount, jobs):
 
 def test_a_call_with_the_gil_in_hand_does_not_wait_for_ever_for_a_python_thread(mount, jobs):
     m = mount("s3")
+    (m.backing / "file").write_text("old ")
     code = """
         import ctypes, threading
         file = open("file", "a+b")
@@ -147,7 +148,7 @@ def test_a_call_with_the_gil_in_hand_does_not_wait_for_ever_for_a_python_thread(
         pause.wait(120)
         job.send(), job.expect("calling")
         time.sleep(0.5)
-    assert job.finish().stdout == "calling\ndata\n"
+    assert job.finish().stdout == "calling\nold data\n"
 
 
 @pytest.mark.parametrize("claim", ["os.link(mine, name)", "rename_unless_taken(mine, name)"])
