@@ -47,6 +47,7 @@ _ON_COPIES = {
     **dict.fromkeys("close fstat fcntl flock ftruncate fallocate fchmod fchown fsync fdatasync".split(), 0),
     "mmap": 4,
 }
+_DESCRIPTORS = {seccomp.NUMBER[name]: at for name, at in {**_ON_MOUNTS, **_ON_COPIES}.items() if name in seccomp.NUMBER}
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
 
@@ -59,7 +60,7 @@ class Listener:
 
     def __init__(self, descriptor: int, sees_every_open: bool) -> None:
         self._descriptor, self._sees_every_open = descriptor, sees_every_open
-        self._receiver = Receiver(descriptor, _PATHS)
+        self._receiver = Receiver(descriptor, _PATHS, _DESCRIPTORS)
         self._turn = system.new_lock()  # held by the thread that is waiting for a call, or is about to
         # Each idle thread waits for a lock of its own.
         self._idle: list[_thread.LockType] = []
@@ -130,11 +131,12 @@ class Listener:
             return False
         if name == "getcwd":
             return not system.readlink(f"/proc/{call.thread}/cwd").endswith(mounts.DELETED)
-        if name in _ON_MOUNTS:
-            return not _is_on_mount(call.name_of(arguments[_ON_MOUNTS[name]]))
-        if name in _ON_COPIES:
-            path = call.name_of(arguments[_ON_COPIES[name]])
-            return "/fsshim-" not in path and not _is_on_mount(path)
+        if name in _ON_MOUNTS or name in _ON_COPIES:
+            path = call.name_of(arguments[_ON_MOUNTS.get(name) or _ON_COPIES.get(name, 0)])
+            if _is_on_mount(path) or (name in _ON_COPIES and "/fsshim-" in path):
+                return False
+            self._remember_if_local(path)
+            return True
         if late.is_loaded(serving):
             return name == "wait4" and not serving.has_streams()
         return name in ("wait4", "msync") or (name == "execve" and not mounts.locate(call.path(AT_FDCWD, arguments[0])))
@@ -146,15 +148,18 @@ class Listener:
             place = mounts.locate(path) or (mounts.locate(path, follow=False) if name in _CHANGING else None)
         else:
             place = mounts.locate_by_folder(path)
-            if not place and path == call.texts[address]:
-                self._remember_if_local(path[: path.rfind("/") + 1])
+        if not place and path == call.texts[address]:
+            self._remember_if_local(path)
         if name in ("open", "openat", "openat2", "creat"):
             lockable = place or (self._sees_every_open and mounts.locate(path, for_locks=True))
             if lockable and self._load():
                 serving.before_open(call, str(lockable))
         return not place or (not writes and self._load() and serving.is_undisturbed(place))
 
-    def _remember_if_local(self, folder: str) -> None:
+    def _remember_if_local(self, path: str) -> None:
+        folder = path[: path.rfind("/") + 1]
+        if mounts.folders.get(folder, (0.0,))[0] < system.now():
+            mounts.locate_by_folder(path, follow=False)
         until, real = mounts.folders.get(folder) or (0.0, None)
         if until and not real and not settings.current().assume:
             bound = [mount.point for mount in mounts.table().values() if not mount.local and mount.root != "/"]

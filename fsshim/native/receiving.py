@@ -15,7 +15,7 @@ _NOTIFICATION = struct.Struct("QI4xi12x6q")
 _NOTHING_YET = bytes(_NOTIFICATION.size)
 _GO_AHEAD = RESPONSE.pack(0, 0, 0, CONTINUE)[8:]
 _WAKE_ON_THIS_CORE, _ALONE_AFTER = 1, 16
-_ONE = ctypes.c_ulong(1)
+_ONE, _SHORT = ctypes.c_ulong(1), ctypes.c_ulong(256)
 _read_link = ctypes.PyDLL(None).readlink
 
 
@@ -24,9 +24,9 @@ def wake_on_callers_core(listener: int, is_wanted: bool) -> None:
 
 
 class Receiver:
-    def __init__(self, listener: int, paths: dict[int, int]) -> None:
-        """`paths` has the argument that holds the path, by call."""
-        self._listener, self._paths = listener, paths
+    def __init__(self, listener: int, paths: dict[int, int], descriptors: dict[int, int]) -> None:
+        """Each table has the argument that says what a call is about, by the call's number."""
+        self._listener, self._paths, self._descriptors = listener, paths, descriptors
         self.taken = 0
         # Folders on local disks, as the job spells them, but none in which a file may be mounted.
         self._local_until: dict[bytes, float] = {}
@@ -38,7 +38,7 @@ class Receiver:
         self._local_until[folder] = until
 
     def next_call(self, buffer: Buffer) -> Call:
-        """Wait for a call, and meanwhile give back those that name something other than a link in a local folder."""
+        """Wait for a call, and meanwhile give back those about something other than a link in a local folder."""
         ioctl, unpack, memory, iovec = fcntl.ioctl, _NOTIFICATION.unpack, buffer.memory, buffer.iovec
         listener, paths, local_until = self._listener, self._paths, self._local_until
         while True:
@@ -55,6 +55,13 @@ class Receiver:
                     if _read_link(path, memory, _ONE) < 0:
                         ioctl(listener, SEND, notification[:8] + _GO_AHEAD)
                         continue
+            elif (at := self._descriptors.get(fields[2])) is not None:
+                length = _read_link(b"/proc/%d/fd/%d" % (fields[1], fields[3 + at] & 0xFFFFFFFF), memory, _SHORT)
+                path = ctypes.string_at(memory, max(length, 0))
+                is_local = local_until.get(path[: path.rfind(b"/") + 1], 0.0) > now() and b"/fsshim-" not in path
+                if 0 < length < _SHORT.value and (is_local or path[:1] != b"/"):
+                    ioctl(listener, SEND, notification[:8] + _GO_AHEAD)
+                    continue
             return Call(listener, buffer, fields)
 
     def _choose_core(self, caller: int) -> None:
