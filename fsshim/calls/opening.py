@@ -23,7 +23,6 @@ from ..filesystem.mounts import Place
 from ..filesystem.open_files import State
 from ..publish import records, recovery, transfer, uploads
 from . import reading
-from .closing import close as close
 from .reading import is_busy as is_busy
 
 _SPECIAL = os.O_DIRECTORY | getattr(os, "O_PATH", 0)  # O_TMPFILE includes O_DIRECTORY
