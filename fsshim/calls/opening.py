@@ -55,7 +55,7 @@ def open_descriptor(
         for descriptor in request.opened:  # on Mountpoint, one that is lost would keep everybody else from the file
             streams.forget(descriptor)
             attempt(system.close, descriptor)
-        if is_failed_call(error, errno.EMFILE) and not is_busy(target):
+        if is_failed_call(error, errno.EMFILE, errno.ENFILE) and not entries.indexed_folder(target):
             return None  # the job's own open needs only one descriptor
         # A signal handler has interrupted our own work on this file. Reading and appending need no lock.
         needs_no_lock = not flags & os.O_ACCMODE or (flags & os.O_APPEND and not flags & (os.O_TRUNC | os.O_EXCL))

@@ -337,17 +337,19 @@ def test_two_writers_stay_on_a_mount_that_takes_their_writes(mount, jobs):
     assert stored(m) == {"log": b"onetwo"}
 
 
-def test_a_writer_needs_no_spare_descriptor(mount, jobs):
+@pytest.mark.parametrize("first", ["file.close()", "pass"], ids=["alone", "second"])
+def test_a_writer_needs_no_spare_descriptor(mount, jobs, first):
     m = mount("hdfs")
     code = """
-        import os, resource
+        import os, resource, sys
 
-        open("file", "w").close()
+        file = open("file", "w")
+        exec(sys.argv[1])
         os.close(lowest := os.dup(0))
         resource.setrlimit(resource.RLIMIT_NOFILE, (lowest + 1, lowest + 1))
         os.write(os.open("file", os.O_WRONLY), b"row")
     """
-    jobs.run(code, cwd=m.path)
+    jobs.run(code, first, cwd=m.path)
     assert stored(m) == {"file": b"row"}
 
 
