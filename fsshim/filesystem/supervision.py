@@ -13,7 +13,7 @@ from functools import partial
 from operator import methodcaller
 
 from ..base import system
-from ..base.errors import attempt, ignoring
+from ..base.errors import ignoring
 from . import mounts
 
 TYPE_CHECKING = False
@@ -72,12 +72,17 @@ def untrapped_on_disks(stat: Callable[..., Any], follows: bool = True) -> Callab
 
     def untrapped(path: Any, **options: Any) -> Any:
         if type(path) is str and path[:1] == "/" and not options:
-            found = attempt(stat, path, dir_fd=UNTRAPPED)
-            if found and mounts.ordinary_until.get(found.st_dev, 0.0) > system.now():
-                return found
-            if found and not mounts.locate_by_folder(path, None, follows):
-                mounts.locate(path, None, follows)  # which renews what is known of the device
-                return found
+            try:
+                found = stat(path, dir_fd=UNTRAPPED)
+            except FileNotFoundError:
+                if not mounts.locate_by_folder(path, None, follows):
+                    raise
+            else:
+                if mounts.ordinary_until.get(found.st_dev, 0.0) > system.now():
+                    return found
+                if not mounts.locate_by_folder(path, None, follows):
+                    mounts.locate(path, None, follows)  # which renews what is known of the device
+                    return found
         return stat(path, **options)
 
     return untrapped
