@@ -92,9 +92,11 @@ def publish_all() -> bool:
 
 
 def sync_all() -> None:
-    """Before exec, when no exit hook will run."""
+    """Before exec. No exit step will run, so a failure that nobody has been told of is raised now."""
     for found in list(watches.values()):
         sync(found.copy)
+    for target in list(writing.failures):
+        writing.raise_failure(target)
 
 
 def before_child() -> None:
