@@ -4,8 +4,9 @@
 2. Elsewhere it matches the disk or fails loudly, with an exception or a status. A warning is not loud.
 
 Under the second rule only, a change is not yet owed to other hosts and programs while its writer has neither closed
-nor synced it. A writer that is killed before then has failed loudly. It may lose that change, but no earlier one,
-and no row that it has appended and flushed.
+nor synced it, nor to a handle that another host had opened before: network filesystems promise no more. A writer
+that is killed before then has failed loudly. It may lose that change, but no earlier one, and no row that it
+has appended and flushed.
 """
 
 from typing import NamedTuple
@@ -14,6 +15,8 @@ RULES = {
     "worse": "worse than the bare mount",
     "silent": "silently unlike a disk",
     "crash": "a crash or a hang",
+    "locks": "a lock reaches only its own host, as on the bare mount",
+    "uploads": "two hosts wrote a file at once, and one lost silently, as on the bare mount",
     "rows": "flushed rows died with the job",
 }
 LOOKS = {"get", "cat", "stat", "list", "read", "fstat", "copy"}
@@ -44,6 +47,7 @@ class Debts:
         self._handles = {}  # (process, handle) -> (inode, whether it appends)
         self._unsettled = set()  # (process, handle, inode)
         self._writers = []  # for each step, {name: the hosts that have unsettled changes to it}
+        self._outdated = {}  # (process, handle) -> the first step at which another host changed its file
         self._versions = {name: [data] for name, data in store.items()}  # since the name was last settled
 
     def note(self, step, answer, inodes, store):
@@ -67,17 +71,26 @@ class Debts:
         elif call == "exec" or (call == "leave" and not first.startswith("SIG")):
             self._unsettled = {entry for entry in self._unsettled if entry[0] != who}
         writers = {name: {entry[0][0] for entry in self._unsettled if entry[2] == inodes[name]} for name in store}
+        changed = {inodes[name] for name in store if store[name] != self._versions.get(name, [None])[-1]}
+        for other, (number, _) in self._handles.items():
+            if number in changed and other[0][0] != who[0]:
+                self._outdated.setdefault(other, len(self._writers))
         self._writers.append(writers)
         for name in {*self._versions, *store}:
             earlier = self._versions.get(name, [None]) if writers.get(name) else []
             self._versions[name] = [*earlier, store.get(name)]
 
     def may_be_stale(self, index, step, door):
+        if step.call in ("read", "fstat") and self._outdated.get((step.who, step.arguments[0]), index) < index:
+            return True
         writers = self._writers[index]
         names = [step.arguments[0]] if step.call in ("get", "cat", "stat", "copy") else writers
         hosts = {host for name in names for host in writers.get(name, ())}
         is_served = step.call != "cat" or door != "patches"
         return step.call in LOOKS and bool(hosts - {step.who[0]} if is_served else hosts)
+
+    def had_rival_writers(self):
+        return any(len(hosts) > 1 for writers in self._writers for hosts in writers.values())
 
     def allow(self, store):
         return all(store.get(name) in self._versions.get(name, [None]) for name in {*self._versions, *store})
@@ -101,6 +114,8 @@ def judge(steps, door, disk, debts, shimmed, run_bare):
             continue
         elif _has_copied_stale_bytes(steps[:index], door, debts[0]):
             return None
+        elif step.call == "lock" and got == bare.answers[index] and _has_rival_host(step, steps[:index]):
+            rule = "locks"
         else:
             rule = "silent"
         return Difference(rule, index, wanted, bare.answers[index], got, shimmed.stderr)
@@ -112,11 +127,17 @@ def judge(steps, door, disk, debts, shimmed, run_bare):
         rule = "worse"
     elif debts[1].allow(shimmed.store) or _has_copied_stale_bytes(steps, door, debts[0]):
         return None
+    elif bare.answers == disk.answers and debts[0].had_rival_writers():
+        rule = "uploads"
     else:
         rule = "rows" if debts[0].allow(shimmed.store) else "silent"
     names = sorted(name for name in {*disk.store, *shimmed.store} if disk.store.get(name) != shimmed.store.get(name))
     stores = [{name: outcome.store.get(name) for name in names} for outcome in (disk, bare, shimmed)]
     return Difference(rule, len(steps), *stores, shimmed.stderr)
+
+
+def _has_rival_host(step, earlier):
+    return any(other.call == "lock" and other.who[0] != step.who[0] for other in earlier)
 
 
 def _has_copied_stale_bytes(steps, door, debts):
