@@ -1,5 +1,6 @@
 """The administrators' page from top to bottom, on a one-node Slurm whose jobs append to logs on the S3 model."""
 
+import contextlib
 import json
 import os
 
@@ -43,6 +44,17 @@ CONTROL_GROUPS = """
         mount -t cgroup -o $name cgroup /sys/fs/cgroup/$name
     done
 """
+# No upload can hold an update in place, so the last one is only in scratch when Slurm kills the keeper.
+UPDATE = """
+import os
+
+with open("/mnt/out/" + os.environ["RUN"], "r+b") as file:
+    for number in range(1000):
+        file.seek(0)
+        file.write(b"%d" % number)
+        file.flush()
+    os.kill(os.getpid(), 9)
+"""
 
 
 def page(heading):
@@ -83,6 +95,14 @@ class Slurm:
 
     def log(self, name):
         return self.machine.stored(name)
+
+    @contextlib.contextmanager
+    def without_epilog(self):
+        self.machine.write("/etc/slurm/epilog", "#!/bin/sh\n", 0o755)
+        try:
+            yield
+        finally:
+            self.machine.write("/etc/slurm/epilog", page("Switch on")[0], 0o755)
 
     def fsshim(self, *arguments):
         return self.machine.run("/opt/fsshim/bin/fsshim", *arguments)
@@ -135,17 +155,25 @@ def test_a_job_that_ends_by_itself(start, slurm):
 @pytest.mark.parametrize("ending", ["scancel", "memory"])
 def test_a_killed_job_loses_no_flushed_row(ending, epilog, slurm):
     name = f"{ending}-{epilog}"
-    slurm.machine.write("/etc/slurm/epilog", page("Switch on")[0] if epilog else "#!/bin/sh\n", 0o755)
-    try:
+    with contextlib.nullcontext() if epilog else slurm.without_epilog():
         job = slurm.submit(name, "wait" if ending == "scancel" else "eat")
         slurm.await_rows(name, 1 + ROWS // 2)
         if ending == "scancel":
             slurm.machine.run("scancel", job, user=True)
         slurm.await_state(job, *(["CANCELLED"] if ending == "scancel" else ["OUT_OF_MEMORY", "FAILED"]))
-    finally:
-        slurm.machine.write("/etc/slurm/epilog", page("Switch on")[0], 0o755)
     rows, flushed = len(slurm.log(name).splitlines()), slurm.machine.rows_flushed(name)
     assert rows >= flushed and slurm.log(name) == numbered(rows), slurm.output(name)
+
+
+def test_the_epilog_publishes_what_only_scratch_holds(slurm):
+    slurm.machine.write("/mnt/home/update.py", UPDATE)
+    script = recipes("cluster.md", "Slurm with environment modules")[0].replace("train.py", "update.py")
+    with slurm.without_epilog():
+        slurm.await_state(slurm.submit("stranded", "end", script), "FAILED")
+    assert slurm.log("stranded") != "999" and "/mnt/out/stranded" in slurm.fsshim("pending", "/var/spool/fsshim")
+
+    slurm.await_state(slurm.submit("drained", "end", script), "FAILED")
+    assert slurm.log("stranded") == slurm.log("drained") == "999"
 
 
 @pytest.mark.parametrize("node", ["same", "other"])
