@@ -87,8 +87,10 @@ class _OwnFiles:
         if not name.startswith("fsshim.") or loader.__name__ != "SourceFileLoader":
             return None
         base = path[0] + os.sep + name.rpartition(".")[2]
-        is_package = os.access(base, os.F_OK)
+        is_package = not os.access(f"{base}.py", os.F_OK)
         file = f"{base}{os.sep}__init__.py" if is_package else f"{base}.py"
+        if is_package and not os.access(file, os.F_OK):
+            return None
         spec = type(__spec__)(name, loader(name, file), origin=file)
         spec.has_location, spec.submodule_search_locations = True, [base] if is_package else None
         return spec

@@ -139,6 +139,16 @@ def test_libraries_are_patched_whatever_wrapt_the_user_has(environment, wrapt, s
     )
 
 
+@pytest.mark.parametrize("install", ["site", "pip"])
+def test_a_library_that_was_imported_first_is_patched(install, site, jobs, tmp_path):
+    python = new_venv(interpreter("current"), tmp_path / "venv")
+    for name in "h5py", "h5py.libs", "numpy", "numpy.libs":
+        (site_packages(python) / name).symlink_to(site_packages(interpreter("current")) / name)
+    options = site.user(python, FSSHIM="0") if install == "site" else {"shim": False}
+    code = "import h5py, os; os.environ['FSSHIM'] = '1'; import fsshim.auto; print(fsshim.status()['patches']['h5py'])"
+    assert jobs.run(code, **options).stdout == "applied\n"
+
+
 @pytest.mark.parametrize("place", ["library", "site-packages", "PYTHONPATH"])
 def test_the_sitecustomize_that_was_there_runs_once(place, own_site, jobs, tmp_path):
     python = new_venv(own_site.pythons["debian"], tmp_path / "venv")
