@@ -13,7 +13,7 @@ from ..copies import attaching, entries, takeover, writeback, writing
 from ..copies.copy import Copy
 from ..copies.ledger import STREAM
 from ..filesystem import mounts, probe, scratch
-from . import closing, locking, seccomp, stream_calls, streams, subjects
+from . import closing, identities, locking, seccomp, stream_calls, streams, subjects
 from .caller import Call, Reopened, as_int
 from .seccomp import AT_FDCWD
 
@@ -41,7 +41,7 @@ def open_at(call: Call, folder: int, address: int, flags: int, permissions: int,
         copy = opening.copy_behind(ours) if flags & os.O_ACCMODE else None
         if copy:
             return closing.hand_over(call, copy, ours, flags)
-        if not flags & os.O_ACCMODE and streams.identity_of(mounts.descriptor_path(ours)):
+        if not flags & os.O_ACCMODE and identities.of_copy(mounts.descriptor_path(ours)):
             return call.install_among(ours, seccomp.WATCHED, flags) or call.install(ours, None, flags)
         if not flags & os.O_ACCMODE or not probe.missing(target, *_needs(flags)):
             return call.install(ours, None, flags)

@@ -12,7 +12,7 @@ from ..base.errors import attempt
 from ..calls import looking
 from ..filesystem import kinds, mounts
 from ..publish import recovery
-from . import duplicates, seccomp, streams, subjects
+from . import duplicates, identities, seccomp, streams, subjects
 from .caller import Call, LeftToKernel, Reopened
 from .seccomp import AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW
 
@@ -24,7 +24,7 @@ _SIZE_IN_STAT, _SIZE_IN_STATX, _INODE_IN_STATX, _DEVICE_IN_STATX = 48, 40, 32, 1
 def look(call: Call, name: str, folder: int, address: int | None, flags: int, *rest: int) -> int | None:
     """A file that has a copy is described by that. One that is being streamed has the size that was written."""
     if address is None or (flags & AT_EMPTY_PATH and not (address and call.text(address))):
-        stream, identity = streams.at(call, folder), streams.identity_of(call.name_of(folder))
+        stream, identity = streams.at(call, folder), identities.of_copy(call.name_of(folder))
         streamed = [stream] if stream and not stream.is_in_place else []
         path, flags = call.link_to(folder) if streamed or identity else None, 0
     else:
@@ -34,7 +34,7 @@ def look(call: Call, name: str, folder: int, address: int | None, flags: int, *r
         attempt(recovery.settle, target)
         path = attempt(looking.present, target)
         streamed = [each for each in streams.of(target) if each.name == target and not each.is_in_place and not path]
-        identity, path = streams.identity_of(path) if path else None, target if streamed else path
+        identity, path = identities.of_copy(path) if path else None, target if streamed else path
     found = ctypes.create_string_buffer(_STATX_SIZE if name == "statx" else _STAT_SIZE)
     arguments = (flags, rest[0], found) if name == "statx" else (found, flags)
     if not path or attempt(seccomp.syscall, name, AT_FDCWD, os.fsencode(path), *arguments) is None:
@@ -43,8 +43,8 @@ def look(call: Call, name: str, folder: int, address: int | None, flags: int, *r
         size, identity = max(attempt(stream.end) or 0 for stream in streamed), streamed[0].identity
         struct.pack_into("q", found, _SIZE_IN_STATX if name == "statx" else _SIZE_IN_STAT, size)
     if identity and name == "statx":
-        struct.pack_into("II", found, _DEVICE_IN_STATX, os.major(identity[0]), os.minor(identity[0]))
-        struct.pack_into("Q", found, _INODE_IN_STATX, identity[1])
+        struct.pack_into("II", found, _DEVICE_IN_STATX, os.major(identity.device), os.minor(identity.device))
+        struct.pack_into("Q", found, _INODE_IN_STATX, identity.inode)
     elif identity:
         struct.pack_into("QQ", found, 0, *identity)
     call.write(rest[-1], found.raw)

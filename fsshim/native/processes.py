@@ -41,12 +41,21 @@ def lineage(process: int) -> list[int]:
     return found
 
 
+def everybody() -> set[int]:
+    return {int(name) for name in system.listdir("/proc") if name.isdigit()}
+
+
+def descendants_among(some: set[int]) -> list[int]:
+    """Parents first."""
+    lines = sorted(filter(None, map(lineage, some)), key=len)
+    return [line[-1] for line in lines if parent(line[0]) == system.getpid()]
+
+
 def descendants() -> Iterator[int]:
     """Parents first, so that a child which is forked meanwhile is found too."""
     own = system.getpid()
     if not system.access(f"/proc/{own}/task/{own}/children", system.F_OK):  # this kernel does not list them
-        everybody = sorted(int(name) for name in system.listdir("/proc") if name.isdigit())
-        yield from (process for process in everybody if parent((lineage(process) or [0])[0]) == own)
+        yield from descendants_among(everybody())
         return
     family = [own]
     for process in family:

@@ -66,7 +66,7 @@ def _execute(call: Call, address: int, *_: int) -> None:
         if streams.are_any():
             stream_calls.starting_program(call)
         program = subjects.path(call, AT_FDCWD, address)
-        if not system.access(program, os.X_OK) and os.path.isfile(program) and probe.missing(program, "chmod"):
+        if system.access(program, os.F_OK) and not system.access(program, os.X_OK) and probe.missing(program, "chmod"):
             remark = (
                 f"keeps no execute bits, so {program} cannot be run; give it to its interpreter, or copy it to a disk"
             )

@@ -110,7 +110,7 @@ def close(call: Call, stream: Stream, number: int) -> None:
     if ends_at_any_close(stream) and stream.find([call.process]) != this and stream.holders() == {call.process}:
         return _move_log(call, stream)
     try:
-        stream.close(lambda: stream.find([call.process]) == this == stream.find(processes.descendants()))
+        stream.close(lambda: stream.find([call.process]) == this == stream.find())
     except OSError:
         attempt(call.install, 0, number)  # the number stays taken, since the caller's own close will not be made
         raise

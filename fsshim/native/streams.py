@@ -11,7 +11,7 @@ import contextlib
 import os
 import resource
 import threading
-from typing import Callable, Iterable, Iterator
+from typing import Callable, Iterator
 
 from ..base import report, runtime, system
 from ..base.errors import attempt, ignoring
@@ -19,7 +19,7 @@ from ..base.pathnames import is_within
 from ..calls import closing as own_closing
 from ..copies import attaching, entries, takeover
 from ..filesystem import descriptors, mounts, probe, unfinished
-from . import closing, descriptions, duplicates, processes, seccomp
+from . import closing, descriptions, duplicates, identities, processes, seccomp
 from .caller import Call, LeftToKernel
 
 _mutex = threading.Lock()
@@ -27,8 +27,6 @@ _open: list[Stream] = []
 # The threads that are closing a stream whose last holder went unseen, and whether any such close has failed.
 _closers: list[threading.Thread] = []
 _failed: list[str] = []
-# By the folder of a copy that was a stream.
-_identities: dict[str, tuple[int, int]] = {}
 # The calls of processes that are waiting for a child.
 _waiting: set[Call] = set()
 
@@ -43,14 +41,13 @@ class Stream:
         # Held to use `ours`, which is -1 once it is closed.
         self.lock = threading.RLock()
         self.is_mapped = False
+        # The processes that are too old to have inherited it.
+        self._elders = processes.everybody() - self.holders()
         # Where the data ends after a pwrite, which leaves the position behind.
         self.pwritten = 0
         # Once `ours` is on a copy: where the description on the mount stood.
         self.moved_at: int | None = None
-        # What stat shows as its device and inode. SQLite and HDF5 rely on these to stay the same after a move.
-        self.identity: tuple[int, int] | None = None
-        if self.access == os.O_RDWR and not is_in_place:
-            self.identity = system.fstat(ours).st_dev, 1 << 62 | int.from_bytes(system.urandom(6), "big")
+        self.identity = identities.new(ours) if self.access == os.O_RDWR and not is_in_place else None
         self._size_at_open = self.end()
 
     @property
@@ -65,8 +62,12 @@ class Stream:
         """Every process and number at which it has been seen."""
         return [place for description in self.descriptions for place in list(description.places)]
 
-    def find(self, among: Iterable[int]) -> list[tuple[int, int]]:
-        searched = list(among)
+    def find(self, among: list[int] | None = None) -> list[tuple[int, int]]:
+        """By default, search whoever may have it. A large job has too many descriptors to search at every close."""
+        searched = among or [
+            *sorted(self.holders()),
+            *processes.descendants_among(processes.everybody() - self._elders),
+        ]
         return sorted(place for description in self.descriptions for place in description.find(searched))
 
     def end(self) -> int:
@@ -86,7 +87,7 @@ class Stream:
 
     def can_move_for(self, call: Call) -> bool:
         """The caller's ancestors are taken to be waiting for it. Any other holder may be writing."""
-        holders = {process for process, _ in self.find(processes.descendants())}
+        holders = {process for process, _ in self.find()}
         return not self.is_mapped and call.process in holders and holders <= set(processes.lineage(call.process))
 
     def move(self, call: Call) -> None:
@@ -115,7 +116,7 @@ class Stream:
         """Whether no process has it on the mount any more."""
         if any(_is_on_mount(*place) and descriptions.is_known(*place) for place in self.places()):
             return False
-        searches = (self.find(processes.descendants()) for _ in range(2))  # a fork can slip past one
+        searches = (self.find() for _ in range(2))  # a fork can slip past one
         return not any(_is_on_mount(*place) for places in searches for place in places)
 
     def close(self, is_last: Callable[[], bool]) -> None:
@@ -156,7 +157,7 @@ class _Lender(threading.local):
                 copy = attaching.copy_behind(descriptor)
                 if copy:
                     closing.watch(copy, descriptor)
-                    _keep_identity(stream, copy.folder)
+                    identities.pass_on(stream.identity, copy)
                 reachable = {call.process: call for call in (*list(_waiting), self.call)}
                 for process, number in stream.places():
                     if process in reachable:
@@ -172,7 +173,7 @@ class _Lender(threading.local):
                 stack.enter_context(stream.lock)
             lent = [each for each in lent if each.is_on_mount() and each.is_within_limit(call)]
             for stream in lent:
-                stream.find(processes.descendants())
+                stream.find()
                 if stream.pwritten:  # the layers below take the position for the end of the data
                     stack.callback(_move_back, stream, stream.end() - system.lseek(stream.ours, 0, os.SEEK_CUR))
                     system.lseek(stream.ours, stream.end(), os.SEEK_SET)
@@ -215,11 +216,6 @@ def join(call: Call, target: str, flags: int) -> int | None:
                     ]
                     return number
     return None
-
-
-def identity_of(local: str) -> tuple[int, int] | None:
-    """That of the stream which became this copy."""
-    return _identities.get(entries.folder_holding(local) or "") if _identities else None
 
 
 def are_any() -> bool:
@@ -300,14 +296,6 @@ def _close(stream: Stream) -> None:
     finally:
         with _mutex:
             _closers.remove(threading.current_thread())
-
-
-def _keep_identity(stream: Stream, folder: str) -> None:
-    with _mutex:
-        for gone in [each for each in _identities if not system.access(each, os.F_OK)]:
-            del _identities[gone]
-        if stream.identity:
-            _identities[folder] = stream.identity
 
 
 def _fail(text: str) -> None:

@@ -5,6 +5,7 @@ import pty
 import signal
 import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
 
@@ -220,3 +221,29 @@ def test_it_needs_no_privileges(jobs):
     done = supervised.shell(jobs, script, prefix=powerless, env=env)
     assert int(done.stdout.split()[1], 16) == 0 and "copying and deleting" in done.stderr
     assert contents(jobs.cwd) == {"b": b"a\nb\n", "lock": b""}
+
+
+def test_descriptors_are_told_apart_on_a_cluster_filesystem_without_locks(mount, jobs):
+    """Its opens need no fallback, and Python's patches send them past the supervisor on any other host."""
+    m = mount("nolocks-38", subtype="cluster")
+    site = jobs.script("""
+        import sys
+        from fsshim.filesystem import mount_table
+        mount_table.CLUSTER_TYPES |= {"fuse.cluster"}
+        mount_table.expire()
+    """).read_text()
+    client = """
+        import fcntl, os
+        def takes(descriptor):
+            try:
+                return not fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+        one, other = (os.open("lock", os.O_RDWR | os.O_CREAT) for _ in range(2))
+        print(takes(one), takes(other), takes(twin := os.dup(one)))
+        os.close(one), os.close(twin)
+        print(os.open("lock", os.O_RDWR) == one, takes(other), takes(one))
+    """
+    launcher = site + "from fsshim import cli; sys.exit(cli.main(sys.argv[1:]))"
+    command = ["run", "--native", "--", "python", jobs.script(site + textwrap.dedent(client))]
+    assert jobs.run(launcher, *command, shim=False, cwd=m.path).stdout == "True False True\nTrue True False\n"
