@@ -122,6 +122,9 @@ def publish_everything() -> bool:
     catch_up(to_the_end=True)
     for watch in list(writing.watches.values()):
         attempt(closed, watch.copy, may_defer=False)
+        if _is_written(watch.copy):  # by a descendant, which may die with the job
+            with ignoring(), remembering_failure(watch.copy):
+                writeback.sync(watch.copy)
     return writeback.publish_all() and not any(watch.copy.failure() for watch in list(writing.watches.values()))
 
 

@@ -1,8 +1,8 @@
 """Which of the job's descriptors are one open file description.
 
-A container may forbid asking the kernel, so it is worked out. On a copy, the pin that fdinfo shows tells. On a mount,
-every open is trapped, so a descriptor that no open accounts for is a duplicate: of the one that the parent has at that
-number, or else of the latest with the same access mode.
+On a copy, the pin that fdinfo shows tells. On a mount kcmp does, but a container may forbid that, and it needs both
+descriptors to be open still. So it is also worked out: every open is trapped, and a descriptor that no open accounts
+for is a duplicate, of the one that the parent has at that number or else of the latest with the same access mode.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from ..base.errors import attempt
 from ..copies import attaching, entries
 from ..copies.copy import Copy
 from ..filesystem import mounts
-from . import processes
+from . import processes, seccomp
 from .caller import Call, LeftToKernel
 
 _REMEMBERED_OPENS, _REMEMBERED_DESCRIPTORS = 10_000, 4096
@@ -143,19 +143,29 @@ def _identify(process: int, unknown: dict[int, Sighting], candidates: list[Descr
     inherited = {number: _at(parent, number) for number in unknown}
     for number in sorted(unknown, key=lambda number: not inherited[number]):
         seen, parents = unknown.pop(number), inherited[number]
+        verdicts = {description: _is_same(description, process, number) for description in candidates}
+        possible = [description for description in candidates if verdicts[description] is not False]
         if seen.pin:
             alike = [description for description in candidates if seen.pin in description.pins]
-        elif parents in candidates and parents and parents.access == seen.access and len(unknown) >= len(opens):
+        elif any(verdicts.values()):
+            alike = [parents] if parents and verdicts.get(parents) else list(filter(verdicts.get, candidates))
+        elif parents in possible and parents and parents.access == seen.access and len(unknown) >= len(opens):
             alike = [parents]
         elif opens:
             alike = []
         else:
-            alike = [description for description in candidates if description.access == seen.access]
+            alike = [description for description in possible if description.access == seen.access]
             alike.sort(key=lambda description: any(place[0] in (process, parent) for place in description.places))
         if not alike:
             del opens[:1]
             candidates.append(Description(seen))
         _record(process, number, (alike or candidates)[-1], seen)
+
+
+def _is_same(description: Description, process: int, number: int) -> bool | None:
+    """None if the kernel does not say. It cannot once some of the descriptors have moved to a copy."""
+    orders = [attempt(seccomp.syscall, "kcmp", other, process, 0, at, number) for other, at in description.places]
+    return True if 0 in orders else None if not orders or None in orders or description.copy else False
 
 
 def _record(process: int, number: int, description: Description, seen: Sighting) -> Description:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import stat
 import struct
 
 from ..base import system
@@ -12,7 +13,10 @@ from ..calls import metadata, opening
 from ..copies import attaching, entries, takeover, writeback, writing
 from ..copies.copy import Copy
 from ..copies.ledger import STREAM
-from ..filesystem import mounts, probe, scratch
+from ..files import streams as own_streams
+from ..filesystem import kinds, mounts, probe, scratch
+from ..filesystem.kinds import Quirk
+from ..publish import records
 from . import closing, identities, locking, seccomp, stream_calls, streams, subjects
 from .caller import Call, Reopened, as_int
 from .seccomp import AT_FDCWD
@@ -63,12 +67,27 @@ def _open(call: Call, target: str, flags: int, permissions: int) -> int | None:
         permissions &= 0o7777 & ~call.take_umask()
     if writes:
         probe.missing(target, *_needs(flags))  # now, since starting a prober could end an upload
+    if writes and not flags & (os.O_TRUNC | os.O_EXCL | os.O_APPEND) and _can_start_in_place(target):
+        descriptor = attempt(opening.open_stream, mounts.place(target), flags, permissions, [])
+        if descriptor is not None:
+            return descriptor
     # A descriptor that the mount opens in one direction only would show the wrong access mode.
     can_move = not (flags & os.O_RDWR and flags & os.O_APPEND and system.access(target, os.F_OK))
     with streams.lending(call, target):
         if writes and streams.of(target) and probe.missing(target, *probe.IN_PLACE):
             takeover.take_over(target)
         return opening.open_descriptor(target, flags, permissions, (), can_move)
+
+
+def _can_start_in_place(target: str) -> bool:
+    """Whether it is an empty file, on a mount that takes one from its start as it would a new one."""
+    if any(kinds.has(target, quirk) for quirk in (Quirk.UPLOAD_BLOCKS_NAME, Quirk.CHILD_CLOSE_ENDS_UPLOAD)):
+        return False
+    if not probe.missing(target, *probe.IN_PLACE) or opening.is_busy(target) or records.touching(target):
+        return False
+    own_streams.await_close(target)
+    found = attempt(system.lstat, target)
+    return found is not None and stat.S_ISREG(found.st_mode) and not found.st_size
 
 
 def _needs(flags: int) -> list[str]:

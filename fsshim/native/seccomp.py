@@ -32,13 +32,13 @@ fchmodat:268:53 fchmodat2:452:452 chown:92: lchown:94: fchown:93:55 fchownat:260
 futimesat:261: utimensat:280:88 setxattr:188:5 lsetxattr:189:6 fsetxattr:190:7 removexattr:197:14
 lremovexattr:198:15 fremovexattr:199:16 fsync:74:82 fdatasync:75:83 msync:26:227 sync:162:81 syncfs:306:267
 flock:73:32 execve:59:221 seccomp:317:277
-fgetxattr:193:10 flistxattr:196:13 futex:202:98 process_vm_readv:310:270
+fgetxattr:193:10 flistxattr:196:13 futex:202:98 kcmp:312:272 process_vm_readv:310:270
 """
 # machine -> its column above, and the AUDIT_ARCH value by which the kernel names it
 MACHINES = {"x86_64": (1, 0xC000003E), "aarch64": (2, 0xC00000B7)}
 _COLUMN, _ARCHITECTURE = MACHINES.get(system.uname().machine, (1, 0))
 NUMBER = {row[0]: int(row[_COLUMN]) for row in (word.split(":") for word in _NUMBERS.split()) if row[_COLUMN]}
-_NOT_TRAPPED = ("seccomp", "futex", "process_vm_readv")
+_NOT_TRAPPED = ("seccomp", "futex", "kcmp", "process_vm_readv")
 
 AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_REMOVEDIR, AT_SYMLINK_FOLLOW, AT_EMPTY_PATH = -100, 0x100, 0x200, 0x400, 0x1000
 F_GETLK, F_SETLK, F_SETLKW, F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW = _LOCK_COMMANDS = 5, 6, 7, 36, 37, 38

@@ -67,6 +67,14 @@ def test_the_command_exits_while_a_child_is_logging(door, python, mount, jobs):
     assert eventually(lambda: contents(m.backing) == {"new": b"1\n2\n3\n", "old": b"0\n1\n2\n3\n"}), contents(m.backing)
 
 
+def test_the_command_exits_while_a_child_is_updating_a_file(mount, jobs):
+    m = mount("s3")
+    (m.backing / "file").write_text("old")
+    script = "exec 3<> file; printf N >&3; sleep 600 & exec 3>&-"
+    supervised.shell(jobs, script, prefix=IN_A_CONTAINER, cwd=m.path)
+    assert contents(m.backing) == {"file": b"Nld"}
+
+
 def test_a_tree_can_be_removed_after_a_kill_during_an_upload(mount, jobs):
     m = mount("s3-defaults")
     (m.backing / "tree").mkdir()

@@ -42,6 +42,14 @@ def test_new_logs_survive_sigkill_to_everything(profile, in_a_pod, client, mount
     assert eventually(lambda: contents(m.backing) == dict.fromkeys(names, ROWS)), contents(m.backing)
 
 
+@pytest.mark.parametrize("profile", ["hdfs-defaults", "databricks"])
+def test_an_empty_file_is_written_like_a_new_one(profile, mount, jobs):
+    m = mount(profile)
+    (m.backing / "file").touch()
+    assert Puppet(jobs, cwd=m.path)("os.write(os.open('file', os.O_RDWR), b'row')") == 3
+    assert copies_in(jobs.scratch) == [] and contents(m.backing) == {"file": b"row"}
+
+
 GOING_BACK = {
     "seek": "os.lseek(f, 1, 0), os.write(f, b'X')",
     "pwrite": "os.pwrite(f, b'X', 1), os.write(f, b'!')",
