@@ -6,6 +6,7 @@ import ctypes
 import errno
 import fcntl
 import os
+import resource
 import struct
 import sys
 
@@ -210,6 +211,9 @@ class Call:
     @property
     def process(self) -> int:
         return int(self.status["Tgid"][0])
+
+    def descriptor_limit(self) -> int:
+        return resource.prlimit(self.process, resource.RLIMIT_NOFILE)[0]
 
     def is_own_work(self) -> bool:
         return supervision.is_marked(int(self.status["SigBlk"][0], 16))

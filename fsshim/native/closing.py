@@ -18,8 +18,8 @@ from ..base import system
 from ..base.errors import attempt, ignoring
 from ..copies import pins, writeback, writing
 from ..copies.copy import Copy
-from . import duplicates, seccomp
-from .caller import Call
+from . import duplicates, processes, seccomp
+from .caller import Call, Reopened
 
 _IN_CLOSE_WRITE, _IN_IGNORED = 0x8, 0x8000
 _EVENT = struct.Struct("iI8x")
@@ -61,16 +61,29 @@ def watch(copy: Copy, descriptor: int) -> None:
 @contextlib.contextmanager
 def taking_away(call: Call, copy: Copy, number: int) -> Iterator[None]:
     """Close the caller's descriptor now, leaving it a harmless one to close. After the block, publish."""
+    ours = duplicates.take(call.process, number)
+    is_last_inherited = ours is None and call.can_write(number) and _is_only_holder(call, number)
     _in_close.append(copy.folder)
     try:
         # The kernel would let go of the file only once the caller runs again, so the last reference has to be ours.
-        with duplicates.taken(call.process, number), ignoring(errno.EBADF):  # it is above the caller's limit by now
-            call.install(0, number)
+        with Reopened(ours) if ours is not None else contextlib.nullcontext():
+            with ignoring(errno.EBADF):  # it is above the caller's limit by now
+                call.install(0, number)
         _collect()
     finally:
         _in_close.remove(copy.folder)
     yield
+    if is_last_inherited:  # we have no duplicate of a forked child's, so it still counts as a writer
+        with remembering_failure(copy):
+            writeback.sync(copy)
     closed(copy)
+
+
+def _is_only_holder(call: Call, number: int) -> bool:
+    link = processes.link(call.process, number)
+    return all(
+        process == call.process or processes.link(process, number) != link for process in processes.descendants()
+    )
 
 
 def closed(copy: Copy, may_defer: bool = True) -> None:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from typing import Iterator
 
 from ..base import runtime, system
 from ..base.errors import attempt
@@ -27,16 +25,6 @@ def take(process: int, number: int) -> int | None:
     """It is the caller's to close, or to `keep` again."""
     with _mutex:
         return _kept.pop((process, number), None)
-
-
-@contextlib.contextmanager
-def taken(process: int, number: int) -> Iterator[None]:
-    ours = take(process, number)
-    try:
-        yield
-    finally:
-        if ours is not None:
-            attempt(system.close, ours)
 
 
 def drop_closed() -> None:

@@ -17,7 +17,7 @@ from ..files import streams as own_streams
 from ..filesystem import kinds, mounts, probe, scratch
 from ..filesystem.kinds import Quirk
 from ..publish import records
-from . import closing, identities, locking, seccomp, stream_calls, streams, subjects
+from . import closing, identities, locking, processes, seccomp, stream_calls, streams, subjects
 from .caller import Call, Reopened, as_int
 from .seccomp import AT_FDCWD
 
@@ -63,6 +63,9 @@ def open_at(call: Call, folder: int, address: int, flags: int, permissions: int,
 def _open(call: Call, target: str, flags: int, permissions: int) -> int | None:
     writes = flags & os.O_ACCMODE
     if writes or flags & os.O_CREAT:
+        limit = call.descriptor_limit()
+        if sum(number < limit for number in processes.descriptors(call.thread)) >= limit:
+            raise seccomp.failure(errno.EMFILE)  # as the kernel does, before it creates or truncates anything
         subjects.catch_up()
         permissions &= 0o7777 & ~call.take_umask()
     if writes:

@@ -42,7 +42,7 @@ def serve(name: str, call: Call) -> int | None:
 
 def is_undisturbed(target: str) -> bool:
     """Whether a reader can have the mount's own file: nothing is pending for it, and nothing was interrupted."""
-    if opening.is_busy(target) or (streams.of(target)) or records.touching(target):
+    if opening.is_busy(target) or streams.of(target) or records.touching(target):
         return False
     return not entries.are_any() or attempt(system.readlink, target) is None
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import resource
 import threading
 from typing import Callable, Iterator
 
@@ -79,7 +78,7 @@ class Stream:
 
     def is_within_limit(self, call: Call) -> bool:
         """A process that has lowered its limit cannot be given a descriptor above that."""
-        limit = resource.prlimit(call.process, resource.RLIMIT_NOFILE)[0]
+        limit = call.descriptor_limit()
         return all(number < limit for process, number in self.places() if process == call.process)
 
     def is_held_by(self, call: Call) -> bool:
@@ -207,7 +206,7 @@ def join(call: Call, target: str, flags: int) -> int | None:
     for stream in of(target) if flags & os.O_APPEND and not flags & (os.O_TRUNC | os.O_EXCL) else ():
         with stream.lock:
             if stream.is_on_mount() and stream.name == target and not stream.is_in_place:
-                if descriptors.appends(stream.ours) and stream.access == flags & os.O_ACCMODE:
+                if descriptors.appends(stream.ours) and stream.access in (os.O_RDWR, flags & os.O_ACCMODE):
                     number = call.install_among(stream.ours, seccomp.STREAMED, flags)
                     number = call.install(stream.ours, None, flags) if number is None else number
                     stream.descriptions = [

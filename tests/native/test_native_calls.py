@@ -94,6 +94,30 @@ def test_when_a_copy_is_published(mount, jobs):
     assert contents(m.backing) == {"moved": b"7ld"}
 
 
+def test_a_forked_childs_last_close_publishes(mount, jobs):
+    m = mount("s3")
+    (m.backing / "file").write_text("old")
+    code = """
+        import os, sys
+        file, (reading, writing) = os.open("file", os.O_RDWR), os.pipe()
+        if os.fork():
+            os.close(file), os.write(writing, b"."), os.wait()
+        else:
+            os.read(reading, 1), os.write(file, b"N"), os.close(file)
+            print(open(sys.argv[1]).read())
+    """
+    assert supervised.unpatched(jobs, code, m.backing / "file", cwd=m.path).stdout == "Nld\n"
+
+
+def test_an_open_with_no_descriptor_left_truncates_nothing(mount, jobs):
+    m = mount("hdfs")
+    (m.backing / "file").write_text("old")
+    puppet = Puppet(jobs, cwd=m.path)
+    puppet("(resource := __import__('resource')).setrlimit(resource.RLIMIT_NOFILE, (3, 3))")
+    assert puppet("os.open('file', os.O_WRONLY | os.O_TRUNC)") == f"errno {errno.EMFILE}"
+    assert contents(m.backing) == {"file": b"old"}
+
+
 def test_an_open_file_is_published_although_scratch_was_cleaned(mount, jobs):
     m = mount("s3")
     supervised.shell(jobs, f"exec 3<> file; echo a >&3; rm -r {jobs.scratch}/*; echo b >&3", cwd=m.path)

@@ -107,6 +107,20 @@ def test_a_shells_redirections(profile, in_a_pod, shell, mount, jobs, tmp_path):
     assert contents(m.backing) == contents(tmp_path), done.stderr
 
 
+def test_two_processes_append_to_one_new_log(mount, jobs):
+    code = """
+        import os, subprocess
+        with open("log", "a+", 1) as log:
+            print("first", file=log)
+            subprocess.run("echo second >> log", shell=True, check=True)
+            print("third", file=log)
+            print(os.stat("log").st_size)
+    """
+    for m in (mount("s3"), mount("databricks")):
+        assert supervised.unpatched(jobs, code, cwd=m.path).stdout == "19\n"
+        assert contents(m.backing) == {"log": b"first\nsecond\nthird\n"}
+
+
 def test_an_upload_that_fails_is_an_error_of_close_or_of_the_job(mount, jobs):
     m = mount("s3-defaults")
     puppet = Puppet(jobs, cwd=m.path)
