@@ -34,7 +34,7 @@ def seek(descriptor: int, offset: int, whence: int, native: Callable[[int, int, 
 
 
 def write_at(descriptor: int, offset: int, native: Callable[[], int]) -> int:
-    before_write(descriptor)
+    before_write(descriptor, at_position=False)
     file = _positioned_stream(descriptor, offset)
     if not file or offset < 0:
         return native()
@@ -45,9 +45,9 @@ def write_at(descriptor: int, offset: int, native: Callable[[], int]) -> int:
     return written
 
 
-def before_write(descriptor: int) -> None:
+def before_write(descriptor: int, at_position: bool = True) -> None:
     if file := streaming.find(descriptor, writing=True):
-        streaming.before_write(file)
+        streaming.before_write(file, at_position)
 
 
 def after_write(descriptor: int) -> None:

@@ -60,12 +60,13 @@ def move_to_copy(file: OpenFile, access: str = STREAM) -> None:
         raise report.error(errno.ESTALE, "the file was deleted or replaced while it was being written", file.target)
 
 
-def before_write(file: OpenFile) -> None:
+def before_write(file: OpenFile, at_position: bool = True) -> None:
+    """A write that is not `at_position` has its offset judged by `before_write_at`."""
     if file.state is State.ON_EMPTY_COPY:
         return_to_mount(file)
     if is_streaming(file) and (runtime.process.children_started or file.process != runtime.process.id):
         _follow_relatives(file)
-    if file.state in (State.SEEKED, State.SHARED):
+    if at_position and file.state in (State.SEEKED, State.SHARED):
         is_at_end = descriptors.appends(file.descriptor) or _position(file) == size_of(file)
         if not is_at_end and probe.missing(file.target, "random-write"):
             return move_to_copy(file, UPDATE)

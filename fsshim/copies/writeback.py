@@ -19,7 +19,7 @@ from .writing import Watch, watches
 # A log that is closed again within this time is in a loop.
 _LOOP_SECONDS = 5.0
 # A loop may close its log so often, and send so much of it again, before its closes are put off.
-_LOOP_CLOSES, _RESEND_BYTES = 50, 4 << 20
+_LOOP_CLOSES, _RESEND_BYTES = 50, 2 << 20
 # Up to this size, closes that are put off get a standby upload, which doubles the traffic.
 _SMALL_LOG = 256 << 10
 # After so many flushes that a sync or a close followed, the next is expected to be followed by one too.
