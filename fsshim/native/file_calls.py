@@ -7,7 +7,7 @@ import os
 import stat
 import struct
 
-from ..base import system
+from ..base import report, system
 from ..base.errors import attempt, ignoring
 from ..calls import metadata, opening
 from ..copies import attaching, entries, takeover, writeback, writing
@@ -76,10 +76,16 @@ def _open(call: Call, target: str, flags: int, permissions: int) -> int | None:
             return descriptor
     # A descriptor that the mount opens in one direction only would show the wrong access mode.
     can_move = not (flags & os.O_RDWR and flags & os.O_APPEND and system.access(target, os.F_OK))
-    with streams.lending(call, target):
-        if writes and streams.of(target) and probe.missing(target, *probe.IN_PLACE):
-            takeover.take_over(target)
-        return opening.open_descriptor(target, flags, permissions, (), can_move)
+    try:
+        with streams.lending(call, target):
+            if writes and streams.of(target) and probe.missing(target, *probe.IN_PLACE):
+                takeover.take_over(target)
+            return opening.open_descriptor(target, flags, permissions, (), can_move)
+    except entries.NoRoom:
+        if not streams.of(target):
+            raise
+        report.notice(mounts.label(target), "no room", "scratch has no room; new files are left to the mount")
+        return None
 
 
 def _can_start_in_place(target: str) -> bool:
