@@ -16,7 +16,7 @@ RULES = {
     "silent": "silently unlike a disk",
     "crash": "a crash or a hang",
     "locks": "a lock reaches only its own host, as on the bare mount",
-    "uploads": "two hosts wrote a file at once, and one lost silently, as on the bare mount",
+    "rivals": "silently unlike a disk, after two hosts changed a file at once",
     "rows": "flushed rows died with the job",
 }
 LOOKS = {"get", "cat", "stat", "list", "read", "fstat", "copy"}
@@ -47,6 +47,7 @@ class Debts:
         self._handles = {}  # (process, handle) -> (inode, whether it appends)
         self._unsettled = set()  # (process, handle, inode)
         self._writers = []  # for each step, {name: the hosts that have unsettled changes to it}
+        self._rivalries = []  # for each step, whether two hosts were changing one file
         self._outdated = {}  # (process, handle) -> the first step at which another host changed its file
         self._versions = {name: [data] for name, data in store.items()}  # since the name was last settled
 
@@ -72,16 +73,20 @@ class Debts:
             self._unsettled = {entry for entry in self._unsettled if entry[0] != who}
         writers = {name: {entry[0][0] for entry in self._unsettled if entry[2] == inodes[name]} for name in store}
         changed = {inodes[name] for name in store if store[name] != self._versions.get(name, [None])[-1]}
+        changing = {(who[0], number) for number in changed} | {(entry[0][0], entry[2]) for entry in self._unsettled}
         for other, (number, _) in self._handles.items():
-            if number in changed and other[0][0] != who[0]:
+            if any(number == each and other[0][0] != host for host, each in changing):
                 self._outdated.setdefault(other, len(self._writers))
+        if call in ("open", "os_open") and rest[1] != "rb":
+            changing.add((who[0], inodes.get(rest[0])))
+        self._rivalries.append(len(changing) > len({number for _, number in changing}))
         self._writers.append(writers)
         for name in {*self._versions, *store}:
             earlier = self._versions.get(name, [None]) if writers.get(name) else []
             self._versions[name] = [*earlier, store.get(name)]
 
     def may_be_stale(self, index, step, door):
-        if step.call in ("read", "fstat") and self._outdated.get((step.who, step.arguments[0]), index) < index:
+        if step.call in ("read", "fstat") and self._outdated.get((step.who, step.arguments[0]), index + 1) <= index:
             return True
         writers = self._writers[index]
         names = [step.arguments[0]] if step.call in ("get", "cat", "stat", "copy") else writers
@@ -89,8 +94,8 @@ class Debts:
         is_served = step.call != "cat" or door != "patches"
         return step.call in LOOKS and bool(hosts - {step.who[0]} if is_served else hosts)
 
-    def had_rival_writers(self):
-        return any(len(hosts) > 1 for writers in self._writers for hosts in writers.values())
+    def had_rivals(self, index):
+        return any(self._rivalries[: index + 1])
 
     def allow(self, store):
         return all(store.get(name) in self._versions.get(name, [None]) for name in {*self._versions, *store})
@@ -117,7 +122,7 @@ def judge(steps, door, disk, debts, shimmed, run_bare):
         elif step.call == "lock" and got == bare.answers[index] and _has_rival_host(step, steps[:index]):
             rule = "locks"
         else:
-            rule = "silent"
+            rule = "rivals" if debts[0].had_rivals(index) else "silent"
         return Difference(rule, index, wanted, bare.answers[index], got, shimmed.stderr)
 
     bare_works = (bare.answers, bare.store) == (disk.answers, disk.store)
@@ -127,8 +132,8 @@ def judge(steps, door, disk, debts, shimmed, run_bare):
         rule = "worse"
     elif debts[1].allow(shimmed.store) or _has_copied_stale_bytes(steps, door, debts[0]):
         return None
-    elif bare.answers == disk.answers and debts[0].had_rival_writers():
-        rule = "uploads"
+    elif debts[0].had_rivals(len(steps)):
+        rule = "rivals"
     else:
         rule = "rows" if debts[0].allow(shimmed.store) else "silent"
     names = sorted(name for name in {*disk.store, *shimmed.store} if disk.store.get(name) != shimmed.store.get(name))
