@@ -6,7 +6,7 @@ import json
 import pytest
 
 from support.tensorflow_jobs import VERSIONS, results
-from support.trees import contents, copies_in
+from support.trees import contents, copies_in, files_in
 
 SAVES = """
 import pathlib
@@ -195,8 +195,8 @@ def test_every_way_of_saving(jobs, mount, tmp_path, python):
     assert str(mounts["healthy"].path) not in said
     assert not copies_in(jobs.scratch)
     for each in mounts.values():
-        files = contents(each.backing)
-        assert files.keys() == contents(tmp_path).keys()
+        files = files_in(each.backing)
+        assert files.keys() == files_in(tmp_path).keys() and contents(each.path).keys() == contents(tmp_path).keys()
         for data in filter(None, files.values()):
             assert not [word for word in (b"fsshim", b"PyFunc", bytes(jobs.scratch)) if word in data]
 

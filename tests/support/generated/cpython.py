@@ -29,10 +29,12 @@ RUNNER = """
     if __name__ == "__main__":
         name, pattern, record = sys.argv[1:]
         top = os.getcwd()
+        os.chdir(os.path.dirname(record))  # importing a suite tries out the working folder, and may fail on a mount
         for number, test in enumerate(each(unittest.defaultTestLoader.loadTestsFromName(f"test.{name}"))):
             if pattern in test.id():
                 folder = os.path.join(top, str(number))
                 os.mkdir(folder)
+                open(os.path.join(folder, "keep"), "w").close()
                 os.chdir(folder)
                 os.environ["TMPDIR"] = tempfile.tempdir = folder
                 result = unittest.TestSuite([test]).run(unittest.TestResult())
@@ -47,6 +49,7 @@ def verdicts(suite, pattern, folder, door=None):
     """{test: (verdict, the end of its traceback)}"""
     wrapper, switch = DOORS[door] if door else ([], "0")
     folder.mkdir()
+    (folder / "keep").write_text("In a bucket, a folder goes with its last file.")
     with Jobs() as jobs:
         record = jobs.cwd / "verdicts"
         record.touch()
@@ -85,12 +88,15 @@ def main():
             for profile in options.profile:
                 with mounted(profile, top / f"{profile}-store", top / profile) as mount:
                     bare = verdicts(suite, options.match, mount.path / "bare")
+                    if len(bare) < len(disk):
+                        print(f"# {suite}, {profile}: the bare run ended early: {bare[next(reversed(bare))][1]}")
                     for door in options.door:
                         shimmed = verdicts(suite, options.match, mount.path / door, door)
                         passed = [sum(each[0] == "pass" for each in run.values()) for run in (disk, bare, shimmed)]
                         print(
                             f"# {suite}, {profile}, {door}:",
                             "{} pass on the disk, {} bare, {} with fsshim".format(*passed),
+                            flush=True,
                         )
                         for rule, test, text in differences(disk, bare, shimmed):
                             count += 1
