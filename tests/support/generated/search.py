@@ -118,15 +118,20 @@ class Bench:
             views = {host: mount.path / folder.name for host, mount in self._mounts.items()}
             answers = []
             with Run(views, self._mounts, door) as run:
-                for step in steps:
+                for previous, step in zip([steps[0], *steps], steps):
+                    if step.who[0] != previous.who[0]:  # or the two hosts' late uploads would race
+                        self._await_uploads()
                     answers.append(HUNG if HUNG in answers else run.perform(step))
                 stderr = run.stderr()
-            for mount in self._mounts.values():
-                assert mount.backing  # which waits for uploads that end at a release
+            self._await_uploads()
             if answers == disk.answers:
                 eventually(lambda: jobs_files(folder) == disk.store, RELEASE_SECONDS)
             store = jobs_files(folder)
             return Outcome(answers, store, stderr, self._leftovers(steps, folder, views, door))
+
+    def _await_uploads(self):
+        for mount in self._mounts.values():
+            assert mount.backing  # which waits for those that end at a release
 
     def _leftovers(self, steps, folder, views, door):
         """A job that ends by itself leaves no hidden files. Those of one that is killed do not hinder the next."""
