@@ -7,6 +7,7 @@ CAPABILITIES = {
     "random-write": "random writes",
     "update": "updates in place",
     "append": "appends",
+    "append-new": "appending to a new file",
     "overwrite": "overwriting a file",
     "read-back": "reading through a write handle",
     "read-while-writing": "reading a file that is being written",

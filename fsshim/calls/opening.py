@@ -137,7 +137,8 @@ def _open_writer(place: Place, request: _Request) -> int | None:
         system.lstat(target)  # raises; some mounts would hide the reason behind their refusal to update
     if found and flags & os.O_CREAT and flags & os.O_EXCL:
         raise OSError(errno.EEXIST, os.strerror(errno.EEXIST), target)
-    if flags & os.O_APPEND and starts_empty and can_move and not needs:
+    is_refused_log = bool(flags & os.O_APPEND) and _refuses_new_logs(target)
+    if flags & os.O_APPEND and starts_empty and can_move and not needs and not is_refused_log:
         descriptor = _open_new_log(target, request, exists=found is not None)
         if descriptor is not None:
             return descriptor
@@ -152,7 +153,7 @@ def _open_writer(place: Place, request: _Request) -> int | None:
                 return None  # the mount may still open it for reading
             may_return = starts_empty or not kinds.has(target, Quirk.UPLOAD_BLOCKS_NAME)  # where the mount would do it
             try:
-                return _open_copy(target, request, starts_empty, may_return)
+                return _open_copy(target, request, starts_empty, may_return and not is_refused_log)
             except entries.NoRoom:
                 if not starts_empty or streams.of(target) or _has_copy(target):
                     raise
@@ -184,6 +185,13 @@ def _open_if_known_to_work(place: Place, request: _Request) -> int | None:
         if error.errno != errno.ELOOP and not (may_be_refused and probe.missing(place, "overwrite")):
             raise
     return None
+
+
+def _refuses_new_logs(target: str) -> bool:
+    """gVisor can refuse every write to a descriptor that appends."""
+    if probe.known(target, "append-new") or probe.known(target, "append"):
+        return False
+    return bool(probe.missing(target, "append") and probe.missing(target, "append-new"))
 
 
 def _open_new_log(target: Place, request: _Request, exists: bool) -> int | None:

@@ -6,12 +6,14 @@ lives, the upload is thrown away and the log is published as usual, so that othe
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
+from typing import Iterator
 
 from ..base import runtime, system
 from ..base.errors import attempt, ignoring
-from ..filesystem import host, kinds, mounts, open_files, probe, standbys
+from ..filesystem import descriptors, host, kinds, mounts, open_files, probe, standbys
 from ..publish import recovery, transfer, uploads
 from . import merging
 from .entries import Entry
@@ -20,6 +22,7 @@ from .state import Kind
 
 # Beginning one sends the log twice, and the job waits for that.
 _LARGEST_LOG = 64 << 20
+_TURN_SECONDS = 2.0
 # A note: how long it took to begin, for as long as it may reach the store.
 _BEGUN = "standby"
 
@@ -43,28 +46,38 @@ class _Upload:
 
     def catch_up(self) -> None:
         """By position, so that a write which an interruption makes us repeat spoils the upload and not the log."""
-        with self.mutex, transfer.closing(system.open(self.local, os.O_RDONLY)) as source:
+        with self._turn() as is_granted, transfer.closing(system.open(self.local, os.O_RDONLY)) as source:
             while chunk := system.pread(source, 1 << 20, self.sent):
-                if self.descriptor is None or not self._is_ours(self.descriptor):
+                if not is_granted or self.descriptor is None or not self._is_ours(self.descriptor):
                     raise OSError(errno.EBADF, os.strerror(errno.EBADF))
                 self.sent += system.pwrite(self.descriptor, chunk, self.sent)
 
     def discard(self) -> None:
-        with self.mutex:
+        with self._turn() as is_granted:
             descriptor = self.descriptor
             if descriptor is not None and self._is_ours(descriptor):
                 attempt(system.pwrite, descriptor, b"\0", self.sent + (1 << 30))
                 self.descriptor = None
                 open_files.table.pop(descriptor, None)
-                try:
-                    system.close(descriptor)
-                except OSError as error:
-                    if error.errno is None:
-                        raise
-                    attempt(self.entry.set_note, _BEGUN, None)  # so it had not been completed
+                if not is_granted:  # the other thread may yet write to the number, so it is never given out again
+                    descriptors.disable([descriptor])
+                elif not _closes_well(descriptor):  # so it had not been completed
+                    attempt(self.entry.set_note, _BEGUN, None)
                 mounts.refresh(self.target)
             self.pin.close()
-            _uploads.pop(self.entry.folder, None)
+            if _uploads.get(self.entry.folder) is self:
+                del _uploads[self.entry.folder]
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[bool]:
+        """The collector can stop the timer's thread anywhere, to wait for a library's lock that the job holds."""
+        if self.mutex.acquire(timeout=_TURN_SECONDS):
+            try:
+                yield True
+            finally:
+                self.mutex.release()
+        else:
+            yield False
 
     def _is_ours(self, descriptor: int) -> bool:
         """A daemon closes every descriptor."""
@@ -144,6 +157,13 @@ def end(entry: Entry, ledger: Ledger) -> None:
             ledger.start_adding(ledger.synced_size, size, ledger.base.size, is_level=True)
             entry.save(ledger)
         entry.set_note(_BEGUN, None)
+
+
+def _closes_well(descriptor: int) -> bool:
+    with ignoring():
+        system.close(descriptor)
+        return True
+    return False
 
 
 def _tick() -> None:

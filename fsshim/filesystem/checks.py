@@ -51,6 +51,12 @@ def _reopen(path: str, flags: int, result: bytes) -> None:
     expect(path, result, before=A + B)
 
 
+def append_new(path: str) -> None:
+    with opened(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND) as file:
+        system.write(file, A)
+    expect(path, A)
+
+
 def read_back(path: str) -> None:
     try:
         file = system.open(path, os.O_RDWR | os.O_CREAT, 0o600)
@@ -261,6 +267,7 @@ CHECKS: dict[str, Callable[[str], object]] = {
     "random-write": random_write,
     "update": lambda path: _reopen(path, os.O_RDWR, C + B),
     "append": lambda path: _reopen(path, os.O_WRONLY | os.O_APPEND, A + B + C),
+    "append-new": append_new,
     "overwrite": lambda path: _reopen(path, os.O_WRONLY | os.O_TRUNC, C),
     "read-back": read_back,
     "read-while-writing": read_while_writing,

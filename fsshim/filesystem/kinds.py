@@ -60,7 +60,7 @@ _FUSE_KINDS = {
     "blobfuse": _fuse("blobfuse", "rename replace"),
     "blobfuse2": _fuse("blobfuse2", "rename replace", "fresh-names"),
     # How it writes depends on its cache mode, which is not a mount option.
-    "rclone": _fuse("rclone", "rename replace overwrite write-after-fsync fsync", "fresh-names")._replace(
+    "rclone": _fuse("rclone", "append-new rename replace overwrite write-after-fsync fsync", "fresh-names")._replace(
         protocol="listing",
         advice="mount with --vfs-cache-mode writes for random writes and appends",
         advice_cures=("random-write", "append"),
@@ -80,13 +80,13 @@ _FUSE_KINDS = {
         protocol="listing",
         quirks=(Quirk.CHANGE_RENEWS_LISTING, Quirk.LISTING_ASKS_FOR_EACH_FILE, Quirk.READ_RENEWS_FILE),
     ),
-    "goofys": _fuse("goofys", "rename replace", "random-write update append truncate symlink"),
-    "alluxio-fuse": _fuse("Alluxio", "rename replace", "random-write update append read-back symlink"),
+    "goofys": _fuse("goofys", "append-new rename replace", "random-write update append truncate symlink"),
+    "alluxio-fuse": _fuse("Alluxio", "append-new rename replace", "random-write update append read-back symlink"),
 }
 # A probe's files may stay for good, so all that no flag and no kind of bucket can change is described.
 _MOUNTPOINT = _fuse(
     "Mountpoint for S3",
-    "fsync directory-fsync fresh-names sendfile copy-xattr",
+    "append-new fsync directory-fsync fresh-names sendfile copy-xattr",
     "random-write update read-back read-while-writing truncate rename-directory replace-open symlink chmod chown "
     "utime xattr socket fifo",
 )._replace(

@@ -49,7 +49,7 @@ def test_the_collector_may_run_on_any_thread_while_h5pys_lock_is_held(mount, job
 
 
 def test_os_exit_while_another_thread_publishes(mount, jobs):
-    m = mount("s3")
+    m = mount("sequential")  # where a flush writes nothing to the mount
     for name in "first", "second":
         (m.backing / name).write_text("old\n")
     code = """

@@ -37,7 +37,7 @@ def test_a_native_writer_replaces_closed_rows(mount, jobs):
 
 
 def test_pending_rows_are_not_merged_onto_a_file_that_was_replaced(mount, jobs):
-    m = mount("s3")
+    m = mount("sequential")  # Mountpoint lets nobody replace a file that is being written
     (m.backing / "table.csv").write_text("old\n")
     code = """
         import errno
