@@ -58,7 +58,9 @@ def start(way: str) -> None:
         return
     chosen = settings_for_job()
     if way == "fsshim.auto":
-        _export(variables_for_children())
+        from . import children
+
+        _export(children.variables())
     _activate(way, chosen)
 
 
@@ -90,11 +92,13 @@ def start_command(chosen: settings.Settings, is_job: bool) -> None:
 
 
 def install(keywords: dict[str, Any]) -> None:
+    from . import children
+
     chosen = read_settings(keywords)
     if _state.only_reports:  # a job that asks for the cures gets them
         uninstall()
     given = {name: value for name, value in chosen.as_variables().items() if name[7:].lower() in keywords}
-    _export({**given, **variables_for_children(), "FSSHIM": "1"})
+    _export({**given, **children.variables(), "FSSHIM": "1"})
     _activate(_state.way or "install()", chosen)
 
 
@@ -133,25 +137,6 @@ def status() -> dict[str, Any]:
 
 def read_settings(keywords: dict[str, Any], complain: Callable[[str], None] | None = None) -> settings.Settings:
     return settings.read(keywords, complain, _names())
-
-
-def sitecustomize_folder() -> str:
-    package = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-    installed = os.path.join(package, "_site")
-    return installed if os.path.isdir(installed) else os.path.join(os.path.dirname(package), "sitecustomize")
-
-
-def variables_for_children(any_python: bool = False) -> dict[str, str]:
-    """What switches fsshim on in a child. Without our .pth file, that takes PYTHONPATH too."""
-    import site
-
-    switch = "report" if settings.only_reports() else "1"
-    folders = [*getattr(site, "getsitepackages", list)(), site.USER_SITE or ""]
-    has_hook = any(os.path.isfile(os.path.join(folder, "fsshim.pth")) for folder in folders if folder)
-    entries = list(filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
-    if (has_hook and not any_python) or sitecustomize_folder() in entries:
-        return {"FSSHIM": switch}
-    return {"FSSHIM": switch, "PYTHONPATH": os.pathsep.join([sitecustomize_folder(), *entries])}
 
 
 def _activate(way: str, chosen: settings.Settings) -> None:

@@ -56,7 +56,7 @@ PATCHED = (
 # patch -> what FSSHIM=report applies in its place. The others are left out.
 REPORTING = {
     "endings": "endings",
-    "opening": "reporting.files",
+    "opening": "reporting.opening",
     **dict.fromkeys(("paths", "fcntl", "mapping"), "reporting.calls"),
     **dict.fromkeys(
         ("sqlite3", "h5py", "tables", "safetensors", "soundfile", "tensorflow.gfile"), "reporting.libraries"

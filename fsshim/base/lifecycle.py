@@ -45,7 +45,7 @@ BEFORE_CHILD = (
     "sessions.base:before_child",
     "calls.closing:close_pending",
     "calls.streaming:before_child",
-    "copies.writeback:before_child",
+    "copies.writeback:publish_for_others",
     "calls.locking.table:sweep",
 )
 # No exit step will run.

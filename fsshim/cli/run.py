@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from .. import activation
+from ..activation import children
 from ..base import report, settings
 from ..base.errors import attempt
 
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace | Arguments) -> int:
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
         raise ValueError("give a command, as in: fsshim run -- python train.py")
-    environment = {**os.environ, **activation.variables_for_children(any_python=True)}
+    environment = {**os.environ, **children.variables(any_python=True)}
     is_supervised = arguments.native and _needs_supervisor()
     if os.name != "posix":
         import subprocess

@@ -22,7 +22,7 @@ import tempfile
 from pathlib import Path
 from typing import Callable, NamedTuple
 
-from .. import activation
+from ..activation import children
 from ..base import settings
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -181,7 +181,7 @@ def _compile(program: str, *folders: Path) -> None:
 def _release_files() -> dict[str, bytes]:
     """The running package, by name below its folder. A site's release has its hook and its wrapt already."""
     files = {str(file.relative_to(_PACKAGE)): file.read_bytes() for file in _PACKAGE.rglob("*.py")}
-    files["_site/sitecustomize.py"] = Path(activation.sitecustomize_folder(), "sitecustomize.py").read_bytes()
+    files["_site/sitecustomize.py"] = Path(children.sitecustomize_folder(), "sitecustomize.py").read_bytes()
     if "base/_wrapt/wrappers.py" not in files:
         files.update({f"base/_wrapt/{name}": content for name, content in _wrapt_files().items()})
     return files

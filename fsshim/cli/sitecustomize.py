@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from .. import activation
+from ..activation import children
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,5 +12,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    print(activation.sitecustomize_folder())
+    print(children.sitecustomize_folder())
     return 0

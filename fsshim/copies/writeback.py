@@ -99,7 +99,9 @@ def sync_all() -> None:
         writing.raise_failure(target)
 
 
-def before_child() -> None:
+def publish_for_others() -> None:
+    """A child is about to start, or a lock to pass to another host, and either may read what has been put off."""
+
     def publish(found: Watch, ledger: Ledger) -> None:
         started = system.now()
         budget = Budget(is_spent=not runtime.can_afford_publishing(), is_urgent=found.has_deferred)

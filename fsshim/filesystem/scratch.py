@@ -16,7 +16,8 @@ from ..base.pathnames import folders_up, join
 from . import mounts, scratch_roots
 from .scratch_roots import existing_roots as existing_roots
 
-_COUNTING_SHARE = 0.05  # of the running time
+# With more files than this, counting them gets only a share of the running time.
+_FEW_FILES, _COUNTING_SHARE = 200, 0.05
 
 _roots: dict[tuple[settings.Settings, int], str] = {}
 
@@ -83,14 +84,14 @@ class _Usage:
         self._counted, self._free_then, self._until = 0, 0, 0.0
 
     def at_most(self, limit: int, free: int) -> int:
-        # Whatever scratch has gained since the count, the disk has lost.
+        # What scratch has gained since the count, the disk has lost, unless others have freed as much.
         estimate = self._counted + max(self._free_then - free, 0)
         if system.now() < self._until and estimate < limit / 2:
             return estimate
         started = system.now()
         sizes = dict(file for path in existing_roots() for file in _sizes_below(path))
         self._counted, self._free_then = sum(sizes.values()), free
-        self._until = system.now() + (system.now() - started) / _COUNTING_SHARE
+        self._until = system.now() + (system.now() - started) / _COUNTING_SHARE if len(sizes) > _FEW_FILES else 0.0
         return self._counted
 
 

@@ -49,7 +49,7 @@ def open_at(call: Call, folder: int, address: int, flags: int, permissions: int,
             return call.install_among(ours, seccomp.WATCHED, flags) or call.install(ours, None, flags)
         if not flags & os.O_ACCMODE or not probe.missing(target, *_needs(flags)):
             return call.install(ours, None, flags)
-        number, is_kept = streams.hand_over(call, ours, target, flags), True
+        number, is_kept = stream_calls.hand_over(call, ours, target, flags), True
         return number
     except OSError:
         if not call.is_waiting():
@@ -113,7 +113,7 @@ def _join_or_wait(call: Call, target: str, flags: int) -> int | None:
         found = streams.of(target)
         # Where any close ends an upload, the first of two writers to finish would end it for the other.
         if waited >= _TURN_SECONDS or not any(map(stream_calls.ends_at_any_close, found)):
-            number = streams.join(call, target, flags)
+            number = stream_calls.join(call, target, flags)
             if number is not None:
                 return number
         if all(stream.is_in_place or stream.can_move_for(call) for stream in found):

@@ -1,4 +1,4 @@
-"""Calls that go back in a stream, duplicate it or end it. The first that the mount cannot take moves it to a copy.
+"""Calls that open a stream, go back in it, duplicate it or end it. One that the mount cannot take moves it to a copy.
 
 A function returns None to leave its call to the kernel, which then finds the caller's descriptor on the copy.
 """
@@ -13,7 +13,7 @@ from ..base.errors import attempt, ignoring
 from ..calls import metadata
 from ..filesystem import descriptors, kinds, mounts, probe
 from ..filesystem.kinds import Quirk
-from . import processes, seccomp, streams
+from . import descriptions, processes, seccomp, streams
 from .caller import Call, as_int
 from .streams import Stream
 
@@ -22,6 +22,35 @@ _PIECE = 8 << 20
 _FALLOC_FL_KEEP_SIZE = 1
 # A larger file is taken for a program's output, which is complete, and not for a script's log, which will grow.
 _LARGEST_LOG = 64 << 20
+
+
+def hand_over(call: Call, ours: int, target: str, flags: int) -> int:
+    """Give the caller a descriptor that writes the mount, and return its number there. `ours` is kept."""
+    is_in_place = not probe.missing(target, *probe.IN_PLACE)
+    number = call.install_among(ours, seccomp.WATCHED if is_in_place else seccomp.STREAMED, flags)
+    is_followed = number is not None or is_in_place
+    number = call.install(ours, None, flags) if number is None else number
+    stream = Stream(descriptions.add(call, number), ours, is_in_place)
+    streams.add(stream)
+    if not is_followed and flags & os.O_RDWR:  # its reads would go unseen
+        attempt(stream.move, call)
+    return number
+
+
+def join(call: Call, target: str, flags: int) -> int | None:
+    """Let a second appender write through the first one's descriptor, which is all that the mount would allow."""
+    for stream in streams.of(target) if flags & os.O_APPEND and not flags & (os.O_TRUNC | os.O_EXCL) else ():
+        with stream.lock:
+            if stream.is_on_mount() and stream.name == target and not stream.is_in_place:
+                if descriptors.appends(stream.ours) and stream.access in (os.O_RDWR, flags & os.O_ACCMODE):
+                    number = call.install_among(stream.ours, seccomp.STREAMED, flags)
+                    number = call.install(stream.ours, None, flags) if number is None else number
+                    stream.descriptions = [
+                        *filter(lambda each: each.is_open(), stream.descriptions),
+                        descriptions.add(call, number),
+                    ]
+                    return number
+    return None
 
 
 def seek(call: Call, number: int, offset: int, whence: int, *_: int) -> int | None:

@@ -17,7 +17,7 @@ from ..base.errors import attempt, ignoring
 from ..base.pathnames import is_within
 from ..calls import closing as own_closing
 from ..copies import attaching, entries, takeover
-from ..filesystem import descriptors, mounts, probe, unfinished
+from ..filesystem import descriptors, mounts, unfinished
 from . import closing, descriptions, duplicates, identities, processes, seccomp
 from .caller import Call, LeftToKernel
 
@@ -186,35 +186,10 @@ class _Lender(threading.local):
                 stream.close(stream.has_ended)
 
 
-def hand_over(call: Call, ours: int, target: str, flags: int) -> int:
-    """Give the caller a descriptor that writes the mount, and return its number there. `ours` is kept."""
-    is_in_place = not probe.missing(target, *probe.IN_PLACE)
-    number = call.install_among(ours, seccomp.WATCHED if is_in_place else seccomp.STREAMED, flags)
-    is_followed = number is not None or is_in_place
-    number = call.install(ours, None, flags) if number is None else number
-    stream = Stream(descriptions.add(call, number), ours, is_in_place)
+def add(stream: Stream) -> None:
     with _mutex:
         _open.append(stream)
     _timer.start()
-    if not is_followed and flags & os.O_RDWR:  # its reads would go unseen
-        attempt(stream.move, call)
-    return number
-
-
-def join(call: Call, target: str, flags: int) -> int | None:
-    """Let a second appender write through the first one's descriptor, which is all that the mount would allow."""
-    for stream in of(target) if flags & os.O_APPEND and not flags & (os.O_TRUNC | os.O_EXCL) else ():
-        with stream.lock:
-            if stream.is_on_mount() and stream.name == target and not stream.is_in_place:
-                if descriptors.appends(stream.ours) and stream.access in (os.O_RDWR, flags & os.O_ACCMODE):
-                    number = call.install_among(stream.ours, seccomp.STREAMED, flags)
-                    number = call.install(stream.ours, None, flags) if number is None else number
-                    stream.descriptions = [
-                        *filter(lambda each: each.is_open(), stream.descriptions),
-                        descriptions.add(call, number),
-                    ]
-                    return number
-    return None
 
 
 def are_any() -> bool:

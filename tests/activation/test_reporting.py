@@ -58,7 +58,7 @@ STEPS = """
     "profile, steps, recorded",
     [
         (
-            "s3-defaults",
+            "s3",
             "append go_back go_back_unbuffered rename change_mode real_faults",
             ["append", "chmod", "random-write", "random-write", "rename"],
         ),

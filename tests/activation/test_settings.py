@@ -80,8 +80,8 @@ def test_the_store_is_read_from_the_daemons_command_line(command, store, tmp_pat
 
 
 def test_a_store_is_known_again_when_it_is_mounted_elsewhere(mount):
-    first = mount("s3-defaults")
-    others = [mount("s3-no-flags", backing=first.backing), mount("s3-defaults"), mount("s3-defaults", out_of_view=True)]
+    first = mount("s3")
+    others = [mount("s3-no-flags", backing=first.backing), mount("s3"), mount("s3", out_of_view=True)]
     mounts.forget()
     found, same, other, hidden = (stores.identity(mounts.mount_of(str(m.path))) for m in (first, *others))
     assert found == same != other and found and other and hidden is None

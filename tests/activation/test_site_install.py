@@ -66,7 +66,7 @@ def own_site(tmp_path, jobs):
 
 @pytest.fixture
 def log(mount):
-    m = mount("s3-defaults")
+    m = mount("s3")
     (m.backing / "log").write_text("old")
     return m
 
@@ -132,7 +132,7 @@ def test_libraries_are_patched_whatever_wrapt_the_user_has(environment, wrapt, s
         except ImportError:
             print("none")
     """
-    m = mount("s3-defaults")
+    m = mount("s3")
     assert jobs.run(code, m.path / "x.h5", **site.user(python)).stdout == ("1.0.0\n" if wrapt else "none\n")
     assert (
         jobs.run("import sys, h5py; print(*h5py.File(sys.argv[1]))", m.backing / "x.h5", shim=False).stdout == "a b\n"

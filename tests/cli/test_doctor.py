@@ -77,7 +77,7 @@ def test_the_verdict_follows_from_the_mount_and_not_from_what_is_installed(mount
     assert "should work" in jobs.cli("run", "--native", "--", *doctor, env={"FSSHIM_LINKS": "copy"}).stdout
 
 
-@pytest.mark.parametrize("profile, can_execute", [("s3-defaults", False), ("no-metadata", False), ("healthy", True)])
+@pytest.mark.parametrize("profile, can_execute", [("s3", False), ("no-metadata", False), ("healthy", True)])
 def test_scripts_and_watchers_are_reported(profile, can_execute, mount, jobs):
     m = mount(profile)
     found = json.loads(jobs.cli("doctor", m.path, ".", "--json", check=False).stdout)

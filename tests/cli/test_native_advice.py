@@ -84,7 +84,7 @@ MOVE = "perl -e 'open F, q(>), qq($ARGV[0]/a); close F; rename qq($ARGV[0]/a), q
 )
 @pytest.mark.parametrize("launcher", [[], ["-m", "fsshim", "run", "--", "python"]])
 def test_a_job_whose_child_failed_gets_one_line(code, launcher, mount, jobs):
-    m = mount("s3-defaults" if "CACHE" in code else "azureml")
+    m = mount("s3" if "CACHE" in code else "azureml")
     script = jobs.script(f"import os, shlex, subprocess, sys\nMOVE, folder = {MOVE!r}, os.environ['OUT']\n{code}")
     done = jobs.python(*launcher, script, env={"OUT": m.path}, check=False)
     assert done.returncode == 1 and done.stderr.count(HINT) == 1
@@ -101,7 +101,7 @@ def test_a_shell_script_gets_a_command_that_works(mount, jobs):
 
 
 def test_a_job_that_succeeded_or_did_not_use_the_mount_gets_no_line(mount, jobs):
-    m = mount("s3-defaults")
+    m = mount("s3")
     (m.backing / "data").touch()
     failing_child = f"import os, sys; os.system({MOVE!r} + ' $OUT')\n"
     for code, status in [

@@ -64,7 +64,7 @@ CODE = """
 """
 
 
-@pytest.mark.parametrize("profile", ["s3-defaults", "hdfs-defaults", "gcsfuse-defaults", "rclone"])
+@pytest.mark.parametrize("profile", ["s3", "hdfs-defaults", "gcsfuse-defaults", "rclone"])
 def test_the_files_are_those_of_a_disk(mount, jobs, profile):
     m = mount(profile)
     on_a_disk = jobs.run(CODE, shim=False)

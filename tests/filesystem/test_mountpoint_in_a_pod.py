@@ -32,7 +32,7 @@ def test_s3_express_renames_and_appends(mount, jobs, shim, overrides):
 
 @pytest.mark.parametrize("other", ["the same", "nfs4", "nolocks-37"])
 def test_an_open_upload_outlives_a_lock_and_a_staged_file(mount, jobs, other):
-    m = mount("s3-defaults", out_of_view=True)
+    m = mount("s3", out_of_view=True)
     other = m if other == "the same" else mount(other)
     (m.backing / "table").write_text("abc")
     code = """

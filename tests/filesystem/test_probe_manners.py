@@ -101,14 +101,14 @@ def test_a_refusal_that_rights_cannot_explain_is_unsupported(mount, jobs):
 
 @pytest.mark.parametrize("fsname", ["mountpoint-s3", "unheard-of"])
 def test_a_new_empty_folder_outlives_the_probe(mount, jobs, fsname):
-    m = mount("s3-defaults", fsname=fsname, out_of_view=True)
+    m = mount("s3", fsname=fsname, out_of_view=True)
     (m.path / "run/1").mkdir(parents=True)
     assert missing(jobs, m.path / "run/1", "unlink", "overwrite", "unlink-open") == [] and probes_in(m)
     assert contents(m.path) == {"run": None, "run/1": None}
 
 
 def test_mountpoint_without_delete_keeps_few_objects(mount, jobs):
-    m = mount("s3-defaults", unlink=errno.EPERM, out_of_view=True)
+    m = mount("s3", unlink=errno.EPERM, out_of_view=True)
     assert missing(jobs, m.path, "unlink") == ["unlink"] and missing(jobs, m.path, "overwrite") == []
     assert len(os.listdir(m.backing)) == 1 and len(contents(m.backing)) < 10
 

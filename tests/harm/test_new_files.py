@@ -82,7 +82,7 @@ def stored(m):
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
-@pytest.mark.parametrize("profile", ["s3-defaults", "databricks"])
+@pytest.mark.parametrize("profile", ["s3", "databricks"])
 def test_flushed_rows_outlive_the_whole_job(mount, jobs, profile, ending):
     # The first process of a container takes no signal, so there the job is a shell's child.
     prefix = [*CONTAINER, "sh", "-c", '"$@"; true', "sh"] if "SIG" in ending else CONTAINER
@@ -94,7 +94,7 @@ def test_flushed_rows_outlive_the_whole_job(mount, jobs, profile, ending):
 
 
 def test_a_program_that_logs_keeps_its_rows_when_the_job_ends(mount, jobs):
-    m = mount("s3-defaults")
+    m = mount("s3")
     code = """
         import subprocess
 
@@ -149,9 +149,7 @@ INTERRUPTIONS = {
 }
 
 
-@pytest.mark.parametrize(
-    "profile, options", [("s3-defaults", {}), ("s3-defaults", {"out_of_view": True}), ("rclone", {})]
-)
+@pytest.mark.parametrize("profile, options", [("s3", {}), ("s3", {"out_of_view": True}), ("rclone", {})])
 def test_a_new_log_goes_on_after_a_call_that_the_mount_cannot_take(mount, jobs, profile, options):
     m = mount(profile, **options)
     code = f"""
@@ -172,7 +170,7 @@ def test_a_new_log_goes_on_after_a_call_that_the_mount_cannot_take(mount, jobs, 
 
 @pytest.mark.parametrize("flags", ["os.O_RDWR", "os.O_RDWR | os.O_APPEND"])
 def test_a_bare_descriptor_can_still_do_anything(mount, jobs, flags):
-    m = mount("s3-defaults")
+    m = mount("s3")
     code = f"""
         import mmap, os
 
@@ -205,7 +203,7 @@ def test_logs_need_no_right_to_overwrite(mount, jobs):
     assert stored(m) == {"read first": b"row", "locked": b"row"}
 
 
-@pytest.mark.parametrize("profile", ["s3-defaults", "hdfs"])
+@pytest.mark.parametrize("profile", ["s3", "hdfs"])
 def test_workers_follow_a_log_that_their_parent_has_moved_or_closed(mount, jobs, profile):
     m = mount(profile)
     code = """
@@ -265,7 +263,7 @@ def test_rows_arrive_after_another_process_has_truncated_the_log(mount, jobs):
     assert stored(m) == {"log": b"late\n"}
 
 
-@pytest.mark.parametrize("profile", ["s3-defaults", "s3-1.21"])
+@pytest.mark.parametrize("profile", ["s3", "s3-1.21"])
 def test_an_empty_file_can_be_opened_again_at_once(mount, jobs, profile):
     m = mount(profile, release_delay=0.2)
     code = """
@@ -279,7 +277,7 @@ def test_an_empty_file_can_be_opened_again_at_once(mount, jobs, profile):
     assert stored(m) == {"a": b"row", "w": b"row", "r+": b"row", "r": b""}
 
 
-@pytest.mark.parametrize("profile", ["s3-defaults", "hdfs"])
+@pytest.mark.parametrize("profile", ["s3", "hdfs"])
 def test_the_kernel_copies_between_new_files(mount, jobs, profile):
     m = mount(profile)
     code = """

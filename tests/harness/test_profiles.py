@@ -147,7 +147,6 @@ REFUSALS = {
         22: ["update"],
         95: ["random write", "symlink"],
     },
-    "s3-defaults": MOUNTPOINT,
     "s3-1.21": MOUNTPOINT,
     "s3-express": {**MOUNTPOINT, 1: [*MOUNTPOINT[1][1:], "rename tree"], 5: [], 38: []},
     "sequential": SEQUENTIAL,

@@ -88,7 +88,7 @@ def test_a_lock_stays_when_its_file_moves_to_a_copy(mount, jobs):
 
 
 def test_unlocking_publishes_the_rows_of_other_files(mount, jobs):
-    folder = mount("s3-defaults")
+    folder = mount("s3")
     (folder.backing / "log").write_text("old\n")
     writer = Locker(jobs, folder.path / "guard", cwd=folder.path)
     writer.do("log = open('log', 'a')")

@@ -26,7 +26,7 @@ def test_a_folder_that_objects_imply_outlives_a_claim(mount, jobs):
             lock.release()
         open("run/1/f", "w").close()
     """
-    folder = mount("s3-defaults")
+    folder = mount("s3")
     jobs.run(code, cwd=folder.path)
     assert [change for change in folder.log if change.kind == "create" and "/v1." in change.path]
     assert names_in(folder.backing) == ["run", "run/1", "run/1/f"]
@@ -45,7 +45,7 @@ def test_read_only_credentials_lock_this_host(mount, jobs):
     assert "cannot be written (Input/output error)" in holder.job.finish().stderr
 
 
-@pytest.mark.parametrize("profile", ["healthy", "s3-defaults", "gcsfuse-defaults", "hdfs"])
+@pytest.mark.parametrize("profile", ["healthy", "s3", "gcsfuse-defaults", "hdfs"])
 def test_a_reader_writes_nothing_and_meets_this_hosts_writer(mount, jobs, profile):
     folder = mount(profile)
     (folder.backing / "f").write_text("old")

@@ -21,7 +21,7 @@ def test_it_works_for_a_user_under_runc_with_a_default_profile(tmp_path):
         exec 9> lock; flock 9; flock -n lock true || echo held; exec 9>&-; flock -n lock echo free
         mkdir calls; cd calls; {" ".join(UNPATCHED)} {PROGRAMS / "system_calls.py"}
     """
-    with open_to_all("s3-defaults") as (m, jobs):
+    with open_to_all("s3") as (m, jobs):
         wanted = jobs.python(PROGRAMS / "system_calls.py", shim=False, cwd=tmp_path).stdout
         options = {"cwd": m.path, "env": {"FSSHIM_LINKS": "copy"}, "prefix": supervised.under_runc(NOBODY)}
         said = supervised.shell(jobs, script, **options).stdout.split("\n", 8)
@@ -58,7 +58,7 @@ LOGGING_CHILD = """
     "door, python", [("run", "env FSSHIM=1 python"), ("native", "python"), ("native", "env FSSHIM=0 python")]
 )
 def test_the_command_exits_while_a_child_is_logging(door, python, mount, jobs):
-    m = mount("s3-defaults")
+    m = mount("s3")
     (m.backing / "old").write_text("0\n")
     jobs.python(
         *DOORS[door], *python.split(), jobs.script(LOGGING_CHILD), shim=False, prefix=IN_A_CONTAINER, cwd=m.path
@@ -76,7 +76,7 @@ def test_the_command_exits_while_a_child_is_updating_a_file(mount, jobs):
 
 
 def test_a_tree_can_be_removed_after_a_kill_during_an_upload(mount, jobs):
-    m = mount("s3-defaults")
+    m = mount("s3")
     (m.backing / "tree").mkdir()
     (m.backing / "tree/file").write_text("old")
     with m.pause(kinds="write", path="tree/*") as pause:

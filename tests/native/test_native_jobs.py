@@ -81,7 +81,7 @@ def test_libraries_fail_without_the_supervisor(mount, jobs):
     assert len(failures(done)) == 6
 
 
-@pytest.mark.parametrize("profile", ["s3-defaults", *MOUNTS[1:]])
+@pytest.mark.parametrize("profile", ["s3", *MOUNTS[1:]])
 def test_command_line_tools(profile, mount, jobs):
     supervised.require("git", "rsync", "sqlite3", "gcc")
     m = mount(profile)

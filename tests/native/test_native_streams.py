@@ -27,7 +27,7 @@ def client(tmp_path_factory):
     return supervised.static_client(tmp_path_factory.mktemp("client"))
 
 
-@pytest.mark.parametrize("profile, in_a_pod", [("s3-defaults", False), ("s3-defaults", True), ("databricks", False)])
+@pytest.mark.parametrize("profile, in_a_pod", [("s3", False), ("s3", True), ("databricks", False)])
 def test_new_logs_survive_sigkill_to_everything(profile, in_a_pod, client, mount, jobs):
     m = mount(profile, out_of_view=in_a_pod)
     # In a pod the shell's second redirection would end the upload, with no fsshim too.
@@ -73,7 +73,7 @@ GOING_BACK = {
 }
 
 
-@pytest.mark.parametrize("profile", ["s3-defaults", "databricks", "hdfs-defaults", "azureml", "alluxio", "rclone"])
+@pytest.mark.parametrize("profile", ["s3", "databricks", "hdfs-defaults", "azureml", "alluxio", "rclone"])
 def test_going_back_in_a_new_file_gives_what_a_disk_gives(profile, mount, jobs, tmp_path):
     m = mount(profile)
     disk, ours = Puppet(jobs, "plain", cwd=tmp_path), Puppet(jobs, cwd=m.path)
@@ -98,7 +98,7 @@ SCRIPT = """
 
 
 @pytest.mark.parametrize("shell", ["dash", "bash"])
-@pytest.mark.parametrize("profile, in_a_pod", [("s3-defaults", False), ("s3-1.21", True), ("rclone", False)])
+@pytest.mark.parametrize("profile, in_a_pod", [("s3", False), ("s3-1.21", True), ("rclone", False)])
 def test_a_shells_redirections(profile, in_a_pod, shell, mount, jobs, tmp_path):
     m = mount(profile, out_of_view=True) if in_a_pod else mount(profile)
     script = SCRIPT if in_a_pod else SCRIPT + "exec 4> numbered; echo a >&4; echo b >&4"
@@ -122,7 +122,7 @@ def test_two_processes_append_to_one_new_log(mount, jobs):
 
 
 def test_an_upload_that_fails_is_an_error_of_close_or_of_the_job(mount, jobs):
-    m = mount("s3-defaults")
+    m = mount("s3")
     puppet = Puppet(jobs, cwd=m.path)
     puppet("(f := os.open('file', os.O_WRONLY | os.O_CREAT)), os.write(f, b'data')")
     with m.fail(errno.EDQUOT, kinds="flush", path="file", repeat=True):
@@ -148,7 +148,7 @@ def test_two_hosts_write_their_own_slices(profile, access, mount, jobs):
     assert contents(m.backing) == {"file": b"0011"}
 
 
-@pytest.mark.parametrize("profile", ["azureml", "s3-defaults", "direct-io"])
+@pytest.mark.parametrize("profile", ["azureml", "s3", "direct-io"])
 def test_a_mapping_of_a_descriptor_for_appending_is_saved(profile, mount, jobs):
     m = mount(profile)
     (m.backing / "file").write_text("abcd")
@@ -160,7 +160,5 @@ def test_a_mapping_of_a_descriptor_for_appending_is_saved(profile, mount, jobs):
 
 
 def test_a_program_that_cannot_be_run_gets_a_hint(mount, jobs):
-    done = supervised.shell(
-        jobs, "echo true > script; chmod +x script; ./script", cwd=mount("s3-defaults").path, check=False
-    )
+    done = supervised.shell(jobs, "echo true > script; chmod +x script; ./script", cwd=mount("s3").path, check=False)
     assert done.returncode == 126 and "keeps no execute bits" in done.stderr

@@ -47,7 +47,7 @@ def test_no_library_writes_in_order_to_read(mount, jobs):
 
 
 def test_a_failed_read_leaves_a_new_folder_alone(mount, jobs):
-    m = mount("s3-defaults")
+    m = mount("s3")
     code = """
         import os, unittest
         import h5py

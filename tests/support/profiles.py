@@ -132,7 +132,6 @@ PROFILES = {
     "hdfs-defaults": replace(
         HDFS, entry_timeout=60, attr_timeout=60, release_delay=0.02, quirks=("LateSize", "HdfsStreams")
     ),
-    "s3-defaults": MOUNTPOINT,
     "s3-no-flags": replace(MOUNTPOINT, unlink=EPERM, overwrite=EPERM),
     "s3-express": replace(MOUNTPOINT, rename=None, reopen=None),  # with --incremental-upload
     "s3-1.21": replace(MOUNTPOINT, open_awaits_release=True),

@@ -32,7 +32,7 @@ def publish(copy: Copy | None, for_other_hosts: bool) -> None:
     if copy:
         writeback.sync(copy, rows_too=for_other_hosts)
     if for_other_hosts:
-        writeback.before_child()  # a lock often guards other files than its own
+        writeback.publish_for_others()  # a lock often guards other files than its own
 
 
 def keep_failure(path: str, error: OSError) -> None:

@@ -5,6 +5,6 @@ any lock on it is locked whole, by the same lock that the patches take: exclusiv
 """
 
 from .calls import flock, lock_range
-from .files import step_aside, sweep
+from .held import step_aside, sweep
 
 __all__ = ["flock", "lock_range", "step_aside", "sweep"]

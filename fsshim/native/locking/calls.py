@@ -14,7 +14,7 @@ from ...filesystem import byte_locks, probe
 from ...locks import FCNTL, FLOCK
 from .. import holding, seccomp, subjects
 from ..caller import Call, as_int
-from . import files
+from . import held
 from .holders import END, KINDS, Span
 
 Request = collections.namedtuple("Request", "kind whence start length pid")
@@ -38,7 +38,7 @@ def lock_range(call: Call, number: int, command: int, address: int, *_: int) -> 
         if not _is_opened_for(call, number, span.kind):
             raise seccomp.failure(errno.EBADF)
         return _set_lock(call, number, FCNTL, by_process, span, command in (seccomp.F_SETLKW, seccomp.F_OFD_SETLKW))
-    with files.using(call, number, FCNTL, by_process) as (file, holder):
+    with held.using(call, number, FCNTL, by_process) as (file, holder):
         found = file.test(holder, span)
     answer = (fcntl.F_UNLCK, request.whence, request.start, request.length, request.pid)
     if found:
@@ -65,7 +65,7 @@ def _is_lock_ours(call: Call, number: int, family: str, by_process: bool, kind: 
     target, copy = subjects.descriptor(call, number, for_locks=True)
     if call.flags_of(number) & os.O_PATH:
         return False
-    if copy or holding.may_move(call, number, by_process) or files.is_holding(call, number, family, by_process):
+    if copy or holding.may_move(call, number, by_process) or held.is_holding(call, number, family, by_process):
         return True
     plan = locks.plan(str(target), family)
     # NFS wants a writer for an exclusive flock, and a reader for a shared one.
@@ -76,7 +76,7 @@ def _is_lock_ours(call: Call, number: int, family: str, by_process: bool, kind: 
 
 
 def _set_lock(call: Call, number: int, family: str, by_process: bool, span: Span, wait: bool) -> int:
-    with files.using(call, number, family, by_process) as (file, holder):
+    with held.using(call, number, family, by_process) as (file, holder):
         if span.kind == fcntl.F_UNLCK:
             file.unlock(holder, span, call)
         else:
