@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from pathlib import Path
+from statistics import median
 
 from benchmarks.harness import medians, show
 from support import supervised
@@ -70,7 +71,7 @@ READ = """
     print(time.perf_counter() - started)
 """
 EPOCH = """
-    import glob, json, os, sys, time
+    import gc, glob, json, os, sys, time
     import numpy as np, torch
     from PIL import Image
     class Pictures(torch.utils.data.Dataset):
@@ -84,6 +85,7 @@ EPOCH = """
                 return torch.from_numpy(np.array(Image.open(file))).permute(2, 0, 1).float() / 255
     loader = torch.utils.data.DataLoader(Pictures(), batch_size=64, num_workers=2)
     def epoch():
+        gc.collect()  # or a full collection that happens to be due runs in every worker, and doubles a short epoch
         started = time.perf_counter()
         sum(map(len, loader))
         return time.perf_counter() - started
@@ -137,19 +139,19 @@ def main(bench):
         show(f"One trapped stat on {place}", compare(some, TRAPPED_CALL, path, rounds=1), "plain", "us")
     starts = medians({name: lambda way=way: whole_command(way) for name, way in some.items()}, rounds=15)
     show("A command that does nothing: its own start, and three more", starts, "plain", target=4)
-    show("import torch", compare(some, IMPORT), "plain", target=1.15)
+    show("import torch", compare(some, IMPORT, rounds=9), "plain", target=1.15)
     for count in (1, 8):
-        show(f"One open on a local disk, with {count} at it", compare(ways, OPENERS, count, rounds=1), "plain", "us")
+        show(f"One open on a local disk, with {count} at it", compare(ways, OPENERS, count, rounds=5), "plain", "us")
     show("Reading 256 MiB from HDFS", compare(two, READ, hdfs.path / "large"), "plain", target=1.02)
 
     epochs = {name: [] for name in some}
-    for name in [*some, *reversed(some)]:
+    for name in [*some, *reversed(some)] * 3:
         epochs[name].append(json.loads(run(ways[name], EPOCH, bench.folder / "pictures")))
     for kind, what, target in (("decoded", "decoding", 1.15), ("raw", "only reading", 1.4)):
-        figures = {name: min(each[kind] for each in taken) for name, taken in epochs.items()}
+        figures = {name: median(each[kind] for each in taken) for name, taken in epochs.items()}
         show(f"A DataLoader epoch, {what} 2,000 JPEGs of 64 x 64 on a local disk", figures, "plain", target=target)
 
-    figures = compare(two, IMPORT, env={"FSSHIM_SKIP_MOUNTS": "/"})
+    figures = compare(two, IMPORT, rounds=9, env={"FSSHIM_SKIP_MOUNTS": "/"})
     show("import torch where no mount lacks anything", figures, "plain", target=1.02)
     print("\nEINTR in native code that does nothing but rename:", run(ways["fsshim, as for native code"], INTERRUPTED))
     memory(bench)

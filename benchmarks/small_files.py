@@ -6,7 +6,7 @@ import sysconfig
 from benchmarks.harness import medians, show
 
 EPOCH = """
-    import os, sys, time
+    import gc, os, sys, time
     import numpy as np
     import torch
 
@@ -19,6 +19,7 @@ EPOCH = """
         def __getitem__(self, index):
             return torch.from_numpy(np.load(self.paths[index]))
 
+    gc.collect()  # or a full collection that happens to be due runs in every worker
     started = time.perf_counter()
     for batch in torch.utils.data.DataLoader(Files(), batch_size=32, shuffle=True, num_workers=2):
         pass
@@ -45,6 +46,9 @@ MANY = """
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     os.chdir(tempfile.mkdtemp(dir=sys.argv[1]))
     open("first", sys.argv[3]).close()
+    for number in range(int(sys.argv[2])) if sys.argv[3] == "a" else ():  # a new log would need no copy
+        with open(str(number), "w") as file:
+            file.write("old")
     started = time.process_time()
     files = [open(str(number), sys.argv[3]) for number in range(int(sys.argv[2]))]
     for file in files:

@@ -13,7 +13,7 @@ import weakref
 from typing import Any, Callable
 
 from ..base import report, runtime, system
-from ..base.errors import is_failed_call, to_the_end
+from ..base.errors import ignoring, is_failed_call, to_the_end
 from ..copies import attaching, writing
 from ..files import reservations, streams
 from ..filesystem import descriptors, kinds, mounts, open_files, probe, supervision
@@ -87,8 +87,7 @@ def open_file(native: Callable[..., Any], target: str | None, file: Any, mode: s
     if not writes or (target and probe.known_to_work(target, *probe.LIKE_A_DISK) and not opening.is_busy(target)):
         return native(file, mode, buffering, encoding, errors, newline, closefd, opener)
 
-    # Let io check the arguments and choose the layers, on a file where that has no effect.
-    model = native("", mode, buffering, encoding, errors, newline, closefd or isinstance(file, int), _null)
+    model = _model(native, file, (mode, buffering, encoding, errors, newline), closefd)
     model.close()  # the job may count on getting the lowest number that is free
     raw_mode = "".join(letter for letter in mode if letter in "rwxa+")
     raw = _make_handle(target, file if isinstance(file, int) else os.fspath(file), raw_mode, closefd, opener)
@@ -111,6 +110,15 @@ def descriptor_of(file: Any) -> Any:
     raw = file.buffer if type(file) in (_io.TextIOWrapper, TextIOWrapper) else file
     raw = raw.raw if isinstance(raw, _Flushing) else raw
     return _io.FileIO.fileno(raw) if isinstance(raw, Handle) else file.fileno()
+
+
+def _model(native: Callable[..., Any], file: Any, options: tuple[Any, ...], closefd: bool) -> Any:
+    """Let io check the arguments and choose the layers, on a file where that has no effect."""
+    if not isinstance(file, int):
+        return native("", *options, closefd, _null)
+    with ignoring(errno.EMFILE, errno.ENFILE):
+        return native("", *options, True, _null)
+    return native(file, *options, False)  # which costs the mount a request, but needs no descriptor
 
 
 def _make_handle(target: str | None, file: Any, mode: str, closefd: bool, opener: Any) -> Handle:

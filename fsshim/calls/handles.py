@@ -9,6 +9,7 @@ from __future__ import annotations
 import _io
 import errno
 import os
+import sys
 from enum import Enum, auto
 from typing import Any, Callable
 
@@ -74,8 +75,12 @@ class Handle(_io.FileIO):
 
     def fileno(self) -> int:
         if self._layers is not Layers.UNFINISHED and not self._is_lent and not self.closed:
-            self._lend()
-            self._is_lent = True
+            caller = sys._getframe().f_back
+            if caller and caller.f_globals.get("__name__") == "subprocess":
+                streaming.before_standard_stream(self._file)
+            else:
+                self._lend()
+                self._is_lent = True
         return super().fileno()
 
     def flush(self) -> None:

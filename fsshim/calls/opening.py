@@ -11,7 +11,7 @@ from typing import NamedTuple, Sequence
 from ..base import report, system
 from ..base.errors import attempt, ignoring, is_failed_call
 from ..base.pathnames import dirname
-from ..copies import attaching, entries, merging, takeover, writing
+from ..copies import attaching, entries, merging, standby, takeover, writing
 from ..copies.attaching import copy_behind as copy_behind
 from ..copies.copy import Copy
 from ..copies.ledger import APPEND, STREAM, UPDATE
@@ -74,6 +74,15 @@ def target_of(descriptor: int) -> str | None:
     return staged[1] if staged else local if descriptor in streams.of(local) else None
 
 
+def may_open_one_way(target: str, flags: int) -> bool:
+    """Whether the mount might open a log that exists for reading only, as HDFS does when it is asked for both."""
+    if not (flags & os.O_APPEND and flags & os.O_RDWR and probe.missing(target, *probe.IN_PLACE)):
+        return False
+    if kinds.has(target, Quirk.KEEPS_PROBE_FILES) or probe.missing(target, "append"):
+        return True
+    return not probe.ask(target, ["append-read-write"])["append-read-write"].works
+
+
 def has_streams() -> bool:
     return streams.are_any()
 
@@ -83,6 +92,8 @@ def catch_up(descriptor: int, target: str) -> None:
     copy = copy_behind(descriptor)
     if copy:
         with copy.locked() as ledger:
+            if ledger and standby.is_open(copy, ledger):  # the look at the mount ends it
+                copy.publish(ledger)
             if ledger and copy.users(ledger) is not Users.LIBRARY and not copy.is_current(ledger, thorough=True):
                 if ledger.kind is Kind.LOG:
                     copy.publish(ledger)
@@ -160,8 +171,8 @@ def _open_writer(place: Place, request: _Request) -> int | None:
                 report.notice(mounts.label(target), "no room", "scratch has no room; new files are left to the mount")
         if flags & os.O_TRUNC and found:
             transfer.clear_the_way(target)
-        if flags & os.O_APPEND and flags & os.O_RDWR and can_move and probe.missing(target, *probe.IN_PLACE):
-            flags = flags & ~os.O_ACCMODE | os.O_WRONLY  # HDFS would open it for reading only
+        if can_move and not starts_empty and may_open_one_way(target, flags):
+            flags = flags & ~os.O_ACCMODE | os.O_WRONLY
         descriptor = open_stream(target, flags, request.permissions, request.opened)
     if others and probe.known_to_work(target, *_FOR_TWO_WRITERS):
         streams.note_shared([*others, descriptor])

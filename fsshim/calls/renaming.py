@@ -55,7 +55,7 @@ def rename(source: str, target: str, native: Callable[[], None] | None = None, r
             return rename(source, target, native)
     deleted_open.sweep(target)
     try:
-        with headroom.for_moving_files():
+        with headroom.for_own_work():
             late_names.retrying(lambda: _rename_once(source, target, native), source, target)
     except OSError as error:
         if error.errno != errno.EMFILE or not _can_do_without_us(source, target):
@@ -115,6 +115,8 @@ def _rename(source: str, target: str, native: Callable[[], None]) -> None:
             if refusal.errno in probe.UNSUPPORTED:
                 _with_advice(refusal, target)
             raise
+    if opening.is_busy(target) and not opening.is_busy(source):
+        system.lstat(source)  # raises, before the target's writers are moved for nothing
     takeover.finish_uploads(source)
     takeover.from_other_processes(target)
     if streams.of(target):

@@ -161,6 +161,15 @@ def before_program(command: Sequence[object]) -> None:
                 takeover.try_to_take_over(target)
 
 
+def before_standard_stream(file: OpenFile) -> None:
+    """A child writes its output in order. A file that has been wound back is its input."""
+    if file.state is State.ON_EMPTY_COPY:
+        return_to_mount(file)
+    elif file.is_readable and is_streaming(file) and _position(file) != size_of(file):
+        with ignoring(errno.EBUSY, errno.ENOSPC):
+            before_use_in_place(file)
+
+
 def before_daemon(given: Sequence[int]) -> None:
     """A child that is to outlive this process could not go on with an upload, which ends when this process does."""
     for descriptor in filter(streams.is_cut_off_by_close, given):

@@ -11,7 +11,7 @@ from typing import Callable, Iterator
 from ..base import report, runtime, system
 from ..base.errors import attempt, ignoring
 from ..base.pathnames import dirname
-from ..filesystem import descriptors, scratch, versions
+from ..filesystem import descriptors, headroom, scratch, versions
 from . import keeper, pins
 from .copy import Copy
 from .entries import LEDGER
@@ -153,7 +153,7 @@ def locked_ledger(copy: Copy) -> Iterator[Ledger | None]:
     if not system.access(copy.folder, os.F_OK):
         yield None
         return
-    with copy.locked() as ledger:
+    with headroom.if_short(), copy.locked() as ledger:
         if found and ledger:
             found.ledger = ledger
             _take_failure(found)

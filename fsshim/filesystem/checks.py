@@ -51,6 +51,10 @@ def _reopen(path: str, flags: int, result: bytes) -> None:
     expect(path, result, before=A + B)
 
 
+def append_read_write(path: str) -> None:
+    _reopen(path, os.O_RDWR | os.O_APPEND, A + B + C)
+
+
 def append_new(path: str) -> None:
     with opened(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND) as file:
         system.write(file, A)
@@ -293,5 +297,5 @@ CHECKS: dict[str, Callable[[str], object]] = {
     "socket": socket,
     "fifo": lambda path: system.mkfifo(make_folder(path) + "/fifo"),
 }
-# What fsshim asks for its own use. A disk lacks it too, so it is no capability.
-OWN_CHECKS = {"merge-directory": merge_directory}
+# What fsshim asks only to choose its own way. No job fails for lack of one, so they are no capabilities.
+OWN_CHECKS = {"merge-directory": merge_directory, "append-read-write": append_read_write}

@@ -4,16 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import resource
-from typing import Iterator
+from typing import ContextManager, Iterator
 
+from ..base import system
 from ..base.errors import attempt
 from . import descriptors
 
 _LEAST = 64
 
 
+def if_short() -> ContextManager[None]:
+    """Numbers are given out from the bottom, so a look at one near the top is enough."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    is_short = soft != hard and (
+        soft <= _LEAST or system.access(f"/proc/self/fd/{soft - _LEAST}", system.F_OK, follow_symlinks=False)
+    )
+    return for_own_work() if is_short else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
-def for_moving_files() -> Iterator[None]:
+def for_own_work() -> Iterator[None]:
     """Raise the soft limit for the block, if it leaves fewer than one for each open file and a few more."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = soft if soft == hard else min(hard, 2 * len(attempt(descriptors.own) or range(soft)) + _LEAST)

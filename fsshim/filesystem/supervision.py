@@ -9,8 +9,8 @@ from __future__ import annotations
 import _io
 import _signal  # type: ignore[import-not-found,unused-ignore]
 import sys
-from functools import partial
-from operator import methodcaller
+from _functools import partial  # type: ignore[attr-defined,unused-ignore]
+from _operator import methodcaller  # type: ignore[attr-defined,unused-ignore]
 
 from ..base import system
 from ..base.errors import ignoring

@@ -14,7 +14,7 @@ import struct
 import threading
 from typing import Iterator
 
-from ..base import system
+from ..base import runtime, system
 from ..base.errors import attempt, ignoring
 from ..copies import pins, writeback, writing
 from ..copies.copy import Copy
@@ -76,7 +76,7 @@ def taking_away(call: Call, copy: Copy, number: int) -> Iterator[None]:
     if is_last_inherited:  # we have no duplicate of a forked child's, so it still counts as a writer
         with remembering_failure(copy):
             writeback.sync(copy)
-    closed(copy)
+    closed(copy, is_trapped=True)
 
 
 def _is_only_holder(call: Call, number: int) -> bool:
@@ -86,17 +86,20 @@ def _is_only_holder(call: Call, number: int) -> bool:
     )
 
 
-def closed(copy: Copy, may_defer: bool = True) -> None:
-    """A writer has gone. That is the file's close unless another may be in the middle of changing it."""
+def closed(copy: Copy, may_defer: bool = True, is_trapped: bool = False) -> None:
+    """A writer has gone. While another may go on changing the file, publishing is worth only a share of the time."""
     with _mutex:
         is_updated = _has_writer(copy, pins.UPDATES)
         reader = None if _has_writer(copy) else _pinned.pop(copy.folder, None)
         if reader is not None:
             writing.closing(copy, reader)
             system.close(reader)
-    if not is_updated:
+    if not is_updated or (is_trapped and runtime.can_afford_publishing()):
+        started = system.now()
         with remembering_failure(copy):
             writeback.closed(copy, may_defer)
+        if is_updated:
+            runtime.count_publishing(started)
 
 
 def _has_writer(copy: Copy, ability: int = pins.APPENDS) -> bool:

@@ -75,7 +75,8 @@ def _open(call: Call, target: str, flags: int, permissions: int) -> int | None:
         if descriptor is not None:
             return descriptor
     # A descriptor that the mount opens in one direction only would show the wrong access mode.
-    can_move = not (flags & os.O_RDWR and flags & os.O_APPEND and system.access(target, os.F_OK))
+    found = attempt(system.stat, target) if flags & os.O_APPEND and not flags & os.O_TRUNC else None
+    can_move = not (found and opening.may_open_one_way(target, flags))
     try:
         with streams.lending(call, target):
             if writes and streams.of(target) and probe.missing(target, *probe.IN_PLACE):

@@ -10,7 +10,7 @@ from typing import Callable, TypeVar
 from ... import locks
 from ...base import report, system
 from ...base.errors import is_failed_call
-from ...filesystem import byte_locks, descriptors, kinds, mounts, probe
+from ...filesystem import byte_locks, descriptors, headroom, kinds, mounts, probe
 from ...locks import FCNTL, FLOCK
 from ...locks.mode import EXCLUSIVE, FREE, LOST, SHARED, LockMode
 from . import holds, kernel, staged, stale, table
@@ -36,7 +36,8 @@ def call(family: str, descriptor: int, located: str | None, operation: int, nati
     # Older portalocker and filelock take any OSError for a busy lock, and would try again for an hour or for ever.
     count = _refusals.pop(path, 0) + 1
     try:
-        _call(hold, family, descriptor, path, operation, native, is_copy=not located)
+        with headroom.if_short():
+            _call(hold, family, descriptor, path, operation, native, is_copy=not located)
     except locks.Refused as error:
         if count == _REFUSALS_IN_A_ROW:
             raise RuntimeError(f"gave up on a lock that was refused {count} times in a row: {error}") from None
