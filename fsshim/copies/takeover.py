@@ -8,7 +8,7 @@ import os
 from ..base import report, runtime
 from ..base.errors import attempt, ignoring
 from ..files import reservations, streams
-from ..filesystem import deleting, descriptors, late_names, mounts, probe
+from ..filesystem import deleting, descriptors, headroom, late_names, mounts, probe
 from ..publish import recovery, uploads
 from . import attaching, diverting, writing
 from .ledger import APPEND, STREAM
@@ -35,8 +35,8 @@ def take_over(path: str, access: str = STREAM, expendable: bool = False) -> None
 
 def try_to_take_over(target: str) -> None:
     """Move a file to a copy, unless that would fail a call which works without fsshim."""
-    if uploads.can_overwrite(target):
-        with ignoring(errno.EBUSY, errno.ENOSPC):
+    with headroom.if_short(), ignoring(errno.EBUSY, errno.ENOSPC, errno.EMFILE):
+        if uploads.can_overwrite(target):
             take_over(target)
 
 

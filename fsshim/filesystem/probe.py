@@ -13,7 +13,7 @@ from ..base.capabilities import CAPABILITIES
 from ..base.errors import attempt, ignoring
 from ..base.pathnames import dirname
 from ..base.system import now
-from . import answers, asking, host, kinds, mounts
+from . import answers, asking, headroom, host, kinds, mounts
 from .answers import Answer as Answer
 from .mounts import Mount
 from .quirks import Quirk
@@ -149,7 +149,7 @@ def _probed(path: str, mount: Mount, names: list[str], fresh: bool) -> dict[str,
     doubts = doubts if until > now() and not fresh else {}
     if all(name in doubts for name in names):
         return doubts
-    with contextlib.ExitStack() as turn:
+    with headroom.if_short(), contextlib.ExitStack() as turn:
         # Ranks that start together wait here for the first one's answers. Without a turn, each asks for itself.
         with ignoring():
             turn.enter_context(_turn_to_probe(mount))

@@ -1,6 +1,7 @@
 """Generated programs are no worse off with fsshim than without. `scripts/never-worse` runs more of them."""
 
 import itertools
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +10,7 @@ from support.generated.judge import Debts, Difference, Outcome, judge
 
 CASES = list(itertools.product(["s3", "hdfs", "azureml", "databricks"], ["patches", "native"]))
 PROGRAMS_EACH = 5
+FOUND = Path(__file__).with_name("found_programs.txt")
 # What the bare mount gets silently wrong between hosts, and fsshim leaves as it is. The script reports these too.
 STANDING = {"s3": "rivals", "hdfs": "locks", "azureml": "locks", "databricks": "locks"}
 
@@ -22,6 +24,13 @@ def test_no_generated_program_differs(tmp_path, profile, door):
             if difference and difference.rule != STANDING[profile]:
                 program, difference = bench.shrink(program, door, difference)
                 pytest.fail(bench.describe(program, door, difference), pytrace=False)
+
+
+@pytest.mark.parametrize("profile, door, program", search.printed(FOUND.read_text()))
+def test_what_it_has_found_stays_fixed(tmp_path, profile, door, program):
+    with search.bench(profile, tmp_path) as bench:
+        difference = bench.difference(program, door)
+        assert not difference, bench.describe(program, door, difference)
 
 
 def test_a_printed_program_reads_back():

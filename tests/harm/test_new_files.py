@@ -107,6 +107,22 @@ def test_a_program_that_logs_keeps_its_rows_when_the_job_ends(mount, jobs):
     assert stored(m) == {"log": b"parent\nchild\n"}
 
 
+@pytest.mark.parametrize("mode", ["w+", "w+b", "a+"])
+@pytest.mark.parametrize("profile", ["s3", "hdfs-defaults"])
+def test_a_new_file_is_one_programs_output_and_the_next_ones_input(mount, jobs, profile, mode):
+    m = mount(profile)
+    code = """
+        import subprocess, sys
+
+        with open("file", sys.argv[1]) as file:
+            subprocess.run(["echo", "row"], stdout=file, check=True)
+            file.seek(0)
+            subprocess.run(["cat"], stdin=file, check=True)
+    """
+    assert jobs.run(code, mode, cwd=m.path).stdout == "row\n"
+    assert stored(m) == {"file": b"row\n"}
+
+
 def test_a_program_goes_on_writing_a_log_that_its_parent_has_closed(mount, jobs):
     m = mount("s3")
     code = """

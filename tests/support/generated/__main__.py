@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import re
 import sys
 import tempfile
 import time
@@ -28,14 +27,6 @@ def parse_arguments():
     return parser, parser.parse_args()
 
 
-def printed(text):
-    """(profile, door, program) for each program in a text."""
-    _, *parts = re.split(r"(?m)^\s*# --profile (\S+) --door (\S+)$", text)
-    if not parts or not set(parts[::3]) <= set(PROFILES) or not set(parts[1::3]) <= set(DOORS):
-        raise ValueError("a program starts with a known profile and door, as in: # --profile s3 --door patches")
-    return list(zip(parts[::3], parts[1::3], map(programs.parse, parts[2::3])))
-
-
 def generated(options):
     """Profiles and doors take turns, each with a program of its own."""
     deadline = time.monotonic() + 60 * options.minutes
@@ -50,7 +41,7 @@ def generated(options):
 def main():
     parser, options = parse_arguments()
     try:
-        cases = printed(options.replay.read()) if options.replay else generated(options)
+        cases = search.printed(options.replay.read()) if options.replay else generated(options)
     except (ValueError, SyntaxError) as error:
         parser.error(str(error))
     benches, tried, differences = {}, 0, 0

@@ -2,14 +2,16 @@
 
 import itertools
 import os
+import re
 import reprlib
 import shutil
 from contextlib import ExitStack, contextmanager
 
 from support.generated.judge import RULES, Debts, Outcome, judge
-from support.generated.programs import Step
-from support.generated.running import HUNG, Run
+from support.generated.programs import Step, parse
+from support.generated.running import DOORS, HUNG, Run
 from support.mounts import mounted
+from support.profiles import PROFILES
 from support.trees import contents, files_in
 from support.waiting import eventually
 
@@ -27,6 +29,14 @@ def jobs_files(folder):
             return {name: data for name, data in files_in(folder).items() if not is_ours(name)}
         except FileNotFoundError:  # a release changed the folder during the walk
             continue
+
+
+def printed(text):
+    """(profile, door, program) for each program in a text."""
+    _, *parts = re.split(r"(?m)^\s*# --profile (\S+) --door (\S+)$", text)
+    if not parts or not set(parts[::3]) <= set(PROFILES) or not set(parts[1::3]) <= set(DOORS):
+        raise ValueError("a program starts with a known profile and door, as in: # --profile s3 --door patches")
+    return list(zip(parts[::3], parts[1::3], map(parse, parts[2::3])))
 
 
 def smaller_programs(program, start, size):
