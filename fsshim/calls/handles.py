@@ -17,7 +17,7 @@ from ..base import runtime, system
 from ..base.errors import ignoring, is_failed_call
 from ..copies import attaching, writeback, writing
 from ..copies.copy import Copy
-from ..filesystem import descriptors, probe
+from ..filesystem import descriptors, headroom, probe
 from ..filesystem.kinds import Quirk
 from ..filesystem.open_files import ON_COPIES, OpenFile, State
 from . import closing, streaming
@@ -79,7 +79,8 @@ class Handle(_io.FileIO):
             if caller and caller.f_globals.get("__name__") == "subprocess":
                 streaming.before_standard_stream(self._file)
             else:
-                self._lend()
+                with headroom.if_short():
+                    self._lend()
                 self._is_lent = True
         return super().fileno()
 

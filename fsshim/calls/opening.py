@@ -155,18 +155,20 @@ def _open_writer(place: Place, request: _Request) -> int | None:
             return descriptor
     others = streams.of(target)
     if others and not kinds.has(target, Quirk.KEEPS_PROBE_FILES):
-        probe.missing(target, *_FOR_TWO_WRITERS)  # so that they are known
+        if probe.missing(target, *_FOR_TWO_WRITERS) == ["append"]:  # asked so that they are known
+            probe.missing(target, "two-new-writers")
+    is_shared = bool(others) and _takes_second_writer(target, flags)
     lacks = probe.missing(target, *dict.fromkeys((*needs, *_needs_of(target, flags, starts_empty, can_move))))
     is_upload_in_the_way = reservations.exists(target) and probe.missing(target, "read-while-writing")
     with reservations.handed_over(target) if lacks or is_upload_in_the_way else contextlib.nullcontext():
-        if lacks or _has_copy(target):
+        if lacks or has_copy(target):
             if found and found.st_size and flags & os.O_RDWR and not starts_empty and not _can_be_updated(target):
                 return None  # the mount may still open it for reading
             may_return = starts_empty or not kinds.has(target, Quirk.UPLOAD_BLOCKS_NAME)  # where the mount would do it
             try:
                 return _open_copy(target, request, starts_empty, may_return and not is_refused_log)
             except entries.NoRoom:
-                if not starts_empty or streams.of(target) or _has_copy(target):
+                if not starts_empty or streams.of(target) or has_copy(target):
                     raise
                 report.notice(mounts.label(target), "no room", "scratch has no room; new files are left to the mount")
         if flags & os.O_TRUNC and found:
@@ -174,7 +176,7 @@ def _open_writer(place: Place, request: _Request) -> int | None:
         if can_move and not starts_empty and may_open_one_way(target, flags):
             flags = flags & ~os.O_ACCMODE | os.O_WRONLY
         descriptor = open_stream(target, flags, request.permissions, request.opened)
-    if others and probe.known_to_work(target, *_FOR_TWO_WRITERS):
+    if is_shared:
         streams.note_shared([*others, descriptor])
     return descriptor
 
@@ -212,7 +214,7 @@ def _open_new_log(target: Place, request: _Request, exists: bool) -> int | None:
     if streams.of(target) or not (is_unwise_to_ask or probe.missing(target, "append")):
         return None
     with reservations.reserving(target) as is_granted:
-        if not is_granted or _has_copy(target):
+        if not is_granted or has_copy(target):
             return None
         if exists and not flags & os.O_EXCL:
             transfer.clear_the_way(target)
@@ -235,6 +237,8 @@ def _open_copy(target: str, request: _Request, starts_empty: bool, may_return: b
             copy.note_mapping(ledger)  # C code may do anything with it
         writing.register_with_keeper(copy, ledger)
         opened.append(descriptor := copy.open(ledger, flags))
+        if flags & os.O_TRUNC and ledger.synced_size and copy.is_current(ledger):
+            attempt(copy.publish, ledger)  # without fsshim the old contents would be gone by now
         is_empty = may_return and not system.fstat(descriptor).st_size
         open_files.add(descriptor, State.ON_EMPTY_COPY if is_empty else State.ON_COPY)
         return descriptor
@@ -244,11 +248,21 @@ def _needs_of(target: str, flags: int, starts_empty: bool, can_move: bool) -> tu
     """What the mount must be able to do to take this open. Every mount takes a new file from start to end."""
     others = streams.of(target)
     both_append = flags & os.O_APPEND and not flags & os.O_TRUNC and all(map(descriptors.appends, others))
-    # Two writers with a position each can stay on a mount that shows where the file ends, while they write there.
-    if others and not both_append and not probe.known_to_work(target, *_FOR_TWO_WRITERS):
+    is_shared = others and _takes_second_writer(target, flags)
+    if others and not both_append and not is_shared:
         return probe.LIKE_A_DISK
     unseen = probe.IN_PLACE if flags & os.O_RDWR and not can_move else ()
-    return ("append", *unseen) if flags & os.O_APPEND else unseen if starts_empty else probe.IN_PLACE
+    if flags & os.O_APPEND:
+        return unseen if is_shared else ("append", *unseen)
+    return unseen if starts_empty else probe.IN_PLACE
+
+
+def _takes_second_writer(target: str, flags: int) -> bool:
+    """Two can stay on a mount that shows where the file ends, while they write there."""
+    if probe.known_to_work(target, *_FOR_TWO_WRITERS):
+        return True
+    is_empty = flags & os.O_TRUNC or not any(map(streams.written_size, streams.of(target)))
+    return bool(is_empty and probe.known(target, "two-new-writers"))
 
 
 def open_stream(target: Place, flags: int, permissions: int, opened: list[int]) -> int:
@@ -264,12 +278,12 @@ def open_stream(target: Place, flags: int, permissions: int, opened: list[int]) 
 
 
 def _can_be_updated(target: str) -> bool:
-    if _has_copy(target) or streams.of(target) or uploads.can_overwrite(target):
+    if has_copy(target) or streams.of(target) or uploads.can_overwrite(target):
         return True
     report.notice(mounts.label(target), "update", "can neither overwrite nor delete; write to a new name")
     return False
 
 
-def _has_copy(target: str) -> bool:
+def has_copy(target: str) -> bool:
     with attaching.existing(target) as found:
         return bool(found)

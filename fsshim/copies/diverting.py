@@ -35,11 +35,7 @@ def writers(copy: Copy, ledger: Ledger) -> bool:
         system.truncate(copy.local(ledger), size)
         if not all(map(descriptors.appends, found)) and ledger.kind is Kind.LOG:
             ledger.note_access(STREAM)
-        # Descriptors in the same state are taken for duplicates, which share one position.
-        groups: dict[tuple[int, int], list[int]] = {}
-        for writer in found:
-            state = descriptors.flags_of(writer) & os.O_APPEND, system.lseek(writer, 0, os.SEEK_CUR)
-            groups.setdefault(state, []).append(writer)
+        groups = _duplicates_among(found)
         sizes = [size]
 
         def move() -> None:
@@ -67,13 +63,16 @@ def writers(copy: Copy, ledger: Ledger) -> bool:
     return True
 
 
-def appenders(copy: Copy, ledger: Ledger) -> None:
-    """Having no place of their own to write at, they can join a copy that another process has made."""
+def latecomers(copy: Copy, ledger: Ledger) -> None:
+    """Writers can join a copy that another process has made, if they only append or it has all that they wrote."""
     with streams.held_still(str(ledger.target)) as found:
-        for appender in found:
+        if found and all(
+            descriptors.appends(each) or streams.written_size(each) <= ledger.synced_size for each in found
+        ):
             writing.register_with_keeper(copy, ledger)
-            _redirect(copy, ledger, [appender], os.O_RDWR | os.O_APPEND, system.lseek(appender, 0, os.SEEK_CUR))
-        _note_moved(str(ledger.target), found)
+            for (appends, position), alike in _duplicates_among(found).items():
+                _redirect(copy, ledger, alike, _access_of(alike) | appends, position)
+            _note_moved(str(ledger.target), found)
 
 
 def readers(copy: Copy, ledger: Ledger) -> None:
@@ -82,6 +81,21 @@ def readers(copy: Copy, ledger: Ledger) -> None:
     for reader in descriptors.own_on_file(str(ledger.target), writers=False):
         if is_alone or open_files.entry_for(reader).reader == system.thread_id():
             _redirect(copy, ledger, [reader], os.O_RDONLY, system.lseek(reader, 0, os.SEEK_CUR))
+
+
+def _duplicates_among(writers: list[int]) -> dict[tuple[int, int], list[int]]:
+    """By O_APPEND and position. Descriptors in the same state are taken for duplicates, which share one position."""
+    groups: dict[tuple[int, int], list[int]] = {}
+    for writer in writers:
+        state = descriptors.flags_of(writer) & os.O_APPEND, system.lseek(writer, 0, os.SEEK_CUR)
+        groups.setdefault(state, []).append(writer)
+    return groups
+
+
+def _access_of(duplicates: list[int]) -> int:
+    """As the job opened them, which may be more than the mount was asked for."""
+    reads = (open_files.entry_for(each).is_readable or descriptors.flags_of(each) & os.O_RDWR for each in duplicates)
+    return os.O_RDWR if any(reads) else os.O_WRONLY
 
 
 def _size_seen_by(writer: int, target: str) -> int:
@@ -123,7 +137,7 @@ def _move_writers(copy: Copy, ledger: Ledger, alike: list[int], appends: int, po
         for writer in alike:
             open_files.entry_for(writer).tell_relatives(Fate.MOVED_TO_COPY)
         attempt(unfinished.finish, old, str(ledger.target))  # a relative may hold it too, or it is empty
-        _redirect(copy, ledger, alike, os.O_RDWR | appends, position)
+        _redirect(copy, ledger, alike, _access_of(alike) | appends, position)
         stopped_at = system.lseek(old, 0, os.SEEK_CUR)
     finally:
         attempt(system.close, old)

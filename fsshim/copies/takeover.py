@@ -19,24 +19,28 @@ _ANSWER_SECONDS, _SWEEP_SECONDS = 0.1, 2.0
 
 def take_over(path: str, access: str = STREAM, expendable: bool = False) -> None:
     """Move this process's descriptors that write `path`, or files below it, onto copies."""
-    for target, writers in descriptors.own_users(path).items():
-        appends = all(map(descriptors.appends, writers))
-        how = APPEND if appends and access == STREAM else access
-        with reservations.handed_over(target), attaching.attach(target, os.O_WRONLY, how) as (copy, ledger):
-            if appends:
-                diverting.appenders(copy, ledger)
-            if descriptors.own_on_file(target):
-                reason = "another process has moved it to a local copy, which this descriptor cannot follow"
-                raise report.error(errno.ESTALE, reason, target)
-            if expendable and not ledger.was_published:
-                ledger.give_up_old_contents()
-                copy.save(ledger)
+    with headroom.if_short():
+        for target, writers in descriptors.own_users(path).items():
+            _take_over_file(target, writers, access, expendable)
+
+
+def _take_over_file(target: str, writers: list[int], access: str, expendable: bool) -> None:
+    how = APPEND if all(map(descriptors.appends, writers)) and access == STREAM else access
+    with reservations.handed_over(target), attaching.attach(target, os.O_WRONLY, how) as (copy, ledger):
+        is_own_copy = not descriptors.own_on_file(target)
+        diverting.latecomers(copy, ledger)
+        if descriptors.own_on_file(target):
+            reason = "another process has moved it to a local copy, which this descriptor cannot follow"
+            raise report.error(errno.ESTALE, reason, target)
+        if expendable and is_own_copy and not ledger.was_published:
+            ledger.give_up_old_contents()
+            copy.save(ledger)
 
 
 def try_to_take_over(target: str) -> None:
     """Move a file to a copy, unless that would fail a call which works without fsshim."""
-    with headroom.if_short(), ignoring(errno.EBUSY, errno.ENOSPC, errno.EMFILE):
-        if uploads.can_overwrite(target):
+    if uploads.can_overwrite(target):
+        with ignoring(errno.EBUSY, errno.ENOSPC, errno.EMFILE):
             take_over(target)
 
 

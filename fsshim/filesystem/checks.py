@@ -45,14 +45,10 @@ def random_write(path: str) -> None:
     expect(path, C + B + bytes(len(A)) + A, before=A + B)
 
 
-def _reopen(path: str, flags: int, result: bytes) -> None:
+def reopen(path: str, flags: int, result: bytes) -> None:
     with opened(store(path, A + B), flags) as file:
         system.write(file, C)
     expect(path, result, before=A + B)
-
-
-def append_read_write(path: str) -> None:
-    _reopen(path, os.O_RDWR | os.O_APPEND, A + B + C)
 
 
 def append_new(path: str) -> None:
@@ -138,7 +134,7 @@ def rename_directory(path: str) -> None:
         # make SMB refuse the rename.
         with opened(file, os.O_PATH) if hasattr(os, "O_PATH") else opened("/"):
             system.rename(path, path + "-2")
-            is_found = soon(lambda: system.stat(path + "-2")) and attempt(_holds_the_file, moved)
+            is_found = soon(lambda: system.stat(path + "-2")) and attempt(holds_the_file, moved)
     except OSError as error:
         if error.errno == errno.ENOTEMPTY:
             with ignoring():  # s3fs remembers the file, and keeps the old folder until it has deleted that itself
@@ -151,16 +147,8 @@ def rename_directory(path: str) -> None:
         raise Unsupported("loses track of the files in it")
 
 
-def _holds_the_file(folder: str) -> bool:
+def holds_the_file(folder: str) -> bool:
     return system.listdir(folder) == ["file"] and stored_bytes(folder + "/file") == A
-
-
-def merge_directory(path: str) -> None:
-    """An empty folder is renamed onto a full one, whose files stay. rclone then lists it afresh."""
-    store(make_folder(path) + "/file")
-    system.rename(make_folder(path + "-2"), path)
-    if not _holds_the_file(path):
-        raise Unsupported("loses the files in it")
 
 
 def fresh_names(path: str) -> None:
@@ -269,10 +257,10 @@ def socket(path: str) -> None:
 # Locks are in `lock_checks`. "unlink" has no check: clearing up after the others shows it.
 CHECKS: dict[str, Callable[[str], object]] = {
     "random-write": random_write,
-    "update": lambda path: _reopen(path, os.O_RDWR, C + B),
-    "append": lambda path: _reopen(path, os.O_WRONLY | os.O_APPEND, A + B + C),
+    "update": lambda path: reopen(path, os.O_RDWR, C + B),
+    "append": lambda path: reopen(path, os.O_WRONLY | os.O_APPEND, A + B + C),
     "append-new": append_new,
-    "overwrite": lambda path: _reopen(path, os.O_WRONLY | os.O_TRUNC, C),
+    "overwrite": lambda path: reopen(path, os.O_WRONLY | os.O_TRUNC, C),
     "read-back": read_back,
     "read-while-writing": read_while_writing,
     "write-after-fsync": write_after_fsync,
@@ -297,5 +285,3 @@ CHECKS: dict[str, Callable[[str], object]] = {
     "socket": socket,
     "fifo": lambda path: system.mkfifo(make_folder(path) + "/fifo"),
 }
-# What fsshim asks only to choose its own way. No job fails for lack of one, so they are no capabilities.
-OWN_CHECKS = {"merge-directory": merge_directory, "append-read-write": append_read_write}

@@ -10,23 +10,25 @@ from ..base import system
 from ..base.errors import attempt
 from . import descriptors
 
-_LEAST = 64
+_SPARE = 64
+# A job that has lowered its limit may still hold any number below this.
+_USUAL = 1024
 
 
 def if_short() -> ContextManager[None]:
     """Numbers are given out from the bottom, so a look at one near the top is enough."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     is_short = soft != hard and (
-        soft <= _LEAST or system.access(f"/proc/self/fd/{soft - _LEAST}", system.F_OK, follow_symlinks=False)
+        soft <= _SPARE or system.access(f"/proc/self/fd/{soft - _SPARE}", system.F_OK, follow_symlinks=False)
     )
-    return for_own_work() if is_short else contextlib.nullcontext()
+    return for_own_work(_USUAL) if is_short else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
-def for_own_work() -> Iterator[None]:
+def for_own_work(least: int = 0) -> Iterator[None]:
     """Raise the soft limit for the block, if it leaves fewer than one for each open file and a few more."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = soft if soft == hard else min(hard, 2 * len(attempt(descriptors.own) or range(soft)) + _LEAST)
+    wanted = soft if soft == hard else min(hard, max(least, 2 * len(attempt(descriptors.own) or range(soft)) + _SPARE))
     try:
         if wanted > soft:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -16,7 +16,7 @@ import select
 from ..base import late, system
 from ..base.errors import attempt, ignoring
 from ..base.pathnames import dirname, join
-from . import checks, findings, lock_checks, mounts, specimens, supervision
+from . import checks, findings, lock_checks, mounts, own_checks, specimens, supervision
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ class Prober:
 
     def _find(self, name: str, path: str) -> Finding:
         if name not in lock_checks.NAMES:
-            return findings.find({**checks.CHECKS, **checks.OWN_CHECKS}[name], path)
+            return findings.find({**checks.CHECKS, **own_checks.CHECKS}[name], path)
         check = lock_checks.LockCheck(name, self._hang_seconds, self._may_fork)
         # NFS is meant to refuse some open modes.
         return findings.find_for_locks(check.on_new_file, path, self._locks_should_work and name != "flock-any-mode")

@@ -17,7 +17,7 @@ from ..files import streams as own_streams
 from ..filesystem import kinds, mounts, probe, scratch
 from ..filesystem.kinds import Quirk
 from ..publish import records
-from . import closing, identities, locking, processes, seccomp, stream_calls, streams, subjects
+from . import closing, identities, locking, processes, seccomp, stream_calls, stream_ends, streams, subjects
 from .caller import Call, Reopened, as_int
 from .seccomp import AT_FDCWD
 
@@ -74,6 +74,9 @@ def _open(call: Call, target: str, flags: int, permissions: int) -> int | None:
         descriptor = attempt(opening.open_stream, mounts.place(target), flags, permissions, [])
         if descriptor is not None:
             return descriptor
+    if writes and streams.of(target) and not _takes_one_writer(target) and not opening.has_copy(target):
+        if not streams.make_way_for_copy(call, target):
+            return opening.open_stream(mounts.place(target), flags, permissions, [])
     # A descriptor that the mount opens in one direction only would show the wrong access mode.
     found = attempt(system.stat, target) if flags & os.O_APPEND and not flags & os.O_TRUNC else None
     can_move = not (found and opening.may_open_one_way(target, flags))
@@ -89,9 +92,13 @@ def _open(call: Call, target: str, flags: int, permissions: int) -> int | None:
         return None
 
 
+def _takes_one_writer(target: str) -> bool:
+    return any(kinds.has(target, quirk) for quirk in (Quirk.UPLOAD_BLOCKS_NAME, Quirk.CHILD_CLOSE_ENDS_UPLOAD))
+
+
 def _can_start_in_place(target: str) -> bool:
     """Whether it is an empty file, on a mount that takes one from its start as it would a new one."""
-    if any(kinds.has(target, quirk) for quirk in (Quirk.UPLOAD_BLOCKS_NAME, Quirk.CHILD_CLOSE_ENDS_UPLOAD)):
+    if _takes_one_writer(target):
         return False
     if not probe.missing(target, *probe.IN_PLACE) or opening.is_busy(target) or records.touching(target):
         return False
@@ -110,7 +117,7 @@ def _join_or_wait(call: Call, target: str, flags: int) -> int | None:
     if not flags & os.O_ACCMODE and not probe.missing(target, "read-while-writing"):
         return None
     for waited in system.attempts(_TURN_SECONDS):
-        streams.catch_up()
+        stream_ends.catch_up()
         found = streams.of(target)
         # Where any close ends an upload, the first of two writers to finish would end it for the other.
         if waited >= _TURN_SECONDS or not any(map(stream_calls.ends_at_any_close, found)):
@@ -177,9 +184,11 @@ def _refuses_mapping(call: Call, number: int) -> bool:
 # Size and durability
 
 
-def truncate(call: Call, address: int, length: int, *_: int) -> int:
+def truncate(call: Call, address: int, length: int, *_: int) -> int | None:
     target = subjects.path(call, AT_FDCWD, address)
     subjects.catch_up()
+    if not all(each.is_in_place or each.can_move_for(call) for each in streams.of(target)):
+        return None  # publishing a copy would cut its writer off
     with streams.lending(call, target):
         metadata.truncate(None, target, length, lambda: system.truncate(target, length))
     return 0

@@ -9,14 +9,14 @@ from ..base.errors import attempt
 from ..calls import opening
 from ..copies import entries, writeback
 from ..filesystem import descriptors, mounts, probe
-from . import closing, descriptions, streams
+from . import closing, descriptions, stream_ends, streams
 from .caller import Call, Reopened
 from .descriptions import Description
 
 
 def prepare(call: Call, number: int) -> None:
     """Before a lock call. A lock file that stayed an upload would keep every other process from opening it."""
-    streams.catch_up()
+    stream_ends.catch_up()
     stream = streams.at(call, number)
     if stream and not stream.is_in_place and not descriptors.appends(stream.ours) and not call.is_own_work():
         with stream.lock:
@@ -59,7 +59,7 @@ def publish(description: Description, call: Call | None = None) -> None:
                 else:  # whoever shares it takes the lock too, and follows then
                     stream.move(call)
                     description.is_open()  # which finds the copy
-    streams.catch_up()
+    stream_ends.catch_up()
     closing.catch_up(to_the_end=True)
     if description.copy:
         with closing.remembering_failure(description.copy):

@@ -12,7 +12,7 @@ from ..base.errors import attempt
 from ..calls import looking
 from ..filesystem import kinds, mounts
 from ..publish import recovery
-from . import duplicates, identities, seccomp, streams, subjects
+from . import duplicates, identities, seccomp, stream_ends, streams, subjects
 from .caller import Call, LeftToKernel, Reopened
 from .seccomp import AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW
 
@@ -30,7 +30,7 @@ def look(call: Call, name: str, folder: int, address: int | None, flags: int, *r
     else:
         target = subjects.path(call, folder, address, follow=not flags & AT_SYMLINK_NOFOLLOW)
         if streams.of(target):
-            streams.catch_up()
+            stream_ends.catch_up()
         attempt(recovery.settle, target)
         path = attempt(looking.present, target)
         streamed = [each for each in streams.of(target) if each.name == target and not each.is_in_place and not path]
@@ -82,7 +82,7 @@ def list_folder(call: Call, number: int, address: int, size: int, *_: int) -> in
 
     position = call.position_of(number)
     if not position:
-        streams.catch_up()
+        stream_ends.catch_up()
     if "lock" in call.about(number):  # which would end with the description that is replaced
         return None
     with Reopened(_share_position(call, number, position)) as ours:

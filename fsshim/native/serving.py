@@ -22,6 +22,7 @@ from . import (
     names,
     seccomp,
     stream_calls,
+    stream_ends,
     streams,
     subjects,
 )
@@ -50,12 +51,12 @@ def is_undisturbed(target: str) -> bool:
 def command_has_ended() -> bool:
     """Return whether everything has reached its mount."""
     attempt(locking.sweep)
-    return all([streams.close_all(), closing.publish_everything()])
+    return all([stream_ends.close_all(), closing.publish_everything()])
 
 
 def _sync_all(call: Call, *_: int) -> None:
     if not call.is_own_work():
-        streams.catch_up()
+        stream_ends.catch_up()
         closing.sync_all()
 
 

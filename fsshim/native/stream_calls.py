@@ -13,7 +13,7 @@ from ..base.errors import attempt, ignoring
 from ..calls import metadata
 from ..filesystem import descriptors, kinds, mounts, probe
 from ..filesystem.kinds import Quirk
-from . import descriptions, processes, seccomp, streams
+from . import descriptions, processes, seccomp, stream_ends, streams
 from .caller import Call, as_int
 from .streams import Stream
 
@@ -32,6 +32,7 @@ def hand_over(call: Call, ours: int, target: str, flags: int) -> int:
     number = call.install(ours, None, flags) if number is None else number
     stream = Stream(descriptions.add(call, number), ours, is_in_place)
     streams.add(stream)
+    stream_ends.watch()
     if not is_followed and flags & os.O_RDWR:  # its reads would go unseen
         attempt(stream.move, call)
     return number

@@ -12,7 +12,7 @@ import os
 import threading
 from typing import Callable, Iterator
 
-from ..base import report, runtime, system
+from ..base import report, system
 from ..base.errors import attempt, ignoring
 from ..base.pathnames import is_within
 from ..calls import closing as own_closing
@@ -23,9 +23,8 @@ from .caller import Call, LeftToKernel
 
 _mutex = threading.Lock()
 _open: list[Stream] = []
-# The threads that are closing a stream whose last holder went unseen, and whether any such close has failed.
-_closers: list[threading.Thread] = []
-_failed: list[str] = []
+# What has gone wrong with streams, and no caller could be told.
+failures: list[str] = []
 # The calls of processes that are waiting for a child.
 _waiting: set[Call] = set()
 
@@ -40,6 +39,8 @@ class Stream:
         # Held to use `ours`, which is -1 once it is closed.
         self.lock = threading.RLock()
         self.is_mapped = False
+        # Another process has been given a copy of the file, while this was empty.
+        self.is_passed_over = False
         # The processes that are too old to have inherited it.
         self._elders = processes.everybody() - self.holders()
         # Where the data ends after a pwrite, which leaves the position behind.
@@ -92,6 +93,8 @@ class Stream:
     def move(self, call: Call) -> None:
         """To a copy, whoever else has it."""
         name = self.name
+        if not entries.indexed_folder(name) and not make_way_for_copy(call, name, but=self):
+            return None
         with _lender.lending(call, [self]):
             if not _lender.numbers():
                 return None
@@ -108,7 +111,7 @@ class Stream:
         for process, number in self.find(processes.lineage(call.process)):
             if process == call.process and _is_on_mount(process, number):
                 if call.position_of(number) > (self.moved_at or 0):
-                    _fail(f"{self.name} was written by one process while another moved it to a copy")
+                    fail(f"{self.name} was written by one process while another moved it to a copy")
                 call.replace(number, self.ours)
 
     def has_ended(self) -> bool:
@@ -130,6 +133,8 @@ class Stream:
             try:
                 if self.moved_at is not None:
                     return system.close(ours)  # `closing` is watching the copy
+                if end and self.is_passed_over and descriptors.is_deleted(ours):
+                    fail(f"{self.name} was written by one process while another replaced it from a copy")
                 if end == 0:
                     attempt(unfinished.finish, ours, self.name)
                 # rclone answers the close of a file that was never written with an error.
@@ -189,7 +194,10 @@ class _Lender(threading.local):
 def add(stream: Stream) -> None:
     with _mutex:
         _open.append(stream)
-    _timer.start()
+
+
+def every() -> list[Stream]:
+    return list(_open)
 
 
 def are_any() -> bool:
@@ -212,6 +220,19 @@ def of(*paths: str) -> list[Stream]:
     """Those on the mount at or below any of `paths`."""
     unmoved = [stream for stream in list(_open) if stream.moved_at is None]
     return [stream for stream in unmoved if any(is_within(stream.name, path) for path in paths)]
+
+
+def make_way_for_copy(call: Call, name: str, but: Stream | None = None) -> bool:
+    """Return False if publishing a copy would cut off a process that writes the file, and cannot be moved now.
+
+    A file that is empty and open for reading too is taken for a database, whose next call will be a trapped one.
+    """
+    others = [each for each in of(name) if each is not but and not each.is_in_place and not each.can_move_for(call)]
+    if any(each.access != os.O_RDWR or attempt(each.end) for each in others):
+        return False
+    for each in others:
+        each.is_passed_over = True
+    return True
 
 
 def lending(call: Call, *paths: str) -> contextlib.AbstractContextManager[None]:
@@ -237,43 +258,8 @@ def follow(call: Call) -> None:
                 stream.close(stream.has_ended)
 
 
-def catch_up() -> None:
-    """Without fsshim an exit or a dup2 waits for the mount to take the file, and what follows relies on that."""
-    _close_ended()
-    for thread in list(_closers):
-        thread.join()
-
-
-def close_all() -> bool:
-    """The job is over. Return whether the mount took all that was streamed."""
-    catch_up()
-    succeeded = not _failed
-    _failed.clear()
-    return succeeded
-
-
-def _close_ended() -> None:
-    for stream in list(_open):
-        if stream.has_ended():
-            with _mutex:
-                if not any(thread.name == str(id(stream)) for thread in _closers):
-                    thread = threading.Thread(target=_close, args=(stream,), name=str(id(stream)), daemon=True)
-                    thread.start()
-                    _closers.append(thread)
-
-
-def _close(stream: Stream) -> None:
-    try:
-        stream.close(stream.has_ended)
-    except OSError as error:
-        _fail(f"{stream.name} was not stored: {error.strerror}")
-    finally:
-        with _mutex:
-            _closers.remove(threading.current_thread())
-
-
-def _fail(text: str) -> None:
-    _failed.append(text)
+def fail(text: str) -> None:
+    failures.append(text)
     report.alarm(text)
 
 
@@ -287,4 +273,3 @@ def _is_on_mount(process: int, number: int) -> bool:
 
 
 descriptors.lender = _lender = _Lender()
-_timer = runtime.Timer(0.02, _close_ended, lambda: _open)

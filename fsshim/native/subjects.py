@@ -7,7 +7,7 @@ from ..base.pathnames import basename
 from ..copies import attaching
 from ..copies.copy import Copy
 from ..filesystem import hidden, mounts, versions
-from . import closing, streams
+from . import closing, stream_ends
 from .caller import Call, LeftToKernel
 
 
@@ -30,7 +30,7 @@ def entry(call: Call, folder: int, address: int) -> str:
 
 def catch_up() -> None:
     """Wait for the files that were closed unseen."""
-    streams.catch_up()
+    stream_ends.catch_up()
     closing.catch_up()
 
 
