@@ -155,9 +155,10 @@ def _open_writer(place: Place, request: _Request) -> int | None:
             return descriptor
     others = streams.of(target)
     if others and not kinds.has(target, Quirk.KEEPS_PROBE_FILES):
-        if probe.missing(target, *_FOR_TWO_WRITERS) == ["append"]:  # asked so that they are known
-            probe.missing(target, "two-new-writers")
-    is_shared = bool(others) and _takes_second_writer(target, flags)
+        if probe.missing(target, *_FOR_TWO_WRITERS) == ["append"]:  # from now on they are known
+            descriptor = _open_beside_new_writers(target, request, others)
+            if descriptor is not None:
+                return descriptor
     lacks = probe.missing(target, *dict.fromkeys((*needs, *_needs_of(target, flags, starts_empty, can_move))))
     is_upload_in_the_way = reservations.exists(target) and probe.missing(target, "read-while-writing")
     with reservations.handed_over(target) if lacks or is_upload_in_the_way else contextlib.nullcontext():
@@ -176,7 +177,7 @@ def _open_writer(place: Place, request: _Request) -> int | None:
         if can_move and not starts_empty and may_open_one_way(target, flags):
             flags = flags & ~os.O_ACCMODE | os.O_WRONLY
         descriptor = open_stream(target, flags, request.permissions, request.opened)
-    if is_shared:
+    if others and probe.known_to_work(target, *_FOR_TWO_WRITERS):
         streams.note_shared([*others, descriptor])
     return descriptor
 
@@ -227,6 +228,23 @@ def _open_new_log(target: Place, request: _Request, exists: bool) -> int | None:
     return None
 
 
+def _open_beside_new_writers(target: Place, request: _Request, others: list[int]) -> int | None:
+    """A mount that cannot append may still take several writers of a file, if all open it while it is empty."""
+    flags, permissions, needs, can_move, opened = request
+    if needs or (flags & os.O_RDWR and not can_move) or (not flags & os.O_TRUNC and system.stat(target).st_size):
+        return None
+    if has_copy(target) or not probe.ask(target, ["two-new-writers"])["two-new-writers"].works:
+        return None
+    descriptor = attempt(open_stream, target, flags, permissions, opened)
+    if descriptor is not None and system.fstat(descriptor).st_size:  # another thread has written meanwhile
+        streams.forget(descriptor)
+        system.close(opened.pop())
+        return None
+    if descriptor is not None:
+        streams.note_shared([*others, descriptor])
+    return descriptor
+
+
 def _open_copy(target: str, request: _Request, starts_empty: bool, may_return: bool) -> int:
     flags, permissions, _, can_move, opened = request
     access = APPEND if flags & os.O_APPEND and not flags & os.O_TRUNC else STREAM if starts_empty else UPDATE
@@ -248,21 +266,11 @@ def _needs_of(target: str, flags: int, starts_empty: bool, can_move: bool) -> tu
     """What the mount must be able to do to take this open. Every mount takes a new file from start to end."""
     others = streams.of(target)
     both_append = flags & os.O_APPEND and not flags & os.O_TRUNC and all(map(descriptors.appends, others))
-    is_shared = others and _takes_second_writer(target, flags)
-    if others and not both_append and not is_shared:
+    # Two writers with a position each can stay on a mount that shows where the file ends, while they write there.
+    if others and not both_append and not probe.known_to_work(target, *_FOR_TWO_WRITERS):
         return probe.LIKE_A_DISK
     unseen = probe.IN_PLACE if flags & os.O_RDWR and not can_move else ()
-    if flags & os.O_APPEND:
-        return unseen if is_shared else ("append", *unseen)
-    return unseen if starts_empty else probe.IN_PLACE
-
-
-def _takes_second_writer(target: str, flags: int) -> bool:
-    """Two can stay on a mount that shows where the file ends, while they write there."""
-    if probe.known_to_work(target, *_FOR_TWO_WRITERS):
-        return True
-    is_empty = flags & os.O_TRUNC or not any(map(streams.written_size, streams.of(target)))
-    return bool(is_empty and probe.known(target, "two-new-writers"))
+    return ("append", *unseen) if flags & os.O_APPEND else unseen if starts_empty else probe.IN_PLACE
 
 
 def open_stream(target: Place, flags: int, permissions: int, opened: list[int]) -> int:

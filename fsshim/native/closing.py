@@ -35,6 +35,8 @@ _watched: dict[int, Copy] = {}
 _pinned: dict[str, int] = {}
 # By folder: the copies that a trapped close is dealing with, and the latest thread that is publishing each.
 _in_close: list[str] = []
+# Those of the first whose close has ended an open, and not just a duplicate.
+_released: set[str] = set()
 _under_way: dict[str, tuple[threading.Thread, float]] = {}
 
 
@@ -72,11 +74,13 @@ def taking_away(call: Call, copy: Copy, number: int) -> Iterator[None]:
         _collect()
     finally:
         _in_close.remove(copy.folder)
+        ends_an_open = copy.folder in _released
+        _released.discard(copy.folder)
     yield
     if is_last_inherited:  # we have no duplicate of a forked child's, so it still counts as a writer
         with remembering_failure(copy):
             writeback.sync(copy)
-    closed(copy, is_trapped=True)
+    closed(copy, ends_an_open=ends_an_open)
 
 
 def _is_only_holder(call: Call, number: int) -> bool:
@@ -86,7 +90,7 @@ def _is_only_holder(call: Call, number: int) -> bool:
     )
 
 
-def closed(copy: Copy, may_defer: bool = True, is_trapped: bool = False) -> None:
+def closed(copy: Copy, may_defer: bool = True, ends_an_open: bool = False) -> None:
     """A writer has gone. While another may go on changing the file, publishing is worth only a share of the time."""
     with _mutex:
         is_updated = _has_writer(copy, pins.UPDATES)
@@ -94,7 +98,7 @@ def closed(copy: Copy, may_defer: bool = True, is_trapped: bool = False) -> None
         if reader is not None:
             writing.closing(copy, reader)
             system.close(reader)
-    if not is_updated or (is_trapped and runtime.can_afford_publishing()):
+    if not is_updated or (ends_an_open and runtime.can_afford_publishing()):
         started = system.now()
         with remembering_failure(copy):
             writeback.closed(copy, may_defer)
@@ -150,8 +154,11 @@ def _collect() -> None:
         while data := attempt(system.read, _events, 1 << 16):
             for watch, mask in _EVENT.iter_unpack(data):
                 copy = _watched.pop(watch, None) if mask & _IN_IGNORED else _watched.get(watch)
-                if copy and mask & _IN_CLOSE_WRITE and copy.folder not in _in_close:
-                    found[copy.folder] = copy
+                if copy and mask & _IN_CLOSE_WRITE:
+                    if copy.folder in _in_close:
+                        _released.add(copy.folder)
+                    else:
+                        found[copy.folder] = copy
         for folder, copy in found.items():
             thread = threading.Thread(target=_publish, args=(copy, _under_way.get(folder)), daemon=True)
             thread.start()
