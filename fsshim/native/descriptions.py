@@ -188,6 +188,8 @@ def _forget(place: tuple[int, int]) -> None:
 def _look(process: int, number: int) -> Sighting | None:
     link = processes.link(process, number)
     name, about = _real_name(link), processes.fields(f"/proc/{process}/fdinfo/{number}")
+    if processes.link(process, number) != link:  # the two may be about different files
+        return _look(process, number)
     if not link or not name or not about:
         return None
     # Before Linux 5.14 fdinfo has no inode.
