@@ -95,9 +95,15 @@ def file_used_by(descriptor: int, writing: bool = True, within: str = "/") -> st
         flags = system.fcntl(descriptor, fcntl.F_GETFL)
         if bool(flags & os.O_ACCMODE) == writing and not flags & _O_PATH:
             name = mounts.descriptor_path(descriptor)
-            if is_within(name, within) and not is_deleted(descriptor):
+            if is_within(name, within) and (not is_deleted(descriptor) or (writing and _is_at(descriptor, name))):
                 return name
     return None
+
+
+def _is_at(descriptor: int, name: str) -> bool:
+    """When several processes create one file on FUSE at once, the kernel may mark the winner's name as deleted."""
+    one, other = system.fstat(descriptor), system.lstat(name)
+    return (one.st_dev, one.st_ino) == (other.st_dev, other.st_ino)
 
 
 def appends(descriptor: int) -> bool:
