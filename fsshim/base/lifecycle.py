@@ -44,7 +44,7 @@ BEFORE_CHILD = (
     "patches.tensorflow.summaries:before_child",
     "sessions.base:before_child",
     "calls.closing:close_pending",
-    "calls.streaming:before_child",
+    "calls.spawning:before_child",
     "copies.writeback:publish_for_others",
     "calls.locking.table:sweep",
 )

@@ -16,4 +16,5 @@ from . import opening as opening
 from . import reading as reading
 from . import removing as removing
 from . import renaming as renaming
+from . import spawning as spawning
 from . import streaming as streaming

@@ -20,7 +20,7 @@ from ..copies.copy import Copy
 from ..filesystem import descriptors, headroom, probe
 from ..filesystem.kinds import Quirk
 from ..filesystem.open_files import ON_COPIES, OpenFile, State
-from . import closing, streaming
+from . import closing, spawning, streaming
 
 
 class Layers(Enum):
@@ -77,7 +77,7 @@ class Handle(_io.FileIO):
         if self._layers is not Layers.UNFINISHED and not self._is_lent and not self.closed:
             caller = sys._getframe().f_back
             if caller and caller.f_globals.get("__name__") == "subprocess":
-                streaming.before_standard_stream(self._file)
+                spawning.before_standard_stream(self._file)
             else:
                 with headroom.if_short():
                     self._lend()

@@ -7,12 +7,9 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import re
-from typing import Sequence
 
 from ..base import report, runtime, system
 from ..base.errors import attempt, ignoring, is_failed_call, to_the_end
-from ..base.pathnames import basename
 from ..copies import attaching, entries, takeover, writing
 from ..copies.copy import Copy
 from ..copies.ledger import STREAM, UPDATE, Ledger
@@ -23,8 +20,6 @@ from ..filesystem.kinds import Quirk
 from ..filesystem.open_files import STREAMING, Fate, OpenFile, State
 from ..publish import recovery, transfer
 from . import opening
-
-_SHELL_PUNCTUATION = re.compile(r"""[\s"'<>|;&()=]""")
 
 
 def find(descriptor: object, writing: bool = False) -> OpenFile | None:
@@ -51,7 +46,7 @@ def size_of(file: OpenFile) -> int:
 
 def end_of(file: OpenFile) -> int:
     """For a bare descriptor, which may have been written from C since its size was noted."""
-    return size_of(file) if file.state is State.SHARED else max(size_of(file), _position(file))
+    return size_of(file) if file.state is State.SHARED else max(size_of(file), position_of(file))
 
 
 def move_to_copy(file: OpenFile, access: str = STREAM) -> None:
@@ -67,7 +62,7 @@ def before_write(file: OpenFile, at_position: bool = True) -> None:
     if is_streaming(file) and (runtime.process.children_started or file.process != runtime.process.id):
         _follow_relatives(file)
     if at_position and file.state in (State.SEEKED, State.SHARED):
-        is_at_end = descriptors.appends(file.descriptor) or _position(file) == size_of(file)
+        is_at_end = descriptors.appends(file.descriptor) or position_of(file) == size_of(file)
         if not is_at_end and probe.missing(file.target, "random-write"):
             return move_to_copy(file, UPDATE)
         with file.lock:
@@ -144,38 +139,6 @@ def before_lock(descriptor: int, needs_reading: bool = False) -> None:
         move_to_copy(file)
 
 
-def before_child() -> None:
-    """A child closes the descriptors that it inherits, which on some mounts would cut a log short."""
-    for target in reservations.own():
-        if kinds.has(target, Quirk.CHILD_CLOSE_ENDS_UPLOAD) and any(map(streams.written_size, streams.of(target))):
-            takeover.try_to_take_over(target)
-
-
-def before_program(command: Sequence[object]) -> None:
-    """A program that is told the name of a log, as `tail` is, cannot ask for it, and could not read an upload."""
-    if reservations.own():
-        texts = [os.fsdecode(part) for part in command if isinstance(part, (str, bytes, os.PathLike))]
-        names = {basename(word) for text in texts for word in (text, *_SHELL_PUNCTUATION.split(text))}
-        for target in reservations.own():
-            if basename(target) in names and probe.missing(target, "read-while-writing"):
-                takeover.try_to_take_over(target)
-
-
-def before_standard_stream(file: OpenFile) -> None:
-    """A child writes its output in order. A file that has been wound back is its input."""
-    if file.state is State.ON_EMPTY_COPY:
-        return_to_mount(file)
-    elif file.is_readable and is_streaming(file) and _position(file) != size_of(file):
-        with ignoring(errno.EBUSY, errno.ENOSPC):
-            before_use_in_place(file)
-
-
-def before_daemon(given: Sequence[int]) -> None:
-    """A child that is to outlive this process could not go on with an upload, which ends when this process does."""
-    for descriptor in filter(streams.is_cut_off_by_close, given):
-        takeover.try_to_take_over(open_files.table[descriptor].target)
-
-
 def return_to_mount(file: OpenFile) -> None:
     """The first write is about to be made. If the file is still empty and nobody shares it, it needs no copy."""
     copy = attaching.copy_behind(file.descriptor)
@@ -192,7 +155,7 @@ def return_to_mount(file: OpenFile) -> None:
 
 
 def _is_unused(file: OpenFile, copy: Copy, ledger: Ledger) -> bool:
-    if file.state is not State.ON_EMPTY_COPY or system.fstat(file.descriptor).st_size or _position(file):
+    if file.state is not State.ON_EMPTY_COPY or system.fstat(file.descriptor).st_size or position_of(file):
         return False
     return not copy.is_shared(ledger, file.descriptor) and not writing.may_be_inherited(copy)
 
@@ -296,7 +259,7 @@ def _change_state(file: OpenFile, state: State) -> None:
             file.state = state
 
 
-def _position(file: OpenFile) -> int:
+def position_of(file: OpenFile) -> int:
     return system.lseek(file.descriptor, 0, os.SEEK_CUR)
 
 

@@ -34,7 +34,7 @@ def _spawn(original: Function) -> Function:
     def spawn(*args: Any, **options: Any) -> Any:
         _note_command(args)
         if original.__name__ == "fork_exec" and len(args) > 16 and _is_detached(args) and calls_in_use():
-            calls.streaming.before_daemon([args[9], args[11], *args[3]])  # stdout, stderr and pass_fds
+            calls.spawning.before_daemon([args[9], args[11], *args[3]])  # stdout, stderr and pass_fds
         runtime.starting_child()
         return original(*args, **options)
 
@@ -44,7 +44,7 @@ def _spawn(original: Function) -> Function:
 def _note_command(args: tuple[Any, ...]) -> None:
     """It is one string, or a list among the first two arguments."""
     if args and calls_in_use():
-        calls.streaming.before_program(next((part for part in args[:2] if isinstance(part, (list, tuple))), args[:1]))
+        calls.spawning.before_program(next((part for part in args[:2] if isinstance(part, (list, tuple))), args[:1]))
 
 
 def _is_detached(args: tuple[Any, ...]) -> bool:
