@@ -18,7 +18,7 @@ from support import Unavailable
 from support.jobs import Jobs
 from support.waiting import eventually
 
-PROGRAMS = ["linux.uml", "mkfs.ext4", "modprobe", "ip", "rpc.nfsd", "smbd", "mount.cifs"]
+PROGRAMS = ["linux.uml", "cc", "mkfs.ext4", "modprobe", "ip", "rpc.nfsd", "smbd", "mount.cifs"]
 SEARCH_PATH = os.pathsep.join([os.environ["PATH"], "/usr/sbin", "/sbin"])
 # Each system call in the guest waits for this machine's scheduler, so a busy machine slows it tenfold or more.
 PATIENCE = 800
@@ -143,7 +143,10 @@ def booted():
         subprocess.run([programs["mkfs.ext4"], "-q", folder / "image", "2G"], check=True, capture_output=True)
         support = Path(__file__).resolve().parent
         write_bytecode(support.parents[1])
-        command = [programs["linux.uml"], "mem=1G", "root=/dev/root", "rootfstype=hostfs", "rootflags=/", "ro", "quiet"]
+        preloaded = folder / "registers.so"
+        subprocess.run([programs["cc"], "-shared", "-fPIC", "-o", preloaded, support / "guest_registers.c"], check=True)
+        command = ["env", f"LD_PRELOAD={preloaded}", programs["linux.uml"]]
+        command += ["mem=1G", "root=/dev/root", "rootfstype=hostfs", "rootflags=/", "ro", "quiet"]
         command += [f"ubd0={folder}/image", f"uml_dir={folder}", "con=null", "con0=fd:0,fd:1"]
         command += [f"init={support}/guest_init.sh", f"folder={folder}", f"python={sys.executable}"]
         command += [f"tests={support.parent}"]
