@@ -81,7 +81,7 @@ def _print_mount(mount: dict[str, Any]) -> None:
         _row("" if index else "would break", hazard["what"] + remedy)
     _row("not fixed", "; ".join(mount["not_fixed"]))
     if mount["watchers_hear_other_hosts"] is False:
-        _row("watchers", "inotify hears of no change from another host: make file watchers poll")
+        _row("watchers", "inotify misses other hosts' changes: make file watchers poll")
     _row("advice", "; ".join(mount["advice"]))
 
 

@@ -30,7 +30,7 @@ HAZARDS = (
         (*probe.IN_PLACE, "append", "write-after-fsync"),
         "HDF5, zip archives, SQLite, logs",
         "open",
-        "writes a local copy and publishes it",
+        "uses a local copy",
     ),
     Hazard(
         probe.RENAMING,
