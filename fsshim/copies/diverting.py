@@ -39,13 +39,13 @@ def writers(copy: Copy, ledger: Ledger) -> bool:
         sizes = [size]
 
         def move() -> None:
-            for (appends, position), alike in groups.items():
+            for alike, appends, position in groups:
                 if any(mounts.descriptor_path(writer) == target for writer in alike):
                     sizes.append(_move_writers(copy, ledger, alike, appends, position))
             _fetch_when_finished(copy, ledger, max(sizes))
             # An appender's position falls short where the mount hid the size. It shows now.
             local, shown = copy.local(ledger), system.stat(target).st_size
-            if all(appends for appends, _ in groups) and shown > max(sizes) == system.stat(local).st_size:
+            if all(appends for _, appends, _ in groups) and shown > max(sizes) == system.stat(local).st_size:
                 sizes.append(shown)
                 system.truncate(local, shown)
                 _fetch_when_finished(copy, ledger, shown)
@@ -70,7 +70,7 @@ def latecomers(copy: Copy, ledger: Ledger) -> None:
             descriptors.appends(each) or streams.written_size(each) <= ledger.synced_size for each in found
         ):
             writing.register_with_keeper(copy, ledger)
-            for (appends, position), alike in _duplicates_among(found).items():
+            for alike, appends, position in _duplicates_among(found):
                 _redirect(copy, ledger, alike, _access_of(alike) | appends, position)
             _note_moved(str(ledger.target), found)
 
@@ -83,13 +83,15 @@ def readers(copy: Copy, ledger: Ledger) -> None:
             _redirect(copy, ledger, [reader], os.O_RDONLY, system.lseek(reader, 0, os.SEEK_CUR))
 
 
-def _duplicates_among(writers: list[int]) -> dict[tuple[int, int], list[int]]:
-    """By O_APPEND and position. Descriptors in the same state are taken for duplicates, which share one position."""
-    groups: dict[tuple[int, int], list[int]] = {}
+def _duplicates_among(writers: list[int]) -> list[tuple[list[int], int, int]]:
+    """Each group that shares one position, with its O_APPEND and that position."""
+    groups: list[list[int]] = []
     for writer in writers:
-        state = descriptors.flags_of(writer) & os.O_APPEND, system.lseek(writer, 0, os.SEEK_CUR)
-        groups.setdefault(state, []).append(writer)
-    return groups
+        alike = next((group for group in groups if descriptors.are_duplicates(group[0], writer)), None)
+        alike.append(writer) if alike else groups.append([writer])
+    return [
+        (each, descriptors.flags_of(each[0]) & os.O_APPEND, system.lseek(each[0], 0, os.SEEK_CUR)) for each in groups
+    ]
 
 
 def _access_of(duplicates: list[int]) -> int:

@@ -182,6 +182,18 @@ def redirect(descriptor: int, to: int) -> None:
         lender.moved(descriptor)
 
 
+def are_duplicates(one: int, other: int) -> bool:
+    """A change of owner shows in both. It has no effect on a regular file, which sends its owner no signal."""
+    before = system.fcntl(one, fcntl.F_GETOWN)
+    if before != system.fcntl(other, fcntl.F_GETOWN):
+        return False
+    try:
+        system.fcntl(one, fcntl.F_SETOWN, 0 if before else system.getpid())
+        return system.fcntl(other, fcntl.F_GETOWN) != before
+    finally:
+        attempt(system.fcntl, one, fcntl.F_SETOWN, before)
+
+
 def tag_of(descriptor: int) -> int:
     """A small number that belongs to the open file description, so it follows dup and fork and ends with close.
 

@@ -18,7 +18,7 @@ def prepare(call: Call, number: int) -> None:
     """Before a lock call. A lock file that stayed an upload would keep every other process from opening it."""
     stream_ends.catch_up()
     stream = streams.at(call, number)
-    if stream and not stream.is_in_place and not descriptors.appends(stream.ours) and not call.is_own_work():
+    if stream and not stream.is_in_place and not descriptors.appends(stream.ours):
         with stream.lock:
             if stream.moved_at is None and stream.can_move_for(call):
                 attempt(stream.move, call)

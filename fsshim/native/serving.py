@@ -34,6 +34,8 @@ has_streams = streams.are_any
 
 
 def serve(name: str, call: Call) -> int | None:
+    if call.is_own_work():  # of the patches. It must wait for nothing here, since we may be waiting for it.
+        return None
     streams.follow(call)
     try:
         return _CALLS[name](call, *call.arguments)
@@ -55,23 +57,19 @@ def command_has_ended() -> bool:
 
 
 def _sync_all(call: Call, *_: int) -> None:
-    if not call.is_own_work():
-        stream_ends.catch_up()
-        closing.sync_all()
+    stream_ends.catch_up()
+    closing.sync_all()
 
 
 def _execute(call: Call, address: int, *_: int) -> None:
     """The kernel loads a program from the mount, and the program may tell another host to read."""
-    if not call.is_own_work():
-        subjects.catch_up()
-        if streams.are_any():
-            stream_calls.starting_program(call)
-        program = subjects.path(call, AT_FDCWD, address)
-        if system.access(program, os.F_OK) and not system.access(program, os.X_OK) and probe.missing(program, "chmod"):
-            remark = (
-                f"keeps no execute bits, so {program} cannot be run; give it to its interpreter, or copy it to a disk"
-            )
-            report.notice(mounts.label(program), "execute bits", remark)
+    subjects.catch_up()
+    if streams.are_any():
+        stream_calls.starting_program(call)
+    program = subjects.path(call, AT_FDCWD, address)
+    if system.access(program, os.F_OK) and not system.access(program, os.X_OK) and probe.missing(program, "chmod"):
+        remark = f"keeps no execute bits, so {program} cannot be run; give it to its interpreter, or copy it to a disk"
+        report.notice(mounts.label(program), "execute bits", remark)
 
 
 def _flock(call: Call, number: int, *rest: int) -> int | None:

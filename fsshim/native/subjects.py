@@ -47,7 +47,7 @@ def descriptor(call: Call, number: int, for_locks: bool = False) -> tuple[str | 
 
 
 def _admit(call: Call, target: str | None) -> str:
-    if not target or any(map(hidden.is_hidden, target.split("/"))) or call.is_own_work():
+    if not target or any(map(hidden.is_hidden, target.split("/"))):
         raise LeftToKernel
     if not call.is_like_us():
         remark = "is used by a process with another user, root or mounts, whose calls stay native"
