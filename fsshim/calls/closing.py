@@ -90,7 +90,7 @@ def _spare_duplicates(descriptor: int) -> str | None:
     target = descriptors.file_used_by(descriptor)
     if not target or not reservations.is_own(target):
         return None
-    if set(descriptors.own_on_file(target)) <= {descriptor}:
+    if set(attempt(descriptors.own_on_file, target) or streams.of(target)) <= {descriptor}:
         return target
     if kinds.has(target, kinds.Quirk.OWN_CLOSE_ENDS_UPLOAD) and streams.written_size(descriptor):
         takeover.try_to_take_over(target)

@@ -166,7 +166,7 @@ class Handle(_io.FileIO):
             if file.state is State.ON_EMPTY_COPY:
                 streaming.return_to_mount(file)
         elif file.shared_byte is None or not any(descriptors.other_users(file.target)):  # a fork could not follow
-            with ignoring(errno.EBUSY, errno.ENOSPC):
+            with ignoring(errno.EBUSY, errno.ENOSPC, errno.ESTALE):
                 streaming.before_use_in_place(file)
         if self.readable() and "a" not in self.mode and (copy := self._copy()):
             file.state = State.ON_COPY

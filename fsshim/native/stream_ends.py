@@ -33,7 +33,7 @@ def close_all() -> bool:
 
 def _close_ended() -> None:
     for stream in streams.every():
-        if stream.has_ended():
+        if stream.has_ended() and not stream.is_lent:  # its mover may be waiting for the caller
             with _mutex:
                 if not any(thread.name == str(id(stream)) for thread in _closers):
                     thread = threading.Thread(target=_close, args=(stream,), name=str(id(stream)), daemon=True)

@@ -38,7 +38,7 @@ class Stream:
         self.is_in_place = is_in_place
         # Held to use `ours`, which is -1 once it is closed.
         self.lock = threading.RLock()
-        self.is_mapped = False
+        self.is_mapped = self.is_lent = False
         # Another process has been given a copy of the file, while this was empty.
         self.is_passed_over = False
         # The processes that are too old to have inherited it.
@@ -178,6 +178,8 @@ class _Lender(threading.local):
             lent = [each for each in lent if each.is_on_mount() and each.is_within_limit(call)]
             for stream in lent:
                 stream.find()
+                stack.callback(setattr, stream, "is_lent", stream.is_lent)
+                stream.is_lent = True
                 if stream.pwritten:  # the layers below take the position for the end of the data
                     stack.callback(_move_back, stream, stream.end() - system.lseek(stream.ours, 0, os.SEEK_CUR))
                     system.lseek(stream.ours, stream.end(), os.SEEK_SET)
