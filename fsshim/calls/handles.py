@@ -91,7 +91,7 @@ class Handle(_io.FileIO):
 
     def truncate(self, size: int | None = None) -> int:
         file = self._file
-        if self.writable() and streaming.is_streaming(file):
+        if self.writable() and (streaming.is_streaming(file) or file.state is State.WITHOUT_ROOM):
             size = self.tell() if size is None else size
             if size == streaming.size_of(file):
                 return size

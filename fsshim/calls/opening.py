@@ -11,11 +11,11 @@ from typing import NamedTuple, Sequence
 from ..base import report, system
 from ..base.errors import attempt, ignoring, is_failed_call
 from ..base.pathnames import dirname
-from ..copies import attaching, entries, merging, standby, takeover, writing
+from ..copies import attaching, entries, takeover, writing
 from ..copies.attaching import copy_behind as copy_behind
 from ..copies.copy import Copy
 from ..copies.ledger import APPEND, STREAM, UPDATE
-from ..copies.state import Kind, Users
+from ..copies.state import Users
 from ..files import reservations, streams
 from ..filesystem import descriptors, kinds, late_names, mounts, open_files, probe, versions
 from ..filesystem.kinds import Quirk
@@ -83,31 +83,12 @@ def may_open_one_way(target: str, flags: int) -> bool:
     return not probe.ask(target, ["append-read-write"])["append-read-write"].works
 
 
+def had_no_room(descriptor: int) -> bool:
+    return open_files.entry_for(descriptor).state is State.WITHOUT_ROOM
+
+
 def has_streams() -> bool:
     return streams.are_any()
-
-
-def catch_up(descriptor: int, target: str) -> None:
-    """A lock was granted, and its holder must find what the last one wrote, which may be a new file."""
-    copy = copy_behind(descriptor)
-    if copy:
-        with copy.locked() as ledger:
-            if ledger and standby.is_open(copy, ledger):  # the look at the mount ends it
-                copy.publish(ledger)
-            if ledger and copy.users(ledger) is not Users.LIBRARY and not copy.is_current(ledger, thorough=True):
-                if ledger.kind is Kind.LOG:
-                    copy.publish(ledger)
-                if versions.version_of(target) and not copy.is_dirty(ledger):
-                    merging.fetch(copy, ledger, copy.local(ledger))
-    elif not descriptors.flags_of(descriptor) & os.O_ACCMODE:
-        is_behind = descriptors.is_deleted(descriptor) or entries.indexed_folder(target)
-        with ignoring(errno.ENOENT):
-            if is_behind and probe.missing(target, *probe.LIKE_A_DISK):
-                newer = open_descriptor(target, os.O_RDONLY, 0)
-                if newer is not None:
-                    with transfer.closing(newer):
-                        system.lseek(newer, system.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
-                        descriptors.redirect(descriptor, newer)
 
 
 def _open(place: Place, request: _Request) -> int | None:
@@ -169,9 +150,11 @@ def _open_writer(place: Place, request: _Request) -> int | None:
             try:
                 return _open_copy(target, request, starts_empty, may_return and not is_refused_log)
             except entries.NoRoom:
-                if not starts_empty or streams.of(target) or has_copy(target):
+                if streams.of(target) or has_copy(target):
                     raise
-                report.notice(mounts.label(target), "no room", "scratch has no room; new files are left to the mount")
+                report.notice(mounts.label(target), "no room", entries.LEFT_TO_THE_MOUNT)
+                if not starts_empty:
+                    return _open_without_copy(target, request)
         if flags & os.O_TRUNC and found:
             transfer.clear_the_way(target)
         if can_move and not starts_empty and may_open_one_way(target, flags):
@@ -260,6 +243,16 @@ def _open_copy(target: str, request: _Request, starts_empty: bool, may_return: b
         is_empty = may_return and not system.fstat(descriptor).st_size
         open_files.add(descriptor, State.ON_EMPTY_COPY if is_empty else State.ON_COPY)
         return descriptor
+
+
+def _open_without_copy(target: Place, request: _Request) -> int:
+    """The job may only read the file, as with `numpy.memmap`, whose default mode is r+."""
+    descriptor = attempt(open_stream, target, request.flags, request.permissions, request.opened)
+    if descriptor is None:
+        raise entries.no_room(target)
+    if system.fstat(descriptor).st_size:
+        open_files.add(descriptor, State.WITHOUT_ROOM, target)
+    return descriptor
 
 
 def _needs_of(target: str, flags: int, starts_empty: bool, can_move: bool) -> tuple[str, ...]:

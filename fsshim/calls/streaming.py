@@ -59,6 +59,8 @@ def before_write(file: OpenFile, at_position: bool = True) -> None:
     """A write that is not `at_position` has its offset judged by `before_write_at`."""
     if file.state is State.ON_EMPTY_COPY:
         return_to_mount(file)
+    elif file.state is State.WITHOUT_ROOM:
+        _start_adding(file)
     if is_streaming(file) and (runtime.process.children_started or file.process != runtime.process.id):
         _follow_relatives(file)
     if at_position and file.state in (State.SEEKED, State.SHARED):
@@ -188,6 +190,13 @@ def _stream_in_place_of(file: OpenFile, copy: Copy, ledger: Ledger) -> None:
     if file.state in STREAMING:
         takeover.offer(target)
         copy.remove(ledger)
+
+
+def _start_adding(file: OpenFile) -> None:
+    """Any other write would get a misleading error from the mount, or land in the wrong place."""
+    if position_of(file) != system.fstat(file.descriptor).st_size or probe.missing(file.target, "append"):
+        raise entries.no_room(file.target)
+    file.state = State.SEQUENTIAL
 
 
 def _follow_relatives(file: OpenFile) -> None:

@@ -29,6 +29,7 @@ _UNSHARED = "unshared"
 
 # More than one tick of any clock that the kernel stamps files with.
 _CLOCK_TICK_NS = 20_000_000
+LEFT_TO_THE_MOUNT = "scratch has no room for a local copy, so the file is left to the mount; see FSSHIM_SCRATCH"
 
 
 class Entry:

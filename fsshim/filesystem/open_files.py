@@ -34,6 +34,8 @@ class State(Enum):
     # Nothing has been written, so it can still go to the mount.
     ON_EMPTY_COPY = auto()
     ON_COPY = auto()
+    # It was opened on contents that scratch had no room for, and has not been written.
+    WITHOUT_ROOM = auto()
     # A reader, or a descriptor that is followed only for its close hooks.
     PLAIN = auto()
     # fsshim's own upload of a log, which is not one of the job's writers.

@@ -47,7 +47,7 @@ def open_at(call: Call, folder: int, address: int, flags: int, permissions: int,
             return closing.hand_over(call, copy, ours, flags)
         if not flags & os.O_ACCMODE and identities.of_copy(mounts.descriptor_path(ours)):
             return call.install_among(ours, seccomp.WATCHED, flags) or call.install(ours, None, flags)
-        if not flags & os.O_ACCMODE or not probe.missing(target, *_needs(flags)):
+        if not flags & os.O_ACCMODE or opening.had_no_room(ours) or not probe.missing(target, *_needs(flags)):
             return call.install(ours, None, flags)
         number, is_kept = stream_calls.hand_over(call, ours, target, flags), True
         return number
@@ -88,7 +88,7 @@ def _open(call: Call, target: str, flags: int, permissions: int) -> int | None:
     except entries.NoRoom:
         if not streams.of(target):
             raise
-        report.notice(mounts.label(target), "no room", "scratch has no room; new files are left to the mount")
+        report.notice(mounts.label(target), "no room", entries.LEFT_TO_THE_MOUNT)
         return None
 
 

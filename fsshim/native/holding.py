@@ -7,6 +7,7 @@ import os
 from ..base import system
 from ..base.errors import attempt
 from ..calls import opening
+from ..calls.locking import staged
 from ..copies import entries, writeback
 from ..filesystem import descriptors, mounts, probe
 from . import closing, descriptions, stream_ends, streams
@@ -38,7 +39,7 @@ def refresh(call: Call, number: int) -> None:
     name, link = description.name, system.readlink(call.link_to(number))
     if entries.folder_holding(link):
         with call.reopened(number, os.O_RDONLY) as ours:
-            opening.catch_up(ours, name)
+            staged.catch_up(ours, name)
     elif not call.can_write(number) and (link.endswith(mounts.DELETED) or entries.indexed_folder(name)):
         newer = (
             attempt(opening.open_descriptor, name, os.O_RDONLY, 0) if probe.missing(name, *probe.LIKE_A_DISK) else None

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import errno
+import os
 
-from ...copies import attaching, entries, writeback, writing
+from ...base import system
+from ...base.errors import ignoring
+from ...copies import attaching, entries, merging, standby, writeback, writing
 from ...copies.copy import Copy as Copy
-from ...filesystem import mounts
+from ...copies.state import Kind, Users
+from ...filesystem import descriptors, mounts, probe, versions
+from ...publish import transfer
 from .. import opening
 
 
@@ -23,8 +28,27 @@ def is_in_scratch(path: str) -> bool:
     return bool(entries.folder_holding(path))
 
 
-def catch_up(descriptor: int, path: str) -> None:
-    opening.catch_up(descriptor, path)
+def catch_up(descriptor: int, target: str) -> None:
+    """A lock was granted, and its holder must find what the last one wrote, which may be a new file."""
+    copy = copy_behind(descriptor)
+    if copy:
+        with copy.locked() as ledger:
+            if ledger and standby.is_open(copy, ledger):  # the look at the mount ends it
+                copy.publish(ledger)
+            if ledger and copy.users(ledger) is not Users.LIBRARY and not copy.is_current(ledger, thorough=True):
+                if ledger.kind is Kind.LOG:
+                    copy.publish(ledger)
+                if versions.version_of(target) and not copy.is_dirty(ledger):
+                    merging.fetch(copy, ledger, copy.local(ledger))
+    elif not descriptors.flags_of(descriptor) & os.O_ACCMODE:
+        is_behind = descriptors.is_deleted(descriptor) or entries.indexed_folder(target)
+        with ignoring(errno.ENOENT):
+            if is_behind and probe.missing(target, *probe.LIKE_A_DISK):
+                newer = opening.open_descriptor(target, os.O_RDONLY, 0)
+                if newer is not None:
+                    with transfer.closing(newer):
+                        system.lseek(newer, system.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+                        descriptors.redirect(descriptor, newer)
 
 
 def publish(copy: Copy | None, for_other_hosts: bool) -> None:

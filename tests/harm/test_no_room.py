@@ -1,0 +1,70 @@
+"""A file that is too large for scratch is left to the mount, which may be all that the job needs."""
+
+import pytest
+
+from support import supervised
+from support.circumstances import SMALL_SCRATCH
+from support.trees import contents
+
+LARGE = b"0123456789abcdef" * (1 << 19)
+
+ONLY_READING = """
+    import os
+    with open("large", "r+b") as file:
+        file.seek(-6, os.SEEK_END)
+        print(file.read(), len(open("large", "rb").read()))
+    descriptor = os.open("large", os.O_RDWR | os.O_CREAT)
+    print(os.pread(descriptor, 3, 1))
+    os.close(descriptor)
+"""
+
+
+@pytest.fixture
+def with_large_file(mount):
+    def make(profile):
+        m = mount(profile)
+        (m.backing / "large").write_bytes(LARGE)
+        return m
+
+    return make
+
+
+@pytest.mark.parametrize("door", ["bare", "patches", "native"])
+@pytest.mark.parametrize("profile", ["hdfs-defaults", "databricks"])
+def test_it_can_be_opened_for_updating_and_read(with_large_file, jobs, profile, door):
+    m = with_large_file(profile)
+    if door == "native":
+        done = supervised.unpatched(jobs, ONLY_READING, cwd=m.path, prefix=SMALL_SCRATCH)
+    else:
+        done = jobs.run(ONLY_READING, cwd=m.path, prefix=SMALL_SCRATCH, shim=door == "patches")
+    assert done.stdout == f"b'abcdef' {len(LARGE)}\nb'123'\n"
+    assert contents(m.backing) == {"large": LARGE}
+
+
+@pytest.mark.parametrize("shim", [False, True])
+def test_numpy_maps_it_in_its_default_mode(with_large_file, jobs, shim):
+    m = with_large_file("hdfs-defaults")
+    code = "import numpy; print(bytes(numpy.memmap('large')[-3:]))"
+    assert jobs.run(code, cwd=m.path, prefix=SMALL_SCRATCH, shim=shim).stdout == "b'def'\n"
+    assert contents(m.backing) == {"large": LARGE}
+
+
+@pytest.mark.parametrize("shim", [False, True])
+def test_it_can_be_added_to_where_the_mount_appends(with_large_file, jobs, shim):
+    m = with_large_file("hdfs")
+    code = """
+        with open("large", "r+b", buffering=0) as file:
+            file.seek(0, 2), file.write(b"one"), file.write(b"two")
+    """
+    jobs.run(code, cwd=m.path, prefix=SMALL_SCRATCH, shim=shim)
+    assert contents(m.backing) == {"large": LARGE + b"onetwo"}
+
+
+@pytest.mark.parametrize("change", ["write(b'new')", "truncate(5)"])
+@pytest.mark.parametrize("profile", ["hdfs-defaults", "databricks"])
+def test_a_change_that_the_mount_cannot_take_names_the_cause(with_large_file, jobs, profile, change):
+    m = with_large_file(profile)
+    done = jobs.run(f"with open('large', 'r+b') as file: file.{change}", cwd=m.path, prefix=SMALL_SCRATCH, check=False)
+    failure = done.stderr.splitlines()[-1]
+    assert done.returncode and "Errno 28" in failure and "FSSHIM_SCRATCH" in failure
+    assert contents(m.backing) == {"large": LARGE}
