@@ -117,7 +117,8 @@ def _rename(source: str, target: str, native: Callable[[], None]) -> None:
             raise
     if opening.is_busy(target) and not opening.is_busy(source):
         system.lstat(source)  # raises, before the target's writers are moved for nothing
-    takeover.finish_uploads(source)
+    with contextlib.suppress(entries.NoRoom):  # HDFS can rename a file that is being written
+        takeover.finish_uploads(source)
     takeover.from_other_processes(target)
     if streams.of(target):
         takeover.take_over(target)

@@ -60,6 +60,20 @@ def test_it_can_be_added_to_where_the_mount_appends(with_large_file, jobs, shim)
     assert contents(m.backing) == {"large": LARGE + b"onetwo"}
 
 
+@pytest.mark.parametrize("shim", [False, True])
+def test_it_can_be_renamed_while_it_is_written(with_large_file, jobs, shim):
+    m = with_large_file("hdfs-defaults")
+    code = """
+        import os
+        with open("large", "ab") as file:
+            file.write(b"one"), file.flush()
+            os.rename("large", "rotated")
+            file.write(b"two")
+    """
+    jobs.run(code, cwd=m.path, prefix=SMALL_SCRATCH, shim=shim)
+    assert contents(m.backing) == {"rotated": LARGE + b"onetwo"}
+
+
 @pytest.mark.parametrize("change", ["write(b'new')", "truncate(5)"])
 @pytest.mark.parametrize("profile", ["hdfs-defaults", "databricks"])
 def test_a_change_that_the_mount_cannot_take_names_the_cause(with_large_file, jobs, profile, change):
