@@ -13,7 +13,6 @@ from ..base.errors import attempt, ignoring, is_failed_call
 from ..base.pathnames import dirname
 from ..copies import attaching, entries, takeover, writing
 from ..copies.attaching import copy_behind as copy_behind
-from ..copies.copy import Copy
 from ..copies.ledger import APPEND, STREAM, UPDATE
 from ..copies.state import Users
 from ..files import reservations, streams
@@ -22,7 +21,7 @@ from ..filesystem.kinds import Quirk
 from ..filesystem.mounts import Place
 from ..filesystem.open_files import State
 from ..publish import records, recovery, transfer, uploads
-from . import reading
+from . import reading, reentering
 from .reading import is_busy as is_busy
 
 _SPECIAL = os.O_DIRECTORY | getattr(os, "O_PATH", 0)  # O_TMPFILE includes O_DIRECTORY
@@ -57,14 +56,11 @@ def open_descriptor(
             attempt(system.close, descriptor)
         if is_failed_call(error, errno.EMFILE, errno.ENFILE) and not entries.indexed_folder(target):
             return None  # the job's own open needs only one descriptor
-        # A signal handler has interrupted our own work on this file. Reading and appending need no lock.
-        needs_no_lock = not flags & os.O_ACCMODE or (flags & os.O_APPEND and not flags & (os.O_TRUNC | os.O_EXCL))
-        folder = entries.indexed_folder(target) if needs_no_lock and is_failed_call(error, errno.EDEADLK) else None
-        ledger = Copy(folder).read() if folder else None
-        if not folder or not ledger:
+        is_reentered = is_failed_call(error, errno.EDEADLK)
+        reentered = reentering.open_without_waiting(target, flags, permissions) if is_reentered else None
+        if reentered is None:
             raise
-        with Copy(folder).retiring():
-            return Copy(folder).open(ledger, flags)
+        return reentered
 
 
 def target_of(descriptor: int) -> str | None:
@@ -132,7 +128,7 @@ def _open_writer(place: Place, request: _Request) -> int | None:
     is_refused_log = bool(flags & os.O_APPEND) and _refuses_new_logs(target)
     if flags & os.O_APPEND and starts_empty and can_move and not needs and not is_refused_log:
         descriptor = _open_new_log(target, request, exists=found is not None)
-        if descriptor is not None:
+        if descriptor is not None and not reentering.give_way(descriptor, target, request.opened):
             return descriptor
     others = streams.of(target)
     if others and not kinds.has(target, Quirk.KEEPS_PROBE_FILES):

@@ -159,6 +159,8 @@ def return_to_mount(file: OpenFile) -> None:
 def _is_unused(file: OpenFile, copy: Copy, ledger: Ledger) -> bool:
     if file.state is not State.ON_EMPTY_COPY or system.fstat(file.descriptor).st_size or position_of(file):
         return False
+    if entries.folders_for(str(ledger.target)) != [copy.folder]:
+        return False
     return not copy.is_shared(ledger, file.descriptor) and not writing.may_be_inherited(copy)
 
 
@@ -175,21 +177,23 @@ def _stream_in_place_of(file: OpenFile, copy: Copy, ledger: Ledger) -> None:
     opened: list[int] = []
 
     def switch() -> None:
-        with file.lock:
-            if file.state is State.ON_EMPTY_COPY:
-                descriptors.redirect(file.descriptor, opened[0])
-                file.state, file.target, file.is_expendable = State.SEQUENTIAL, target, True
+        with copy.retiring():  # until now a signal handler could use the copy
+            if _is_unused(file, copy, ledger):
+                with file.lock:
+                    descriptors.redirect(file.descriptor, opened[0])
+                    file.state, file.target, file.is_expendable = State.SEQUENTIAL, target, True
+            if file.state in STREAMING:
+                takeover.offer(target)
+                copy.remove(ledger)
 
     try:
         if attempt(opening.open_stream, target, flags, ledger.permissions, opened) is not None:
-            to_the_end(switch)
+            with ignoring(errno.EMFILE, errno.ENFILE):
+                to_the_end(switch)
     finally:
         for stream in opened:
             streams.forget(stream)
             attempt(system.close, stream)  # rclone answers the close of an empty file's duplicate with an error
-    if file.state in STREAMING:
-        takeover.offer(target)
-        copy.remove(ledger)
 
 
 def _start_adding(file: OpenFile) -> None:

@@ -82,6 +82,18 @@ def attach(target: str, flags: int, access: str, permissions: int = 0o666) -> It
 
 
 @contextlib.contextmanager
+def for_new_rows(target: str, stored: versions.Version | None, permissions: int) -> Iterator[tuple[Copy, Ledger]]:
+    """Lock and yield a copy that starts empty and is not shared. Its rows go after whatever the log then holds."""
+    copy = Copy(entries.new_folder())
+    with copy.locked():
+        ledger = copy.create(target, APPEND, base=stored, synced=[0, 0], diverged=True, permissions=permissions)
+        system.close(system.open(copy.local(ledger), os.O_WRONLY | os.O_CREAT, 0o600))
+        copy.save(ledger)
+        copy.unshare(target)
+        yield copy, ledger
+
+
+@contextlib.contextmanager
 def all_of(*paths: str, below: bool = True) -> Iterator[list[tuple[Copy, Ledger]]]:
     """Lock and yield every copy in use, by any process of this user, of `paths` or, with `below`, of files in them."""
 

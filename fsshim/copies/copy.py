@@ -136,7 +136,8 @@ class Copy(Inspector):
                 attempt(self.set_note, DELETED, True)
                 self.set_aside(ledger, Content.TORN)  # it may have been moved, and this be the only copy
             except OSError as error:
-                if is_failed_call(error) and not isinstance(error, merging.Conflict):
+                # A signal handler that finds the publish lock held leaves its rows for later.
+                if is_failed_call(error) and not isinstance(error, merging.Conflict) and error.errno != errno.EDEADLK:
                     self._fail(self.read() or ledger, error, event)
                 raise
         elif ledger.is_mapped:  # the search for changes counts as an attempt

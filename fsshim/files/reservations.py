@@ -23,6 +23,8 @@ class _Own:
         self.turn, self.holder = system.new_rlock(), host.HostLock()
         # Those whose stream is open, with the name of each one's lock.
         self.targets: dict[str, str] = {}
+        # The names whose stream is being opened, and by which thread.
+        self.opening: set[tuple[str, int]] = set()
 
 
 _own = _Own()
@@ -31,14 +33,20 @@ _own = _Own()
 @contextlib.contextmanager
 def reserving(target: str) -> Iterator[bool]:
     """Yield False if somebody else is busy with the file. The reservation lasts if the block calls `keep`."""
-    name = _name_of(target)
-    with _own.turn:
-        is_granted = name not in _own.holder.names and bool(attempt(_own.holder.acquire, name, wait=False))
+    name, is_granted = _name_of(target), False
+    opening = name, system.thread_id()
+    if opening in _own.opening:
+        yield False
+        return
     try:
+        _own.opening.add(opening)
+        with _own.turn:
+            is_granted = name not in _own.holder.names and bool(attempt(_own.holder.acquire, name, wait=False))
         yield is_granted
     finally:
         if is_granted and target not in _own.targets:
             _unlock(name)
+        _own.opening.discard(opening)
 
 
 def keep(target: str) -> None:
@@ -88,7 +96,9 @@ def handed_over(target: str) -> Iterator[None]:
     """
     name, lock = _name_of(target), host.HostLock()
     with contextlib.closing(lock):
-        if not is_own(target) and attempt(lock.acquire, name, shared=True, wait=False) is False:
+        # A signal handler would wait in vain for the open that it has interrupted.
+        is_ours = is_own(target) or (name, system.thread_id()) in _own.opening
+        if not is_ours and attempt(lock.acquire, name, shared=True, wait=False) is False:
             lock.acquire(_ANY_REQUEST, shared=True)
             lock.acquire(f"asking for {name}", shared=True)
             lock.acquire(name, shared=True, seconds=runtime.PATIENCE_SECONDS)

@@ -46,6 +46,40 @@ def test_a_signal_handler_can_append_while_the_log_is_being_published(mount, job
     assert rows(m) == ["first", "preempted"]
 
 
+def test_a_signal_handler_can_append_while_the_log_is_being_fetched(mount, jobs):
+    m = mount("s3")
+    (m.backing / "log").write_text("old\n")
+    code = """
+    import sys
+    pending = [signal.SIGTERM]
+    def at_the_fetch(event, arguments):
+        if pending and event == "open" and str(arguments[0]).endswith("/data/log"):
+            signal.raise_signal(pending.pop())
+    signal.signal(signal.SIGTERM, lambda *_: append("preempted"))
+    sys.addaudithook(at_the_fetch)
+    append("own")
+    """
+    assert "deadlock" not in jobs.run(APPEND + code, m.path).stderr
+    assert sorted(rows(m)) == ["old", "own", "preempted"]
+
+
+@pytest.mark.parametrize("profile, request_kind", [("s3", "create"), ("databricks", "open")])
+def test_a_signal_handler_can_append_while_an_upload_is_being_started(mount, jobs, profile, request_kind):
+    m = mount(profile)
+    if request_kind == "open":
+        (m.backing / "log").touch()
+    code = """
+    signal.signal(signal.SIGTERM, lambda *_: append("preempted"))
+    append("own")
+    """
+    with m.pause(kinds=request_kind, path="log") as opening:
+        job = jobs.start(APPEND + code, m.path)
+        opening.wait()
+        job.terminate()
+    assert "deadlock" not in job.finish().stderr
+    assert sorted(rows(m)) == ["own", "preempted"]
+
+
 def test_rows_survive_another_process_that_dies_with_the_log_open_for_updating(mount, jobs):
     m = mount("s3")
     appender = jobs.start(APPEND + "    append(1); append(2); print('two'); input(); append(3)", m.path)
