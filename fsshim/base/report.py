@@ -8,6 +8,7 @@ import sys
 from stat import S_ISCHR, S_ISREG, S_ISSOCK
 
 from . import settings
+from .capabilities import CAPABILITIES
 from .errors import attempt, ignoring
 
 if os.name == "posix":
@@ -152,8 +153,6 @@ def record(outcome: str, path: str, kind: str = "publish", text: str = "", libra
 
 
 def lacking(capabilities: list[str]) -> str:
-    from .capabilities import CAPABILITIES  # the probe has imported it, and start-up need not
-
     return "does not support " + ", ".join(CAPABILITIES[name] for name in capabilities)
 
 

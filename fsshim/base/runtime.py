@@ -165,8 +165,10 @@ def import_safely(name: str) -> bool:
             process.importers.add(system.thread_id())
             __import__(name)
             _imported.add(name)
-        finally:
             process.importers.discard(system.thread_id())
+        except BaseException:  # unlike `finally`, this also covers an interruption of the last line
+            process.importers.discard(system.thread_id())
+            raise
     return name in _imported
 
 

@@ -25,15 +25,15 @@ else:
 
     def __getattr__(name: str) -> Any:
         """Most processes need neither fcntl nor mmap, so those are imported at their first use."""
-        paths = {"fcntl": "fcntl.fcntl", "flock": "fcntl.flock", "lock_range": "fcntl.lockf", "mmap": "mmap.mmap"}
-        if name not in paths:
+        if name not in _LATE:
             raise AttributeError(f"this system has no {name}")
-        module, _, attribute = paths[name].partition(".")
+        module, _, attribute = _LATE[name].partition(".")
         globals()[name] = found = original(__import__(module), attribute)
         return found
 
 
 FOREVER = float("inf")
+_LATE = {"fcntl": "fcntl.fcntl", "flock": "fcntl.flock", "lock_range": "fcntl.lockf", "mmap": "mmap.mmap"}
 
 # (module, name) -> what a patch found there
 originals: dict[tuple[str, str], Any] = {}
@@ -42,6 +42,12 @@ originals: dict[tuple[str, str], Any] = {}
 def original(module: Any, name: str) -> Any:
     """What a module's attribute was before fsshim patched it."""
     return originals.get((module.__name__, name)) or getattr(module, name)
+
+
+def import_the_rest() -> None:
+    """For code that may next run at shutdown, when nothing can be imported."""
+    for name in _LATE:
+        getattr(sys.modules[__name__], name)
 
 
 def _without_gevent(module: Any, name: str) -> Any:
@@ -53,7 +59,7 @@ def _without_gevent(module: Any, name: str) -> Any:
 thread_id: Callable[[], int] = _without_gevent(_thread, "get_ident")
 new_lock: Callable[[], _thread.LockType] = _without_gevent(_thread, "allocate_lock")
 new_rlock: Callable[[], _thread.RLock] = _without_gevent(_thread, "RLock")
-start_thread = _without_gevent(_thread, "start_new_thread")
+_start_thread = _without_gevent(_thread, "start_new_thread")
 
 # Not time.monotonic or time.time: freezegun searches every module for those, and stops them.
 _bind: Any = type((lambda: None).__get__(0))  # types.MethodType, with no import
@@ -61,6 +67,12 @@ now: Callable[[], float] = _bind(time.clock_gettime, time.CLOCK_MONOTONIC)
 wall_time: Callable[[], float] = _bind(time.clock_gettime, time.CLOCK_REALTIME)
 wall_time_ns: Callable[[], int] = _bind(time.clock_gettime_ns, time.CLOCK_REALTIME)
 sleep: Callable[[float], None] = _without_gevent(time, "sleep")
+
+
+def start_thread(function: Callable[..., object], arguments: tuple[Any, ...]) -> int:
+    if sys.is_finalizing():  # before Python 3.12 the thread would start, and never run
+        raise RuntimeError("no thread can start at interpreter shutdown")
+    return int(_start_thread(function, arguments))
 
 
 def attempts(seconds: float = FOREVER, longest_pause: float = 0.05, jitter: bool = False) -> Iterator[float]:

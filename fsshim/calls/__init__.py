@@ -3,6 +3,7 @@
 Each takes real paths, and usually `native`, which makes the same call in the caller's own words.
 """
 
+from ..base import system
 from . import closing as closing
 from . import copying as copying
 from . import endpoints as endpoints
@@ -18,3 +19,5 @@ from . import removing as removing
 from . import renaming as renaming
 from . import spawning as spawning
 from . import streaming as streaming
+
+system.import_the_rest()

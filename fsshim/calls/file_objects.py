@@ -19,7 +19,7 @@ from ..files import reservations, streams
 from ..filesystem import descriptors, kinds, mounts, open_files, probe, supervision
 from ..filesystem.open_files import ON_COPIES, OpenFile, State
 from . import closing, opening, reading
-from .handles import Handle, Layers
+from .handles import Handle, Layers, refuse_pickling
 
 _PLAIN = State.PLAIN  # looking it up in the enum is a Python call
 _outer_files: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -73,7 +73,7 @@ class TextIOWrapper(io.TextIOWrapper):
 
 # A mount is taken for deficient until it has been probed, so a job on a healthy one can meet these. It sees io's names.
 for _ours in (Handle, BufferedWriter, BufferedRandom, TextIOWrapper):
-    _ours.__module__ = "_io"
+    _ours.__module__, _ours.__reduce_ex__ = "_io", refuse_pickling  # type: ignore[method-assign]
 Handle.__name__ = Handle.__qualname__ = "FileIO"
 
 

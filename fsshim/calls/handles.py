@@ -11,7 +11,7 @@ import errno
 import os
 import sys
 from enum import Enum, auto
-from typing import Any, Callable
+from typing import Any, Callable, NoReturn
 
 from ..base import runtime, system
 from ..base.errors import ignoring, is_failed_call
@@ -52,6 +52,11 @@ class _Prepared:
 
 def _reading(result_if_empty: object) -> Any:
     return _Prepared(lambda self: None if streaming.before_read(self._file) else lambda *_: result_if_empty)
+
+
+def refuse_pickling(file: Any, _protocol: Any) -> NoReturn:
+    """As for io's own classes. pickle would take a subclass for one of the job's, and raise another error."""
+    raise TypeError(f"cannot pickle '_io.{type(file).__name__}' object")
 
 
 class Handle(_io.FileIO):
@@ -125,7 +130,7 @@ class Handle(_io.FileIO):
 
     def _dealloc_warn(self, source: object) -> None:
         self._is_dropped = True
-        super()._dealloc_warn(source)  # type: ignore[misc]
+        (self._owner or super())._dealloc_warn(source)  # type: ignore[union-attr]
 
     def __del__(self) -> None:
         self._is_dropped = True

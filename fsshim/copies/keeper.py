@@ -53,8 +53,8 @@ def ensure_running(queue: str) -> bool:
         system.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         program = join(_PACKAGE, "cli", "keeper.py")
         if system.access(program, os.R_OK) and not launching.would_end_an_upload():
-            # For redis-py. The script's own folder, which comes first, is not to be trusted.
-            folders = [folder for folder in sys.path[1:] if isinstance(folder, str) and folder.startswith("/")]
+            # For redis-py. The first is the script's own, and is not to be trusted. At shutdown there are none.
+            folders = [folder for folder in (sys.path or [])[1:] if isinstance(folder, str) and folder.startswith("/")]
             arguments = ["-I", "-S", program, queue, dirname(_PACKAGE), *folders]
             variables = {**os.environ, **settings.current().as_variables()}
             # Signals stay blocked until it has its handlers.

@@ -41,7 +41,7 @@ def ask(path: str, names: list[str]) -> dict[str, Answer]:
         with ignoring():
             found = _in_another_process(path, names, terms)
     # Never on a file of the job's, whose locks a close would end, and no lock that could keep the job from exiting.
-    if found is None and mounts.is_folder(path) and launching.load_if_possible(prober):
+    if found is None and not sys.is_finalizing() and mounts.is_folder(path) and launching.load_if_possible(prober):
         may_hang = Quirk.LOCKS_WAIT_AFTER_RESTART in kind.quirks or Quirk.LOCKS_NEVER_HANG in kind.quirks
         safe = [name for name in names if not (may_hang and name.startswith(("flock", "fcntl")))]
         found = prober.Prober(**terms, may_fork=False).probe(path, safe) if safe else None

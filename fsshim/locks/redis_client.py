@@ -116,7 +116,7 @@ def _raise_if_interrupted(error: BaseException | None, handling: object) -> None
 def _without_switching(request: Callable[[], Any]) -> Any:
     """On a thread of our own, or gevent would run a greenlet that then blocks on a lock that this one holds."""
     requests = _requests.get(runtime.process.id)
-    if requests is None:
+    if requests is None or sys.is_finalizing():
         requests = SimpleQueue()
         try:
             system.start_thread(_serve, (requests,))  # one for good, since gevent never frees a thread's hub

@@ -21,7 +21,8 @@ _given: dict[str, str] = {}
 
 
 def apply(socket: Any, patcher: Patcher) -> None:
-    for name, make in ("bind", _bind), ("connect", _connect), ("connect_ex", _connect_ex), ("getsockname", _name):
+    makers = {"bind": _bind, "connect": _connect, "connect_ex": _connect_ex, "sendto": _send_to, "getsockname": _name}
+    for name, make in makers.items():
         original = getattr(socket.socket, name)
         method = make(original)
         method.__name__, method.__qualname__, method.__doc__ = name, f"socket.{name}", original.__doc__
@@ -62,6 +63,19 @@ def _connect_ex(original: Function) -> Function:
         return results[-1]
 
     return connect_ex
+
+
+def _send_to(original: Function) -> Function:
+    def sendto(self: Any, /, *args: Any) -> Any:
+        try:
+            return original(self, *args)
+        except ConnectionRefusedError:
+            sent: list[int] = []
+            if not _connect_to_stand_in(self, args[-1], lambda local: sent.append(original(self, *args[:-1], local))):
+                raise
+            return sent[0]
+
+    return sendto
 
 
 def _name(original: Function) -> Function:

@@ -83,9 +83,15 @@ def folder_for(locks: list[str], steps: list[Step]) -> str:
     )
 
 
-def write(locks: list[str], steps: list[Step]) -> Record:
-    folder = folder_for(locks, steps)
-    inside = len(folder.rstrip("/")) + 1
+def plan(locks: list[str], steps: list[Step]) -> Record:
+    path = join(folder_for(locks, steps), hidden.WORK_FOLDER, hidden.name_for(locks[-1]) + SUFFIX)
+    return Record(path, locks, steps)
+
+
+def write(record: Record) -> None:
+    """If it fails, the caller removes the record."""
+    path, locks, steps = record
+    inside = len(dirname(dirname(path)).rstrip("/")) + 1
     content = {
         "version": FORMAT,
         "locks": [name[inside:] for name in locks],
@@ -94,18 +100,17 @@ def write(locks: list[str], steps: list[Step]) -> Record:
             for step in steps
         ],
     }
-    path = join(folder, hidden.WORK_FOLDER, hidden.name_for(locks[-1]) + SUFFIX)
 
     def store() -> None:
-        with _io.open(path, "wb") as file:
+        file = _io.open(path, "wb")
+        try:
             file.write(json.dumps(content).encode())
+            file.close()
+        except BaseException:  # Mountpoint cannot delete it while it is open
+            attempt(file.close)
+            raise
 
-    try:
-        hidden.write(path, store)
-    except BaseException:
-        remove(path)
-        raise
-    return Record(path, locks, steps)
+    hidden.write(path, store)
 
 
 def remove(path: str) -> None:

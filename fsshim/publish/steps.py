@@ -44,12 +44,14 @@ def recorded(steps: list[Step], locked: list[str], if_half_done: Callable[[], ob
     """If the block fails, undo it; or, if something old is already gone, leave the record for recovery."""
     with records.noted(records.folder_for(locked, steps), host.new_token()), closing(host.HostLock()) as activity:
         activity.acquire(records.activity_name(mounts.mount_of(locked[-1])), shared=True)
-        record = records.write(locked, steps)
+        record, is_written = records.plan(locked, steps), False
         try:
+            records.write(record)
+            is_written = True
             locks.confirm(locked)
             yield
         except BaseException as error:
-            if _undo(steps) or (not is_failed_call(error) and _complete(steps)):
+            if not is_written or _undo(steps) or (not is_failed_call(error) and _complete(steps)):
                 records.remove(record.path)
                 raise
             if if_half_done:

@@ -102,6 +102,23 @@ def test_pwrite_in_order_needs_no_copy(mount, jobs):
     assert contents(m.backing) == {"file": b"abc" * 3} and m.bytes_written == 9
 
 
+def test_a_file_object_refuses_pickling_and_warns_when_dropped_as_on_a_disk(mount, jobs):
+    code = """
+        import pickle, warnings
+        for mode, buffering in ("wb", 0), ("wb", -1), ("w+b", -1), ("a", -1):
+            file = open(f"{mode}{buffering}", mode, buffering)
+            for protocol in 0, pickle.HIGHEST_PROTOCOL:
+                try:
+                    pickle.dumps(file, protocol)
+                except TypeError:
+                    print("refused")
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                del file
+            print([warning.category.__name__ for warning in caught])
+    """
+    assert jobs.run(code, cwd=mount("s3").path).stdout == jobs.run(code, shim=False).stdout
+
+
 def test_fileio_on_a_disk_is_the_c_class(jobs):
     code = """
         import _io, io, pickle, sys

@@ -89,3 +89,20 @@ def test_calls_at_shutdown_that_work_without_fsshim_work_with_it(mount, jobs, tm
     else:
         assert shimmed == bare
         assert contents(top / "True") == contents(top / "False")
+
+
+@pytest.mark.parametrize("profile, shim", [("databricks", False), ("databricks", True), ("s3", True)])
+def test_logging_reopens_its_empty_file_at_shutdown(mount, jobs, profile, shim):
+    m = mount(profile)
+    code = """
+        import logging
+
+        class Late:
+            def __del__(self):
+                logging.error("last words")
+
+        logging.basicConfig(filename="log", format="%(message)s")
+        late = Late()
+    """
+    assert "Traceback" not in jobs.run(code, cwd=m.path, shim=shim).stderr
+    assert contents(m.backing) == {"log": b"last words\n"}

@@ -90,6 +90,17 @@ def test_a_socket_behaves_as_on_a_disk(symlink, mount, jobs):
     assert contents(m.backing) == {} and not list(jobs.scratch.glob("*/endpoints/*"))
 
 
+@LINKS
+def test_a_datagram_reaches_its_socket(symlink, mount, jobs):
+    code = """
+        import socket
+        server, client = (socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) for _ in range(2))
+        server.bind("socket")
+        print(client.sendto(b"row", "socket"), server.recv(9))
+    """
+    assert jobs.run(code, cwd=mount("no-sockets", symlink=symlink).path).stdout == "3 b'row'\n"
+
+
 def test_a_named_pipe_works_where_there_are_links(mount, jobs):
     code = """
         import os, subprocess
