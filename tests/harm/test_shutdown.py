@@ -91,6 +91,15 @@ def test_calls_at_shutdown_that_work_without_fsshim_work_with_it(mount, jobs, tm
         assert contents(top / "True") == contents(top / "False")
 
 
+@pytest.mark.parametrize("profile", ["hdfs", "s3", "databricks"])
+def test_fallbacks_that_are_loaded_still_work_at_shutdown(mount, jobs, profile):
+    done = jobs.run(PROGRAM, "used", cwd=mount(profile).path)
+    on_disk = jobs.run(PROGRAM, "used", shim=False).stdout.splitlines()
+    failed = [line for line in done.stdout.splitlines() if "Error" in line and line not in on_disk]
+    assert failed == ["True PermissionError(1, 'Operation not permitted')"]  # of the hard link, which stays native
+    assert "Traceback" not in done.stderr
+
+
 @pytest.mark.parametrize("profile, shim", [("databricks", False), ("databricks", True), ("s3", True)])
 def test_logging_reopens_its_empty_file_at_shutdown(mount, jobs, profile, shim):
     m = mount(profile)
