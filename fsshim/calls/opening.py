@@ -265,6 +265,8 @@ def _needs_of(target: str, flags: int, starts_empty: bool, can_move: bool) -> tu
 def open_stream(target: Place, flags: int, permissions: int, opened: list[int]) -> int:
     descriptor = reading.open_as_given(target, flags, permissions, opened)
     streams.forget(descriptor)
+    if flags & (os.O_TRUNC | os.O_EXCL):
+        streams.forget_size(target)
     if not probe.known_to_work(target, *probe.LIKE_A_DISK):
         if flags & os.O_TRUNC and kinds.has(target, Quirk.OLD_SIZE_AFTER_O_TRUNC) and system.fstat(descriptor).st_size:
             system.close(opened.pop())

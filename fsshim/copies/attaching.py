@@ -77,7 +77,7 @@ def attach(target: str, flags: int, access: str, permissions: int = 0o666) -> It
         with copy.locked():
             # A fetch must not meet a file that is half way through being replaced.
             with contextlib.nullcontext() if flags & (os.O_TRUNC | os.O_EXCL) else recovery.publish_lock(target):
-                ledger = _create(copy, target, flags, access, permissions)
+                ledger = _create_despite_deletes(copy, target, flags, access, permissions)
             yield copy, ledger
 
 
@@ -192,6 +192,17 @@ def _has_grown(ledger: Ledger) -> bool:
     return bool(now and ledger.base and now.size > ledger.base.size)
 
 
+def _create_despite_deletes(copy: Copy, target: str, flags: int, access: str, permissions: int) -> Ledger:
+    """An open that may create its file does not fail because somebody deletes that in the middle."""
+    for _ in system.attempts(1.0, longest_pause=0.01) if flags & os.O_CREAT else ():
+        try:
+            return _create(copy, target, flags, access, permissions)
+        except FileNotFoundError:
+            if not mounts.is_folder(dirname(target)):
+                raise
+    return _create(copy, target, flags, access, permissions)
+
+
 def _create(copy: Copy, target: str, flags: int, access: str, permissions: int) -> Ledger:
     base, created = _claim_name(target, flags, permissions)
     try:
@@ -244,6 +255,7 @@ def _claim_name(target: str, flags: int, permissions: int) -> tuple[versions.Ver
     if stat.S_ISDIR(found.st_mode):
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), target)
     if not system.access(target, os.W_OK, effective_ids=True):
+        system.stat(target)  # raises if the reason is that it has gone
         number = errno.EROFS if mounts.mount_of(target).read_only else errno.EACCES
         raise OSError(number, os.strerror(number), target)
     if found.st_size:  # an empty one may be a lock file, which nobody writes

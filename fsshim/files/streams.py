@@ -31,7 +31,8 @@ def drop(file: OpenFile) -> None:
         file.end = file.end or attempt(system.lseek, file.descriptor, 0, os.SEEK_CUR)
         if file.process == runtime.process.id and file.fate is Fate.IN_USE:
             file.tell_relatives(Fate.CLOSED_BY_OPENER)
-    if file.state in STREAMING or file.fate is not Fate.IN_USE:
+    may_show_late = file.state in STREAMING and not attempt(descriptors.is_deleted, file.descriptor)
+    if may_show_late or file.fate is not Fate.IN_USE:
         open_files.closed[file.target] = file
         if len(open_files.closed) > _CLOSED_LIMIT:
             open_files.closed.popitem(last=False)
@@ -90,6 +91,12 @@ def written_size(descriptor: int) -> int:
         return size
     end = file.end if file and file.state in STREAMING else None
     return max(size, system.lseek(descriptor, 0, os.SEEK_CUR) if end is None else end)
+
+
+def forget_size(target: str) -> None:
+    """The file starts anew, so the size that it was last closed with will never show."""
+    if closed := open_files.closed.get(target):
+        closed.end = None
 
 
 def await_close(target: str) -> None:

@@ -219,7 +219,7 @@ def sync(call: Call, number: int, *_: int) -> int | None:
             writeback.sync(copy)
         return 0
     if stream := streams.at(call, number):
-        return stream_calls.sync(call, stream)
+        return 0 if stream_calls.sync(call, stream) else sync(call, number)
     if not target or (call.can_write(number) and not probe.missing(target, "fsync")):
         return None
     if not mounts.is_folder(target):  # `sync FILE` opens it for reading

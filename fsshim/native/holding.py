@@ -9,7 +9,7 @@ from ..base.errors import attempt
 from ..calls import opening
 from ..calls.locking import staged
 from ..copies import entries, writeback
-from ..filesystem import descriptors, mounts, probe
+from ..filesystem import mounts, probe
 from . import closing, descriptions, stream_ends, streams
 from .caller import Call, Reopened
 from .descriptions import Description
@@ -19,9 +19,9 @@ def prepare(call: Call, number: int) -> None:
     """Before a lock call. A lock file that stayed an upload would keep every other process from opening it."""
     stream_ends.catch_up()
     stream = streams.at(call, number)
-    if stream and not stream.is_in_place and not descriptors.appends(stream.ours):
+    if stream and not stream.is_in_place and not stream.appends():
         with stream.lock:
-            if stream.moved_at is None and stream.can_move_for(call):
+            if stream.is_on_mount() and stream.can_move_for(call):
                 attempt(stream.move, call)
 
 

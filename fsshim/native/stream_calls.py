@@ -11,7 +11,7 @@ import os
 from ..base import system
 from ..base.errors import attempt, ignoring
 from ..calls import metadata
-from ..filesystem import descriptors, kinds, mounts, probe
+from ..filesystem import kinds, mounts, probe
 from ..filesystem.kinds import Quirk
 from . import descriptions, processes, seccomp, stream_ends, streams
 from .caller import Call, as_int
@@ -43,7 +43,7 @@ def join(call: Call, target: str, flags: int) -> int | None:
     for stream in streams.of(target) if flags & os.O_APPEND and not flags & (os.O_TRUNC | os.O_EXCL) else ():
         with stream.lock:
             if stream.is_on_mount() and stream.name == target and not stream.is_in_place:
-                if descriptors.appends(stream.ours) and stream.access in (os.O_RDWR, flags & os.O_ACCMODE):
+                if stream.appends() and stream.access in (os.O_RDWR, flags & os.O_ACCMODE):
                     number = call.install_among(stream.ours, seccomp.STREAMED, flags)
                     number = call.install(stream.ours, None, flags) if number is None else number
                     stream.descriptions = [
@@ -59,12 +59,14 @@ def seek(call: Call, number: int, offset: int, whence: int, *_: int) -> int | No
     if not stream or stream.is_in_place:
         return None
     with stream.lock:
+        if not stream.is_on_mount():  # another thread's call has just moved it
+            return None
         end = stream.end()
         origins = {os.SEEK_SET: 0, os.SEEK_CUR: system.lseek(stream.ours, 0, os.SEEK_CUR), os.SEEK_END: end}
         origin = origins.get(as_int(whence))
         if origin is not None and origin + offset == end:
             return system.lseek(stream.ours, end, os.SEEK_SET)
-        only_appends = descriptors.appends(stream.ours) and stream.access == os.O_WRONLY
+        only_appends = stream.appends() and stream.access == os.O_WRONLY
         if origin is not None and origin + offset >= 0 and not only_appends and stream.can_move_for(call):
             stream.move(call)
     return None
@@ -73,10 +75,10 @@ def seek(call: Call, number: int, offset: int, whence: int, *_: int) -> int | No
 def write_at(call: Call, number: int, address: int, size: int, offset: int, *_: int) -> int | None:
     """One that comes next in order is made here, so that two threads' writes cannot overtake each other."""
     stream = streams.at(call, number)
-    if not stream or stream.is_in_place or offset < 0 or descriptors.appends(stream.ours):
+    if not stream or stream.is_in_place or offset < 0 or stream.appends():
         return None
     with stream.lock:
-        if stream.moved_at is None and offset == stream.end() and 0 <= size <= _MOST_AT_ONCE:
+        if stream.is_on_mount() and offset == stream.end() and 0 <= size <= _MOST_AT_ONCE:
             for start in range(0, size, _PIECE):
                 data = call.read(address + start, min(_PIECE, size - start))
                 stream.pwritten = offset + start + system.pwrite(stream.ours, data, offset + start)
@@ -89,7 +91,7 @@ def write_at(call: Call, number: int, address: int, size: int, offset: int, *_: 
 
 def write_pieces_at(call: Call, number: int, _pieces: int, _count: int, offset: int, *_: int) -> None:
     stream = streams.at(call, number)
-    if stream and not stream.is_in_place and offset >= 0 and not descriptors.appends(stream.ours):
+    if stream and not stream.is_in_place and offset >= 0 and not stream.appends():
         stream.move(call)
 
 
@@ -99,7 +101,7 @@ def read(call: Call, number: int, offset: int = -1) -> int | None:
     if not stream or stream.is_in_place or stream.access != os.O_RDWR:
         return None
     with stream.lock:
-        if stream.moved_at is None:
+        if stream.is_on_mount():
             if (system.lseek(stream.ours, 0, os.SEEK_CUR) if offset == -1 else offset) >= stream.end():
                 return 0
         stream.move(call)
@@ -111,7 +113,7 @@ def resize(call: Call, stream: Stream, name: str, length_or_mode: int) -> int | 
     if stream.is_in_place or (name == "fallocate" and as_int(length_or_mode) == _FALLOC_FL_KEEP_SIZE):
         return None
     with stream.lock:
-        if stream.moved_at is None and name == "ftruncate" and length_or_mode == stream.end():
+        if stream.is_on_mount() and name == "ftruncate" and length_or_mode == stream.end():
             return 0
         stream.move(call)
     return None
@@ -124,14 +126,16 @@ def map_shared(call: Call, stream: Stream) -> None:
         stream.is_mapped = True
 
 
-def sync(call: Call, stream: Stream) -> int:
-    """On Mountpoint it ends the upload, and a write that follows would not be trapped."""
+def sync(call: Call, stream: Stream) -> bool:
+    """False if it has just left the mount. On Mountpoint this ends the upload, and no later write is trapped."""
     name = stream.name
     with stream.lock:
+        if not stream.is_on_mount():
+            return False
         metadata.fsync(stream.ours, name, lambda: system.fsync(stream.ours))
         if not stream.is_in_place and not probe.known(name, "write-after-fsync") and stream.can_move_for(call):
             attempt(stream.move, call)
-    return 0
+    return True
 
 
 def close(call: Call, stream: Stream, number: int) -> None:

@@ -58,6 +58,10 @@ class Stream:
     def is_on_mount(self) -> bool:
         return self.ours >= 0 and self.moved_at is None
 
+    def appends(self) -> bool:
+        with self.lock:
+            return self.ours >= 0 and descriptors.appends(self.ours)
+
     def places(self) -> list[tuple[int, int]]:
         """Every process and number at which it has been seen."""
         return [place for description in self.descriptions for place in list(description.places)]

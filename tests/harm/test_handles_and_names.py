@@ -2,6 +2,8 @@
 
 import pytest
 
+from support import supervised
+from support.jobs import Jobs
 from support.trees import contents
 
 TWO_HANDLES = """
@@ -64,3 +66,46 @@ def test_a_file_that_another_process_renames_while_it_is_open_can_be_rewritten(m
     """
     jobs.run(code, cwd=m.path)
     assert contents(m.backing) == dict.fromkeys(["rb", "r+b", "wb", "w+b", "ab", "a+b"], b"new")
+
+
+def test_a_shorter_version_of_a_file_does_not_wait_for_the_old_size(mount, jobs):
+    m = mount("s3")
+    code = """
+        import sys
+        with open(sys.argv[1], "wb") as file:
+            file.write(bytes(int(sys.argv[2])))
+        with open(sys.argv[1], "wb") as file:
+            file.write(b"abc"), file.seek(0), file.write(b"x")
+    """
+    lookups = {}
+    for name, size in ("probe", 3), ("same", 3), ("longer", 1000):
+        m.reset()
+        jobs.run(code, name, size, cwd=m.path)
+        lookups[name] = m.counts["lookup"]
+    assert lookups["longer"] < lookups["same"] + 10
+    assert contents(m.backing) == dict.fromkeys(lookups, b"xbc")
+
+
+@pytest.mark.parametrize("run", [supervised.unpatched, Jobs.run], ids=["native", "patches"])
+@pytest.mark.parametrize("profile", ["hdfs", "databricks"])
+def test_a_log_is_reopened_while_another_thread_keeps_deleting_it(mount, jobs, profile, run):
+    code = """
+        import contextlib, logging.handlers, os, threading, time
+
+        def keep_deleting():
+            for number in range(800):
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink("log")
+                time.sleep(number % 4 / 1000)
+
+        handler = logging.handlers.WatchedFileHandler("log")
+        deleter = threading.Thread(target=keep_deleting)
+        deleter.start()
+        while deleter.is_alive():
+            handler.handle(logging.makeLogRecord({"msg": "row"}))
+            time.sleep(0.001)
+        handler.handle(logging.makeLogRecord({"msg": "last"}))
+    """
+    m = mount(profile)
+    assert "Traceback" not in run(jobs, code, cwd=m.path).stderr
+    assert (m.backing / "log").read_text().endswith("last\n")
