@@ -210,7 +210,8 @@ def _open_new_log(target: Place, request: _Request, exists: bool) -> int | None:
 def _open_beside_new_writers(target: Place, request: _Request, others: list[int]) -> int | None:
     """A mount that cannot append may still take several writers of a file, if all open it while it is empty."""
     flags, permissions, needs, can_move, opened = request
-    if needs or (flags & os.O_RDWR and not can_move) or (not flags & os.O_TRUNC and system.stat(target).st_size):
+    stored = None if flags & os.O_TRUNC else versions.version_of(target)
+    if needs or (flags & os.O_RDWR and not can_move) or (stored and stored.size):
         return None
     if has_copy(target) or not probe.ask(target, ["two-new-writers"])["two-new-writers"].works:
         return None
