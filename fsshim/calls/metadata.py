@@ -75,7 +75,9 @@ def truncate(file: int | None, target: str, length: int, native: Callable[[], No
         return native()
     late_names.await_own(target)
     takeover.from_other_processes(target)
-    if length < 0 or not versions.version_of(target) or not (opening.is_busy(target) or probe.missing(target, *needed)):
+    if length < 0 or not versions.version_of(target):
+        return native()
+    if not probe.missing(target, *needed) and not (opening.is_busy(target) and opening.has_copy(target)):
         return native()
     with attaching.attach(target, os.O_WRONLY | (0 if length else os.O_TRUNC), STREAM) as (copy, ledger):
         copy.start_changing(ledger, STREAM)

@@ -90,8 +90,7 @@ def _unlink(target: str, native: Callable[[], None], is_tree: bool) -> None:
     recovery.settle(exact)
     if opening.is_busy(exact) and not probe.missing(exact, "unlink"):  # or an upload would be ended for nothing
         takeover.from_other_processes(exact)
-        if streams.of(exact):
-            attempt(takeover.take_over, exact)  # deleting must work even when scratch is full
+        attempt(takeover.before_losing_name, exact)  # deleting must work even when scratch is full
     try:
         _with_copies(exact, lambda: deleting.free_name(exact, native), is_tree)
     except OSError as error:

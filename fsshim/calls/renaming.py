@@ -120,8 +120,7 @@ def _rename(source: str, target: str, native: Callable[[], None]) -> None:
     with contextlib.suppress(entries.NoRoom):  # HDFS can rename a file that is being written
         takeover.finish_uploads(source)
     takeover.from_other_processes(target)
-    if streams.of(target):
-        takeover.take_over(target)
+    takeover.before_losing_name(target)
     try:
         _rename_if_supported(source, target, is_folder, native)
     except _Unsupported as unsupported:

@@ -44,6 +44,12 @@ def try_to_take_over(target: str) -> None:
             take_over(target)
 
 
+def before_losing_name(target: str) -> None:
+    """A stream cannot move to a copy once its file has no name, so it moves now if it could ever need one."""
+    if streams.of(target) and probe.missing(target, *probe.LIKE_A_DISK):
+        take_over(target)
+
+
 def from_other_processes(target: str) -> None:
     """Have a process of this host that streams a log move it to the copy that all share."""
     if reservations.exists(target):

@@ -17,7 +17,7 @@ from ..base.errors import attempt, ignoring
 from ..base.pathnames import is_within
 from ..calls import closing as own_closing
 from ..copies import attaching, entries, takeover
-from ..filesystem import descriptors, mounts, unfinished
+from ..filesystem import descriptors, mounts, probe, unfinished
 from . import closing, descriptions, duplicates, identities, processes, seccomp
 from .caller import Call, LeftToKernel
 
@@ -48,6 +48,9 @@ class Stream:
         # Once `ours` is on a copy: where the description on the mount stood.
         self.moved_at: int | None = None
         self.identity = identities.new(ours) if self.access == os.O_RDWR and not is_in_place else None
+        path = mounts.descriptor_path(ours)
+        can_append = self.appends() and probe.known(path, "append")
+        self._shows_its_end = is_in_place or bool(can_append and not probe.missing(path, "read-while-writing"))
         self._size_at_open = self.end()
 
     @property
@@ -75,7 +78,9 @@ class Stream:
         return sorted(place for description in self.descriptions for place in description.find(searched))
 
     def end(self) -> int:
-        """HDFS shows no size until the file is closed."""
+        """HDFS shows no size until the file is closed. An appender's position is too far on after a truncation."""
+        if self._shows_its_end and self.appends():
+            return system.fstat(self.ours).st_size
         return max(system.fstat(self.ours).st_size, system.lseek(self.ours, 0, os.SEEK_CUR), self.pwritten)
 
     def holders(self) -> set[int]:

@@ -82,3 +82,19 @@ def test_a_change_that_the_mount_cannot_take_names_the_cause(with_large_file, jo
     failure = done.stderr.splitlines()[-1]
     assert done.returncode and "Errno 28" in failure and "FSSHIM_SCRATCH" in failure
     assert contents(m.backing) == {"large": LARGE}
+
+
+@pytest.mark.parametrize("call", ["unlink('new')", "truncate('new', 0)", "replace('other', 'new')"])
+@pytest.mark.parametrize("profile", ["healthy", "no-metadata"])
+def test_a_mount_that_writes_in_place_needs_no_room_whatever_is_done_to_an_open_file(mount, jobs, profile, call):
+    m = mount(profile)
+    (m.backing / "other").write_text("other")
+    code = f"""
+        import os
+        with open("new", "w+b") as file:
+            os.{call}
+            file.write(bytes(8 << 20)), file.seek(0)
+            print(len(file.read()))
+    """
+    done = jobs.run(code, cwd=m.path, prefix=SMALL_SCRATCH)
+    assert (done.stdout, done.stderr) == (f"{8 << 20}\n", "")
