@@ -136,6 +136,8 @@ def _entry_of(descriptor: int, is_fresh: bool, is_own_open: bool) -> OpenFile:
     file = open_files.entry_for(descriptor)
     if is_own_open and file.state is not State.PLAIN:
         return file
+    if file.state is State.WITHOUT_ROOM and descriptors.file_used_by(descriptor) == file.target:
+        return file
     if attaching.copy_behind(descriptor):
         file.state = file.state if file.state in ON_COPIES else State.ON_COPY
     elif not is_own_open and descriptor not in streams.of(path := mounts.descriptor_path(descriptor)):

@@ -137,7 +137,9 @@ class Handle(_io.FileIO):
         super().__del__()
 
     def _prepare_write(self) -> Any:
-        if self._file.state is not State.ON_COPY:
+        if self._file.state is State.WITHOUT_ROOM:
+            streaming.before_write_without_room(self._file, self.name)
+        elif self._file.state is not State.ON_COPY:
             streaming.before_write(self._file)
         return self._add_row if self._layers is Layers.NONE and self._file.state is State.ON_COPY else None
 

@@ -59,8 +59,6 @@ def before_write(file: OpenFile, at_position: bool = True) -> None:
     """A write that is not `at_position` has its offset judged by `before_write_at`."""
     if file.state is State.ON_EMPTY_COPY:
         return_to_mount(file)
-    elif file.state is State.WITHOUT_ROOM:
-        _start_adding(file)
     if is_streaming(file) and (runtime.process.children_started or file.process != runtime.process.id):
         _follow_relatives(file)
     if at_position and file.state in (State.SEEKED, State.SHARED):
@@ -73,6 +71,14 @@ def before_write(file: OpenFile, at_position: bool = True) -> None:
                 file.state = State.SEQUENTIAL
     elif file.state is State.SEALED or (file.state is State.SYNCED and probe.missing(file.target, "write-after-fsync")):
         move_to_copy(file)
+
+
+def before_write_without_room(file: OpenFile, name: object) -> None:
+    """Unless it adds to the file, it would get a misleading error from the mount, or land in the wrong place."""
+    if position_of(file) != system.fstat(file.descriptor).st_size or probe.missing(file.target, "append"):
+        with report.naming(name if isinstance(name, (str, bytes)) else file.target):
+            raise entries.no_room(file.target)
+    file.state = State.SEQUENTIAL
 
 
 def before_write_at(file: OpenFile, offset: int) -> None:
@@ -194,13 +200,6 @@ def _stream_in_place_of(file: OpenFile, copy: Copy, ledger: Ledger) -> None:
         for stream in opened:
             streams.forget(stream)
             attempt(system.close, stream)  # rclone answers the close of an empty file's duplicate with an error
-
-
-def _start_adding(file: OpenFile) -> None:
-    """Any other write would get a misleading error from the mount, or land in the wrong place."""
-    if position_of(file) != system.fstat(file.descriptor).st_size or probe.missing(file.target, "append"):
-        raise entries.no_room(file.target)
-    file.state = State.SEQUENTIAL
 
 
 def _follow_relatives(file: OpenFile) -> None:

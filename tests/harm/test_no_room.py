@@ -15,7 +15,8 @@ ONLY_READING = """
         print(file.read(), len(open("large", "rb").read()))
     descriptor = os.open("large", os.O_RDWR | os.O_CREAT)
     print(os.pread(descriptor, 3, 1))
-    os.close(descriptor)
+    with os.fdopen(descriptor, "r+b") as file:
+        assert file.read(2) == b"01"
 """
 
 
