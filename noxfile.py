@@ -20,8 +20,8 @@ ROOT = Path(__file__).resolve().parent
 ENVIRONMENTS = ROOT / ".nox"
 REQUIREMENTS = ROOT / "tests" / "requirements"
 
-# Tests spend much of their time waiting, so four workers suit even two cores.
-WORKERS = "--numprocesses=4"
+# Tests spend much of their time waiting, so five workers suit even two cores.
+WORKERS = "--numprocesses=5"
 # These take longest to build, so they start first.
 LARGEST = ["current", "detectron2", "old"]
 # Two runs of micromamba can trip over each other in the package cache that they share.
