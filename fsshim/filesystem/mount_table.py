@@ -61,7 +61,7 @@ class Table:
         found, prefix = self._holders.get(path), ""
         if found:
             return found
-        for part in path.split("/"):
+        for part in ("", *path.split("/")):  # from the root, whatever the path
             prefix = join(prefix or "/", part)
             while (found and found.id, prefix) in self.mounts:
                 found = self.mounts[found and found.id, prefix]

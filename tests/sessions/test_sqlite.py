@@ -44,6 +44,21 @@ def test_nothing_changes_where_sqlite_works(jobs, mount, profile):
     assert rows(m.backing / "delete.db") == rows(m.backing / "wal.db") == [1, 2]
 
 
+def test_a_database_that_is_deleted_during_a_transaction_can_be_closed(jobs, mount):
+    code = """
+        import os, sqlite3
+        database = sqlite3.connect("db")
+        database.execute("CREATE TABLE t (x)")
+        database.execute("INSERT INTO t VALUES (1)")
+        os.remove("db")
+        database.rollback()
+        database.close()
+    """
+    m = mount("hdfs")
+    jobs.run(code, cwd=m.path, timeout=20)
+    assert list(m.backing.iterdir()) == []
+
+
 @pytest.mark.parametrize("python", ["old", "current", "detectron2"])
 def test_connections_of_one_process_behave_as_on_a_disk(jobs, mount, tmp_path, python):
     code = """

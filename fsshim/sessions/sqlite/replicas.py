@@ -102,8 +102,8 @@ class Replica:
     def stop_writing(self) -> None:
         """Everything has been published."""
         with self._copy.locked() as ledger:
-            if ledger:
-                self._copy.unshare(str(ledger.target))
+            if ledger and ledger.target:
+                self._copy.unshare(ledger.target)
                 self._is_level = not self._copy.is_dirty(ledger)
 
     def is_busy(self) -> bool:
