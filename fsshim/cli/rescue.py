@@ -10,7 +10,7 @@ from ..base import report, settings, system
 from ..base.pathnames import folders_up, is_within
 from ..filesystem import deleted_open, hidden, host, mounts, scratch, versions
 from ..locks import choice, claims
-from ..publish import records, recovery
+from ..publish import activity, records, recovery
 from ..publish.recovery import Outcome
 from ..sessions import orphans
 
@@ -18,7 +18,7 @@ from ..sessions import orphans
 def from_scratch(dry_run: bool = False) -> Iterator[Outcome]:
     """What this user's dead processes were doing on any mount, and then what they had yet to publish."""
     for root in scratch.existing_roots():
-        for note, folder in records.noted_folders(root):
+        for note, folder in activity.noted_folders(root):
             if not mounts.mount_of(folder).served:
                 continue
             yield from _in_folders([folder], folder, dry_run)

@@ -11,13 +11,14 @@ import errno
 import json
 import os
 import stat
-from typing import Any, Iterable, Iterator, NamedTuple
+from typing import Any, Iterable, NamedTuple
 
 from ..base import report, system
-from ..base.errors import attempt, ignoring
+from ..base.errors import attempt
 from ..base.pathnames import dirname, folders_up, is_within, join
-from ..filesystem import hidden, host, kinds, mounts, probe, scratch
+from ..filesystem import hidden, kinds, mounts, probe, scratch
 from ..filesystem.versions import Version
+from . import activity
 
 FORMAT = 1
 SUFFIX = hidden.RECORD_SUFFIX
@@ -30,7 +31,6 @@ HEAD_BYTES = 4096
 _SIZE_LIMIT = 256 << 20
 _QUIET_SECONDS = 1.0
 _WRITING_SECONDS = 0.2
-_NOTES = "work-v1"
 
 
 class _Memory:
@@ -203,8 +203,8 @@ def touching(path: str, fresh: bool = False, inside: bool = False) -> list[Recor
     if mount.read_only or not (fresh or may_touch(path)):
         return []
     nearest = path if inside else dirname(path)
-    now, at_work = system.now(), attempt(is_host_at_work, mount)
-    noted = f"{attempt(scratch.root)}/{_NOTES}"
+    now, at_work = system.now(), attempt(activity.is_host_at_work, mount)
+    noted = f"{attempt(scratch.root)}/{activity.NOTES}"
     notes = hidden.names_in(noted) if system.access(noted, os.F_OK) else []
     if at_work or notes != _memory.notes or len(_memory.quiet_until) > 50_000:
         _memory.quiet_until.clear()
@@ -222,42 +222,8 @@ def may_be_hiding(path: str) -> bool:
     """Whether a name that is missing may be in the middle of a move, or of one that ended this instant."""
     if not may_touch(path):
         return False
-    notes = attempt(lambda: system.stat(join(scratch.root(), _NOTES)))
+    notes = attempt(lambda: system.stat(join(scratch.root(), activity.NOTES)))
     return bool(touching(path)) or (notes is not None and abs(system.wall_time() - notes.st_mtime) < _QUIET_SECONDS)
-
-
-def is_host_at_work(mount: mounts.Mount) -> bool:
-    return host.is_held(activity_name(mount))
-
-
-@contextlib.contextmanager
-def noted(folder: str, token: str) -> Iterator[None]:
-    """Show that work in `folder` is alive, and leave a note in scratch that outlasts it only if it dies."""
-    with contextlib.closing(host.HostLock()) as alive:
-        alive.acquire(token, shared=True)
-        note = None
-        with ignoring():  # a help to `fsshim run`; the mount alone is enough to recover
-            note = join(scratch.folder(_NOTES), token)
-            system.symlink(folder, note)
-        try:
-            yield
-        finally:
-            with ignoring():
-                if note:
-                    system.unlink(note)
-
-
-def noted_folders(root: str) -> Iterator[tuple[str, str]]:
-    """The notes that dead processes left in a scratch folder, each with the folder it names."""
-    for token in hidden.names_in(join(root, _NOTES)):
-        note = join(root, _NOTES, token)
-        with contextlib.suppress(FileNotFoundError):
-            if not host.is_held(token):
-                yield note, system.readlink(note)
-
-
-def activity_name(mount: mounts.Mount) -> str:
-    return f"work on device {mount.device}"
 
 
 def distrust(path: str, reason: Untrusted) -> None:

@@ -13,7 +13,7 @@ from ..base import report, runtime, system
 from ..base.errors import ignoring
 from ..base.pathnames import join, split
 from ..filesystem import deleting, hidden, host, mounts, standbys, supervision, unfinished, versions
-from . import records, steps
+from . import activity, records, steps
 from .records import FILE, FOLDER, WRITE, Record, Step
 
 FINISHED = "finished"
@@ -67,7 +67,7 @@ def settle(path: str, fresh: bool = False, inside: bool = False) -> bool:
 
 def _await_other_user(record: Record) -> None:
     mount = mounts.mount_of(record.path)
-    system.wait_until(lambda: not records.is_host_at_work(mount) or not versions.version_of(record.path))
+    system.wait_until(lambda: not activity.is_host_at_work(mount) or not versions.version_of(record.path))
 
 
 def open_whole(path: str, flags: int) -> int:

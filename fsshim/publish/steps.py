@@ -13,7 +13,7 @@ from ..base.errors import ignoring, is_failed_call, to_the_end
 from ..base.pathnames import basename, dirname
 from ..base.progress import Progress
 from ..filesystem import deleted_open, deleting, descriptors, hidden, host, mounts, probe, versions
-from . import records, transfer
+from . import activity, records, transfer
 from .records import FILE, FOLDER, LINK, Step
 
 # Small files wait on the mount's latency, not on its bandwidth.
@@ -42,8 +42,8 @@ def move(
 @contextlib.contextmanager
 def recorded(steps: list[Step], locked: list[str], if_half_done: Callable[[], object] | None = None) -> Iterator[None]:
     """If the block fails, undo it; or, if something old is already gone, leave the record for recovery."""
-    with records.noted(records.folder_for(locked, steps), host.new_token()), closing(host.HostLock()) as activity:
-        activity.acquire(records.activity_name(mounts.mount_of(locked[-1])), shared=True)
+    with activity.noted(records.folder_for(locked, steps), host.new_token()), closing(host.HostLock()) as at_work:
+        at_work.acquire(activity.lock_name(mounts.mount_of(locked[-1])), shared=True)
         record, is_written = records.plan(locked, steps), False
         try:
             records.write(record)

@@ -15,7 +15,7 @@ from ..base.pathnames import dirname, join
 from ..base.progress import Progress
 from ..filesystem import hidden, host, mounts, probe, versions
 from ..filesystem.versions import Version
-from . import records, steps, transfer
+from . import activity, records, steps, transfer
 from .records import FILE, WRITE, Step
 from .transfer import Piece
 
@@ -93,7 +93,7 @@ def _spares(
     token = hidden.name_for(locked[0])
     folder = join(dirname(locked[0]), hidden.WORK_FOLDER)
     spares = [join(folder, f"v1.{host.identity()}.{token}.{n}.part") for n in range(len(uploads))]
-    with records.noted(dirname(folder), token):
+    with activity.noted(dirname(folder), token):
         try:
             moves = []
             for upload, version, spare in zip(uploads, old, spares):
