@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from typing import Any, Callable, Iterator
 
 # A step returns False, or raises, if data did not reach its mount. It must bear being run again.
-EXIT_START = ("filesystem.host:abandon_own",)
+EXIT_START = ("filesystem.host:abandon_own", "locks.publishing:abandon_own")
 # os._exit skips these, as it flushes nothing on a disk.
 EXIT_FLUSH = (
     "calls.file_objects:flush_open_files",

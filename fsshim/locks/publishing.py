@@ -6,7 +6,7 @@ import contextlib
 import errno
 from typing import Iterable, Iterator
 
-from ..base import report
+from ..base import report, system
 from . import choice, claims
 from .lock import Lock, active
 
@@ -25,6 +25,11 @@ def holding(paths: Iterable[str], wait: bool = True, dry_run: bool = False) -> I
     except BaseException:  # which may have come in the middle of that
         _release(locks)
         raise
+
+
+def abandon_own() -> None:
+    """End the holds that this thread will never return to, as when a signal handler calls os._exit."""
+    _release([lock for lock in list(active) if (lock.family, lock.thread) == (choice.PUBLISH, system.thread_id())])
 
 
 def _take_for_publishing(lock: Lock, wait: bool, dry_run: bool) -> None:

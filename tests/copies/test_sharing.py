@@ -3,6 +3,7 @@
 import pytest
 
 from support import logs
+from support.circumstances import IN_A_CONTAINER
 from support.logs import rows
 from support.trees import contents
 from support.waiting import eventually
@@ -78,6 +79,30 @@ def test_a_signal_handler_can_append_while_an_upload_is_being_started(mount, job
         job.terminate()
     assert "deadlock" not in job.finish().stderr
     assert sorted(rows(m)) == ["own", "preempted"]
+
+
+@pytest.mark.parametrize("profile", ["s3", "databricks"])
+@pytest.mark.parametrize("interrupted, own_rows", [("fetch", []), ("pour", ["own"])])
+def test_a_handlers_last_row_arrives_when_it_exits_at_once(mount, jobs, profile, interrupted, own_rows):
+    m = mount(profile)
+    (m.backing / "log").write_text("old\n")
+    code = """
+    import sys
+    def leave(*_):
+        append("preempted")
+        os._exit(0)
+    def interrupt(frame, event, _):
+        if event == "call" and frame.f_code.co_name == sys.argv[2]:
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGTERM)
+    signal.signal(signal.SIGTERM, leave)
+    sys.setprofile(interrupt if sys.argv[2] == "fetch" else None)
+    with open("log", "a") as log:
+        log.write("own\\n")
+        sys.setprofile(interrupt)
+    """
+    jobs.run(APPEND + code, m.path, interrupted, prefix=IN_A_CONTAINER, timeout=60)
+    assert rows(m) == ["old", *own_rows, "preempted"]
 
 
 def test_rows_survive_another_process_that_dies_with_the_log_open_for_updating(mount, jobs):
