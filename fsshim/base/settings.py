@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+from .capabilities import CAPABILITIES
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Mapping, Sequence, Union
@@ -224,8 +226,6 @@ def _lease(text: str) -> float:
 
 
 def _assume(text: str) -> tuple[tuple[str, dict[str, bool]], ...]:
-    from .capabilities import CAPABILITIES
-
     rules = []
     for rule in filter(str.strip, text.split(";")):
         path, _, words = rule.rpartition("=")

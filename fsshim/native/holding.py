@@ -19,9 +19,9 @@ def prepare(call: Call, number: int) -> None:
     """Before a lock call. A lock file that stayed an upload would keep every other process from opening it."""
     stream_ends.catch_up()
     stream = streams.at(call, number)
-    if stream and not stream.is_in_place and not stream.appends():
+    if stream and not stream.is_in_place:
         with stream.lock:
-            if stream.is_on_mount() and stream.can_move_for(call):
+            if stream.is_on_mount() and not stream.appends() and stream.can_move_for(call):
                 attempt(stream.move, call)
 
 
